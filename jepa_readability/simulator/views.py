@@ -1,0 +1,125 @@
+"""Batches of images: view pairs for training, and labelled events for probing."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jepa_readability.errors import require, require_choice, require_range
+from jepa_readability.simulator import profiles
+from jepa_readability.simulator.jets import Jet, sample_jet
+from jepa_readability.simulator.render import MAX_SPOTS, render, to_input
+from jepa_readability.simulator.world import World
+
+CONDITIONS = ("shared", "redrawn", "constant", "singleview")
+
+
+@dataclasses.dataclass(frozen=True)
+class Viewing:
+    """How the two views of an event relate, and how grainy they are.
+
+    With `spots_max`, each batch draws its graininess log-uniformly from `spots` to `spots_max`.
+    """
+
+    condition: str = "shared"
+    spots: int = 1000
+    spots_max: int = 0
+
+    def __post_init__(self) -> None:
+        require_choice("views.condition", self.condition, CONDITIONS)
+        require_range("views.spots", self.spots, 1, MAX_SPOTS)
+        require(
+            self.spots_max == 0 or self.spots <= self.spots_max <= MAX_SPOTS,
+            f"views.spots_max must be 0 (fixed graininess) or between views.spots ({self.spots}) "
+            f"and {MAX_SPOTS:,}, not {self.spots_max}.",
+        )
+
+
+class Streams(NamedTuple):
+    """One key per event for each source of randomness. Replace one to redraw only that."""
+
+    event: jax.Array
+    shape: jax.Array
+    spots: jax.Array
+
+
+class Views(NamedTuple):
+    """Two images of each event, (events, x, y, layer)."""
+
+    first: jax.Array
+    second: jax.Array
+
+
+class Events(NamedTuple):
+    """Images and the truth behind them. Per-particle arrays are (events, slots, ...)."""
+
+    image: jax.Array
+    mask: jax.Array
+    xy: jax.Array
+    energy: jax.Array
+    z: jax.Array
+    alpha: jax.Array
+    t_max: jax.Array
+
+
+def streams(key: jax.Array, numbers: jax.Array) -> Streams:
+    """The streams of the events with these numbers, whatever else is in the batch."""
+    keys = jax.vmap(lambda number: jax.random.split(jax.random.fold_in(key, number), 3))(numbers)
+    return Streams(keys[:, 0], keys[:, 1], keys[:, 2])
+
+
+def sample_truth(keys: Streams, world: World, constant: bool = False) -> tuple[Jet, profiles.Shape]:
+    """One event's particles and their shapes."""
+    jet = sample_jet(keys.event, world)
+    if constant:
+        return jet, profiles.constant_shape(jet.energy, world)
+    return jet, profiles.sample_shape(keys.shape, jet.energy, world)
+
+
+def sample_events(
+    keys: Streams, spots: jax.Array | int, world: World, chunk: int = 0, constant: bool = False
+) -> Events:
+    """One image per event. `chunk` images are rendered at a time, or all at once if it is 0."""
+    jets, shapes = jax.vmap(lambda k: sample_truth(k, world, constant))(keys)
+    deposits = jax.vmap(lambda e, s: profiles.deposits(e, s, world))(jets.energy, shapes)
+
+    def image(event: tuple[jax.Array, Jet, profiles.Deposits]) -> jax.Array:
+        return to_input(render(*event, spots, world), world)
+
+    batch = (keys.spots, jets, deposits)
+    if chunk == 0:
+        images = jax.vmap(image)(batch)
+    else:
+        images = jax.lax.map(image, batch, batch_size=chunk if chunk > 1 else None)
+    z, alpha, t_max = shapes.z, shapes.alpha, shapes.t_max
+    live = jets.mask
+    return Events(images, *jets, z * live[..., None], alpha * live, t_max * live)
+
+
+def sample_graininess(key: jax.Array, viewing: Viewing) -> jax.Array | int:
+    """The number of spots for one batch."""
+    if not viewing.spots_max:
+        return viewing.spots
+    low, high = math.log(viewing.spots), math.log(viewing.spots_max)
+    return jnp.round(jnp.exp(jax.random.uniform(key, minval=low, maxval=high))).astype(jnp.int32)
+
+
+def sample_views(
+    key: jax.Array, events: int, viewing: Viewing, world: World, chunk: int = 0
+) -> Views:
+    """A batch of view pairs, which share particles and never share spots (unless single-view)."""
+    events_key, grain_key = jax.random.split(key)
+    spots = sample_graininess(grain_key, viewing)
+    first = streams(events_key, jnp.arange(events))
+    if viewing.condition == "singleview":
+        image = sample_events(first, spots, world, chunk).image
+        return Views(image, image)
+
+    redraw = jax.vmap(lambda k: jax.random.fold_in(k, 2**31))
+    shape = redraw(first.shape) if viewing.condition == "redrawn" else first.shape
+    second = Streams(first.event, shape, redraw(first.spots))
+    both = jax.tree.map(lambda a, b: jnp.concatenate([a, b]), first, second)
+    images = sample_events(both, spots, world, chunk, viewing.condition == "constant").image
+    return Views(images[:events], images[events:])
