@@ -1,0 +1,50 @@
+"""What the objectives put on top of the encoder."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from jepa_readability.models.transformer import Transformer, gelu, linear, positions, weight_init
+
+
+class Head(nn.Module):
+    """A two-layer MLP that keeps its input's width."""
+
+    hidden: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return linear(x.shape[-1], "fc2")(gelu(linear(self.hidden, "fc1")(x)))
+
+
+class Predictor(nn.Module):
+    """Predicts hidden positions from visible tokens: I-JEPA's predictor, and MAE's decoder.
+
+    Takes `context` (batch, c, encoder width) at `context_index` (batch, c), and `target_index`
+    (batch, blocks, t). Each block is predicted on its own. `valid` (c + t,) is false on padding.
+    Returns (batch, blocks, t, `outputs`).
+    """
+
+    width: int
+    depth: int
+    heads: int
+    outputs: int
+
+    @nn.compact
+    def __call__(
+        self,
+        context: jax.Array,
+        context_index: jax.Array,
+        target_index: jax.Array,
+        grid: int,
+        valid: jax.Array | None = None,
+    ) -> jax.Array:
+        batch, blocks, targets = target_index.shape
+        codes = positions(grid, self.width)
+        # A matrix, so that weight decay reaches it.
+        mask_token = self.param("mask_token", weight_init, (1, self.width))
+        visible = linear(self.width, "embed")(context) + codes[context_index]
+        hidden = mask_token + codes[target_index.reshape(batch * blocks, targets)]
+        x = jnp.concatenate([visible.repeat(blocks, axis=0), hidden], axis=1)
+        x = Transformer(self.depth, self.heads, name="transformer")(x, valid, context.shape[1])
+        return linear(self.outputs, "out")(x).reshape(batch, blocks, targets, self.outputs)

@@ -1,0 +1,37 @@
+"""BYOL (Grill et al., 2020): predict an EMA copy's projection of the other view."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+
+from jepa_readability.errors import require_range
+from jepa_readability.models import Encoder, Head
+from jepa_readability.objectives.protocol import Objective
+from jepa_readability.objectives.simclr import unit
+from jepa_readability.simulator import Views
+
+
+class BYOL(Objective):
+    """2 − 2 cos between prediction and target, averaged over both directions."""
+
+    encoder: Encoder
+    projector_width: int = 384
+    predictor_width: int = 384
+
+    ema = ("encoder", "projector")
+    microbatching = "mean"
+
+    def setup(self) -> None:
+        require_range("byol.projector_width", self.projector_width, 1, 65536)
+        require_range("byol.predictor_width", self.predictor_width, 1, 65536)
+        self.projector = Head(self.projector_width)
+        self.predictor = Head(self.predictor_width)
+
+    def project(self, images: jax.Array) -> jax.Array:
+        return self.projector(self.encoder(images).mean(1))
+
+    def __call__(self, batch: Views, target: Self) -> jax.Array:
+        predictions = self.predictor(self.project(jnp.concatenate(batch)))
+        targets = target.project(jnp.concatenate(batch[::-1]))
+        return 2 - 2 * (unit(predictions) * unit(targets)).sum(-1).mean()

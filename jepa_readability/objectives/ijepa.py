@@ -1,0 +1,74 @@
+"""I-JEPA (Assran et al., 2023): predict an EMA encoder's tokens at hidden positions."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+
+from jepa_readability.models import Encoder, Predictor
+from jepa_readability.models.encoder import check_size, take_tokens
+from jepa_readability.models.transformer import normalise
+from jepa_readability.objectives.masks import Masking, Masks, buckets, sample_masks
+from jepa_readability.objectives.protocol import Objective
+from jepa_readability.simulator import Views
+
+
+class MaskedViews(NamedTuple):
+    views: Views
+    masks: Masks
+
+
+def _trim(lengths: tuple[int, int], batch: MaskedViews) -> MaskedViews:
+    return MaskedViews(batch.views, batch.masks.trim(*lengths))
+
+
+class IJEPA(Objective):
+    """Huber loss between predictions from view 1's context and view 2's normalised EMA tokens."""
+
+    encoder: Encoder
+    predictor_width: int = 48
+    predictor_depth: int = 3
+    masking: Masking = Masking()
+
+    ema = ("encoder",)
+    microbatching = "mean"
+
+    def setup(self) -> None:
+        width, depth, heads = self.predictor_width, self.predictor_depth, self.encoder.heads
+        check_size("ijepa.predictor_", width, depth, heads)
+        self.predictor = Predictor(width, depth, heads, self.encoder.width)
+
+    @nn.nowrap
+    def prepare(self, key: jax.Array, data: Views) -> MaskedViews:
+        grid = self.encoder.grid(data.first.shape[1])
+        return MaskedViews(data, sample_masks(key, len(data.first), self.masking, grid))
+
+    @nn.nowrap
+    def trims(self, batch: MaskedViews) -> tuple[jax.Array, Sequence[Callable]]:
+        events, cells = batch.views.first.shape[:2]
+        options = buckets(self.masking, self.encoder.grid(cells), events)
+        lengths = jnp.array([batch.masks.context_length[0], batch.masks.target_length[0]])
+        fits = (lengths <= jnp.array(options)).all(1)
+        return fits, [functools.partial(_trim, option) for option in options]
+
+    def predict(self, batch: MaskedViews) -> jax.Array:
+        """Predictions (batch, blocks, tokens, width) from the first view's context."""
+        images, masks = batch.views.first, batch.masks
+        visible = jnp.arange(masks.context.shape[1]) < masks.context_length[0]
+        context = self.encoder(images, masks.context, visible)
+        valid = jnp.concatenate([visible, _live_targets(masks)])
+        grid = self.encoder.grid(images.shape[1])
+        return self.predictor(context, masks.context, masks.targets, grid, valid)
+
+    def __call__(self, batch: MaskedViews, target: Self) -> jax.Array:
+        tokens = normalise(target.encoder(batch.views.second))
+        error = optax.huber_loss(self.predict(batch), take_tokens(tokens, batch.masks.targets))
+        return error.mean(where=_live_targets(batch.masks)[:, None])
+
+
+def _live_targets(masks: Masks) -> jax.Array:
+    return jnp.arange(masks.targets.shape[-1]) < masks.target_length[0]

@@ -1,0 +1,47 @@
+"""SimCLR (Chen et al., 2020): tell an event's other view from every other image in the batch."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jepa_readability.errors import require_range
+from jepa_readability.models import Encoder, Head
+from jepa_readability.objectives.protocol import Objective
+from jepa_readability.simulator import Views
+
+
+def unit(x: jax.Array) -> jax.Array:
+    """Rows of length 1; a zero row stays zero."""
+    return x * jax.lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) + 1e-24)
+
+
+class SimCLR(Objective):
+    """NT-Xent over the projected mean tokens of both views."""
+
+    encoder: Encoder
+    projector_width: int = 384
+    temperature: float = 0.2
+
+    microbatching = "coupled"
+
+    def setup(self) -> None:
+        require_range("simclr.projector_width", self.projector_width, 1, 65536)
+        require_range("simclr.temperature", self.temperature, 1e-3, 100)
+        self.projector = Head(self.projector_width)
+
+    def embed(self, batch: Views) -> jax.Array:
+        """Unit embeddings (events, 2 views, width), each from its own event alone."""
+        pooled = self.encoder(jnp.concatenate(batch)).mean(1)
+        return jnp.stack(jnp.split(unit(self.projector(pooled)), 2), axis=1)
+
+    def couple(self, embeddings: jax.Array) -> jax.Array:
+        rows = embeddings.reshape(-1, embeddings.shape[-1])
+        index = jnp.arange(len(rows))
+        logits = jnp.matmul(rows, rows.T, precision="highest") / self.temperature
+        logits = jnp.where(index[:, None] == index, -1e9, logits)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, index ^ 1).mean()
+
+    def __call__(self, batch: Views, target: Self) -> jax.Array:
+        return self.couple(self.embed(batch))
