@@ -1,0 +1,185 @@
+"""The training loop: resume, advance, log and save, for any objective."""
+
+import contextlib
+import dataclasses
+import signal
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+
+import jax
+import numpy as np
+from flax import serialization
+from tqdm.auto import tqdm
+
+from jepa_readability.errors import require_range
+from jepa_readability.training.run_folder import RunFolder
+from jepa_readability.training.trainer import State, Trainer, stack, unstack
+
+
+@dataclasses.dataclass(frozen=True)
+class Callback:
+    """Adds `measure(state)` to a seed's metrics at step 0, and then every `every` steps."""
+
+    every: int
+    measure: Callable[[State], Mapping[str, float | str | None]]
+    shown: tuple[str, ...] = ()  # The keys that also go in the progress line.
+
+
+@dataclasses.dataclass(frozen=True)
+class Recording:
+    """How often the loss is logged, and how much work a crash may cost."""
+
+    log_every: int = 10
+    save_seconds: float = 300.0
+
+    def __post_init__(self) -> None:
+        require_range("record.log_every", self.log_every, 1, 10**9)
+        require_range("record.save_seconds", self.save_seconds, 0, 10**9)
+
+
+def train(
+    trainer: Trainer,
+    runs: Mapping[int, RunFolder],
+    stop_at: int | None = None,
+    keep: Collection[int] = (),
+    callbacks: Sequence[Callback] = (),
+    recording: Recording = Recording(),  # noqa: B008
+    name: str = "training",
+) -> None:
+    """Brings each seed's run to `stop_at`, or to the recipe's end, from wherever it stands.
+
+    Checkpoints at the steps in `keep` are written and never deleted. A seed whose loss stops being
+    finite is marked failed, and the others go on. SIGINT and SIGTERM save, then raise
+    `KeyboardInterrupt`.
+    """
+    end = trainer.recipe.steps if stop_at is None else min(stop_at, trainer.recipe.steps)
+    seeds = [
+        seed
+        for seed, run in runs.items()
+        if run.failed_at() is None and max(run.steps(), default=-1) < end
+    ]
+    if not seeds:
+        return
+    layout = trainer.layout(len(seeds))
+    size = layout[0] * layout[1]
+    with contextlib.ExitStack() as locks:
+        for seed in seeds:
+            locks.enter_context(runs[seed].locked())
+        for first in range(0, len(seeds), size):
+            wave = {seed: runs[seed] for seed in seeds[first : first + size]}
+            _Wave(trainer, wave, layout, end, {*keep, end}, callbacks, recording).train(name)
+
+
+@dataclasses.dataclass
+class _Wave:
+    """Seeds that train side by side. Each has its own step, since each resumes on its own."""
+
+    trainer: Trainer
+    runs: Mapping[int, RunFolder]
+    layout: tuple[int, int]
+    end: int
+    keep: Collection[int]
+    callbacks: Sequence[Callback]
+    recording: Recording
+    shown: dict = dataclasses.field(default_factory=dict)
+
+    def train(self, name: str) -> None:
+        folders = list(self.runs.values())
+        starts = [self._resume(seed, run) for seed, run in self.runs.items()]
+        steps = np.array([int(state.step) for state in starts])
+        alive = np.ones(len(starts), bool)
+        states, saved = stack(starts, self.layout), time.monotonic()
+        title = f"{name}, seeds {','.join(map(str, self.runs))}"
+        bar = tqdm(desc=title, total=self.end, initial=int(steps.min()), unit="step", mininterval=1)
+        with bar, _deferred_interrupts() as interrupted:
+            while (counts := alive * [self._next_stop(step) - step for step in steps]).any():
+                padded = np.zeros(self.layout, np.int32)
+                padded.flat[: len(counts)] = counts
+                states, losses = self.trainer.advance(states, padded)
+                losses = np.asarray(losses).reshape(padded.size, -1)
+                steps += counts
+
+                stop = interrupted.is_set()
+                due = stop or time.monotonic() - saved >= self.recording.save_seconds
+                wanted = due or any(self._needs_state(step) for step in steps[counts > 0])
+                hosted = unstack(states, len(folders)) if wanted else [None] * len(folders)
+                for i in np.flatnonzero(counts):
+                    alive[i] = self._log(folders[i], steps[i], losses[i, : counts[i]], hosted[i])
+                    if alive[i] and (due or steps[i] in self.keep):
+                        folders[i].save(int(steps[i]), hosted[i])
+                saved = time.monotonic() if due else saved
+                bar.set_postfix(self.shown, refresh=False)
+                bar.update(max(int(steps[alive].min(initial=self.end)) - bar.n, 0))
+                if stop:
+                    raise KeyboardInterrupt
+
+    def _resume(self, seed: int, run: RunFolder) -> State:
+        run.keep(self.keep)
+        if saved := run.steps():
+            template = jax.eval_shape(lambda: self.trainer.init(seed))
+            state = serialization.from_state_dict(template, run.restore(saved[-1]))
+            run.rewind_metrics(saved[-1])
+            return state
+        state = jax.device_get(self.trainer.init(seed))
+        run.rewind_metrics(-1)
+        if measured := self._measure(0, state):
+            run.log([{"step": 0, **measured}])
+        if 0 in self.keep:
+            run.save(0, state)
+        return state
+
+    def _next_stop(self, step: int) -> int:
+        return min(
+            max(self.end, step),
+            step + self.trainer.plan.steps_per_dispatch,
+            *(kept for kept in self.keep if kept > step),
+            *((step // c.every + 1) * c.every for c in self.callbacks),
+        )
+
+    def _needs_state(self, step: int) -> bool:
+        return step in self.keep or any(step % c.every == 0 for c in self.callbacks)
+
+    def _measure(self, step: int, state: State | None) -> dict:
+        row: dict = {}
+        for callback in self.callbacks:
+            if state is not None and step % callback.every == 0:
+                row |= callback.measure(state)
+                self.shown |= {key: row[key] for key in callback.shown}
+        return row
+
+    def _log(self, run: RunFolder, step: int, losses: np.ndarray, state: State | None) -> bool:
+        """Logs the stretch that ended at `step`, and says whether its losses were all finite."""
+        first = int(step) - len(losses) + 1
+        finite = int(np.isfinite(losses).cumprod().sum())
+        healthy = finite == len(losses)
+        measured = self._measure(step, state) if healthy else {}
+        run.log(
+            [
+                {"step": at, "loss": float(loss), **(measured if at == step else {})}
+                for at, loss in enumerate(losses[:finite], first)
+                if at % self.recording.log_every == 0
+                or at in (1, self.trainer.recipe.steps)
+                or (at == step and measured)
+            ]
+        )
+        self.shown["loss"] = float(losses[-1])
+        if not healthy:
+            run.mark_failed(first + finite)
+        return healthy
+
+
+@contextlib.contextmanager
+def _deferred_interrupts() -> Iterator[threading.Event]:
+    """Turns SIGINT and SIGTERM into an event, so that the loop can save before it stops."""
+    event = threading.Event()
+    on_main = threading.current_thread() is threading.main_thread()
+    signals = (signal.SIGINT, signal.SIGTERM) if on_main else ()
+    previous = {number: signal.signal(number, lambda *_: event.set()) for number in signals}
+    try:
+        yield event
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+    if event.is_set():
+        raise KeyboardInterrupt

@@ -1,0 +1,101 @@
+"""AdamW on the paper's schedules, with the EMA target in its state."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jepa_readability.errors import require, require_range
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """Length and schedules of a run. The defaults are the paper's.
+
+    Attributes:
+      learning_rate: at the start, after the linear warm-up, and at the end of a cosine.
+      weight_decay: at the start and end of a cosine. Only matrices decay.
+      ema_decay: at the start and end of a line.
+    """
+
+    steps: int = 250_000
+    warmup_steps: int = 20_000
+    learning_rate: tuple[float, ...] = (2e-4, 1e-3, 1e-6)
+    weight_decay: tuple[float, ...] = (0.04, 0.4)
+    ema_decay: tuple[float, ...] = (0.996, 1.0)
+
+    def __post_init__(self) -> None:
+        require_range("train.steps", self.steps, 1, 10**9)
+        require_range("train.warmup_steps", self.warmup_steps, 0, self.steps)
+        for name, form, top in (
+            ("learning_rate", "(start, peak, end)", 10**9),
+            ("weight_decay", "(start, end)", 10**9),
+            ("ema_decay", "(start, end)", 1),
+        ):
+            values = getattr(self, name)
+            require(len(values) == form.count(",") + 1, f"train.{name} must be {form}.")
+            for value in values:
+                require_range(f"train.{name}", value, 0, top)
+
+    # These take the number of updates made so far, as optax's schedules do. The original counts
+    # its first update as step 1 for the rate and the weight decay, but as 0 for the EMA.
+
+    def learning_rate_at(self, count: Any) -> jax.Array:
+        start, peak, end = self.learning_rate
+        step, warmup = count + 1, self.warmup_steps
+        rising = start + (peak - start) * step / max(warmup, 1)
+        falling = _cosine(peak, end, (step - warmup) / max(self.steps - warmup, 1))
+        return jnp.where(step < warmup, rising, falling)
+
+    def weight_decay_at(self, count: Any) -> jax.Array:
+        return _cosine(self.weight_decay[0], self.weight_decay[1], (count + 1) / self.steps)
+
+    def ema_decay_at(self, count: Any) -> jax.Array:
+        start, end = self.ema_decay
+        return jnp.asarray(start + (end - start) * count / self.steps)
+
+    def optimizer(self, ema: tuple[str, ...]) -> optax.GradientTransformation:
+        """The optimiser, whose state's `"ema"` entry tracks the named submodules."""
+        return optax.named_chain(
+            ("adam", optax.scale_by_adam()),
+            ("decay", optax.add_decayed_weights(self.weight_decay_at, _matrices)),
+            ("rate", optax.scale_by_learning_rate(self.learning_rate_at)),
+            ("ema", track_ema(self.ema_decay_at, ema)),
+        )
+
+
+def _cosine(start: float, end: float, progress: Any) -> jax.Array:
+    return end + (start - end) * (1 + jnp.cos(jnp.pi * progress)) / 2
+
+
+def _matrices(params: dict) -> dict:
+    return jax.tree.map(lambda p: p.ndim > 1, params)
+
+
+class EmaState(NamedTuple):
+    step: jax.Array
+    params: dict
+
+
+def track_ema(decay: optax.Schedule, names: tuple[str, ...]) -> optax.GradientTransformation:
+    """Keeps ema ← d · ema + (1 − d) · params for the named subtrees, after each update.
+
+    It must come last in a chain, since it adds the updates to see the new parameters.
+    """
+
+    def init(params: Any) -> EmaState:
+        for name in names:
+            require(name in params, f"The objective's `ema` names {name!r}, which it doesn't use.")
+        # Copies, since a buffer can be donated only once.
+        copies = {name: jax.tree.map(jnp.copy, params[name]) for name in names}
+        return EmaState(jnp.zeros((), jnp.int32), copies)
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, EmaState]:
+        new = {name: optax.apply_updates(params[name], updates[name]) for name in names}
+        rate = 1 - decay(state.step)
+        ema = jax.tree.map(lambda old, p: old + rate * (p - old), state.params, new)
+        return updates, EmaState(state.step + 1, ema)
+
+    return optax.GradientTransformation(init, update)

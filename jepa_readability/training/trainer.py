@@ -1,0 +1,127 @@
+"""One seed's training step, and many seeds' side by side."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jepa_readability.devices import across_devices, place
+from jepa_readability.objectives.protocol import Objective, init_params
+from jepa_readability.training.gradients import loss_and_gradients
+from jepa_readability.training.optimizer import Recipe
+from jepa_readability.training.plan import Plan
+
+# Keys depend on seed, purpose and step alone, never on the device or on other seeds.
+_INIT, _DATA, _MASKS = range(3)
+_SEEDS_AXIS = "seeds"
+
+BatchFunction = Callable[[jax.Array], Any]
+
+
+class State(NamedTuple):
+    """Everything that one seed needs to go on."""
+
+    seed: jax.Array
+    step: jax.Array
+    params: dict
+    opt_state: Any
+
+    @property
+    def ema(self) -> dict:
+        return self.opt_state["ema"].params
+
+
+def _key(seed: jax.Array, purpose: int, step: jax.Array | int = 0) -> jax.Array:
+    return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), purpose), step)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Trainer:
+    """Trains `objective` on `batch_function(key)`, which runs inside the compiled step."""
+
+    objective: Objective
+    batch_function: BatchFunction
+    recipe: Recipe
+    plan: Plan
+
+    @functools.cached_property
+    def _optimizer(self) -> optax.GradientTransformation:
+        return self.recipe.optimizer(self.objective.ema)
+
+    def batch(self, seed: jax.Array, step: jax.Array | int) -> Any:
+        """The prepared batch that `seed` meets after `step` updates."""
+        data = self.batch_function(_key(seed, _DATA, step))
+        return self.objective.prepare(_key(seed, _MASKS, step), data)
+
+    @functools.cached_property
+    def init(self) -> Callable[[int], State]:
+        """From a seed to its state before the first update."""
+
+        def init(seed: jax.Array) -> State:
+            params = init_params(self.objective, _key(seed, _INIT), self.batch(seed, 0))
+            return State(seed, jnp.zeros((), jnp.int32), params, self._optimizer.init(params))
+
+        compiled = jax.jit(init)
+        return lambda seed: compiled(np.int32(seed))
+
+    def update(
+        self, state: State, batch: Any, seeds_axis: str | None = None
+    ) -> tuple[State, jax.Array]:
+        """One optimiser step, and the loss before it."""
+        with jax.default_matmul_precision(self.plan.matmul_precision):
+            loss, gradients = loss_and_gradients(
+                self.objective, state.params, state.ema, batch, self.plan.microbatch, seeds_axis
+            )
+        updates, opt_state = self._optimizer.update(gradients, state.opt_state, state.params)
+        params = optax.apply_updates(state.params, updates)
+        return State(state.seed, state.step + 1, params, opt_state), loss  # type: ignore[arg-type]
+
+    def _stretch(
+        self, state: State, steps: jax.Array, seeds_axis: str | None = None
+    ) -> tuple[State, jax.Array]:
+        def step(i: jax.Array, carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
+            state, losses = carry
+            state, loss = self.update(state, self.batch(state.seed, state.step), seeds_axis)
+            return state, losses.at[i].set(loss)
+
+        return jax.lax.fori_loop(0, steps, step, (state, jnp.zeros(self.plan.steps_per_dispatch)))
+
+    @functools.cached_property
+    def advance(self) -> Callable[[State, np.ndarray], tuple[State, jax.Array]]:
+        """Gives each seed of a `stack` its own number of steps, (devices, seeds per device).
+
+        Returns the new stack, and losses padded to `plan.steps_per_dispatch`. The old stack is
+        donated. Any number of steps up to that limit runs the same compiled program.
+        """
+
+        def on_device(states: State, steps: jax.Array) -> tuple[State, jax.Array]:
+            if len(steps) > 1:
+                stretch = functools.partial(self._stretch, seeds_axis=_SEEDS_AXIS)
+                return jax.vmap(stretch, axis_name=_SEEDS_AXIS)(states, steps)
+            result = self._stretch(*jax.tree.map(lambda x: x[0], (states, steps)))
+            return jax.tree.map(lambda x: x[None], result)
+
+        return across_devices(on_device, donate=0)
+
+    def layout(self, seeds: int) -> tuple[int, int]:
+        """Devices, and seeds on each, that train this many seeds in the fewest and evenest waves."""
+        devices = min(seeds, jax.local_device_count())
+        waves = -(-seeds // (devices * self.plan.seeds_per_device))
+        return devices, -(-seeds // (devices * waves))
+
+
+def stack(states: Sequence[State], layout: tuple[int, int]) -> State:
+    """States side by side, with leading axes `layout`. Copies of the last fill spare places."""
+    filled = [*states, *[states[-1]] * (layout[0] * layout[1] - len(states))]
+    return place(jax.tree.map(lambda *xs: np.stack(xs).reshape(*layout, *xs[0].shape), *filled))
+
+
+def unstack(states: State, count: int) -> list[State]:
+    """The first `count` states of a stack, as host arrays."""
+    flat = jax.tree.map(lambda x: np.array(x).reshape(-1, *x.shape[2:]), states)
+    return [jax.tree.map(lambda x, i=i: x[i, ...], flat) for i in range(count)]
