@@ -1,0 +1,1 @@
+"""How readable each known factor is from frozen tokens."""

@@ -1,0 +1,41 @@
+"""The paper's score, with a bootstrap interval over events."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+_RESAMPLES = 400
+
+
+class Score(NamedTuple):
+    """A value and its 95% interval."""
+
+    score: float
+    low: float
+    high: float
+
+
+def readability(truth: np.ndarray, prediction: np.ndarray) -> np.ndarray:
+    """d = median |y − median y| − median |ŷ − y|, over the last axis.
+
+    It is 0 for the best constant guess, and about 0.67 for a perfect reading of a unit normal.
+    """
+    spread = np.median(np.abs(truth - np.median(truth, -1, keepdims=True)), -1)
+    return spread - np.median(np.abs(prediction - truth), -1)
+
+
+def score(truth: np.ndarray, prediction: np.ndarray, live: np.ndarray) -> list[Score]:
+    """One score per target of (events, slots, targets) arrays, over the `live` particles.
+
+    Particles of one event share an image, so the bootstrap resamples whole events.
+    """
+    y, guess = truth[live].T, prediction[live].T
+    event = np.nonzero(live)[0]
+    rng = np.random.default_rng(0)
+    draws = []
+    for _ in range(_RESAMPLES):
+        copies = np.bincount(rng.integers(len(live), size=len(live)), minlength=len(live))[event]
+        if copies.any():
+            draws.append(readability(y.repeat(copies, 1), guess.repeat(copies, 1)))
+    low, high = np.quantile(draws, [0.025, 0.975], axis=0)
+    return [Score(*map(float, s)) for s in zip(readability(y, guess), low, high, strict=True)]

@@ -1,0 +1,96 @@
+"""From any encoder to the (events, tokens, width) array that every probe reads."""
+
+import functools
+import math
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from tqdm.auto import tqdm
+
+from jepa_readability.devices import across_devices
+from jepa_readability.errors import require
+from jepa_readability.models import Encoder
+from jepa_readability.models.encoder import patchify
+
+MAX_WIDTH = 2048
+_LARGEST_VALUE = 1e15  # Its square must fit in float32.
+_BLOCK_VALUES = 2**21
+_CHUNK = 100
+
+# Images (events, x, y, layer) to tokens (events, tokens, width), on a square row-major grid.
+TokenFunction = Callable[[np.ndarray], Any]
+
+
+def raw_patches(patch: int) -> TokenFunction:
+    """The reference that keeps everything: each patch's own values."""
+    return functools.partial(patchify, patch=patch)  # type: ignore[arg-type]
+
+
+@functools.cache
+def _encode_pieces(encoder: Encoder) -> Callable:
+    def encode(params: dict, pieces: jax.Array) -> jax.Array:
+        with jax.default_matmul_precision("highest"):
+            return jax.lax.map(lambda images: encoder.apply({"params": params}, images), pieces)
+
+    return across_devices(encode, (None, 0))
+
+
+def frozen(encoder: Encoder, params: dict) -> TokenFunction:
+    """`encoder` with these parameters, in float32, on all local devices."""
+    devices = jax.local_device_count()
+    piece = 2 if jax.default_backend() == "cpu" else _CHUNK
+
+    def tokens(images: np.ndarray) -> np.ndarray:
+        images = np.asarray(images, np.float32)
+        padded = np.pad(images, [(0, -len(images) % (devices * piece)), *[(0, 0)] * 3])
+        pieces = padded.reshape(devices, -1, piece, *images.shape[1:])
+        out = np.asarray(_encode_pieces(encoder)(params, pieces))
+        return out.reshape(-1, *out.shape[3:])[: len(images)]
+
+    return tokens
+
+
+def encode(function: TokenFunction, images: np.ndarray) -> np.ndarray:
+    """The tokens of all images, mapped from a temporary file, since they may not fit in memory."""
+    with tempfile.TemporaryFile() as file:
+        for start in tqdm(range(0, len(images), _CHUNK), "encoding", leave=False, delay=2):
+            chunk = images[start : start + _CHUNK]
+            tokens = np.ascontiguousarray(function(chunk), np.float32)
+            check_shape(tokens.shape, len(chunk))
+            file.write(tokens.data)
+        file.flush()
+        return np.memmap(file, np.float32, "r", shape=(len(images), *tokens.shape[1:]))
+
+
+def check_shape(shape: tuple[int, ...], events: int) -> int:
+    """The side of the token grid, if `shape` is that of usable tokens for this many events."""
+    require(len(shape) == 3, f"Tokens must be (events, tokens, width), not {shape}.")
+    require(shape[0] == events, f"There are tokens for {shape[0]} events, but {events} events.")
+    require(1 <= shape[2] <= MAX_WIDTH, f"Token width must be 1 to {MAX_WIDTH}, not {shape[2]}.")
+    grid = math.isqrt(shape[1])
+    extra = shape[1] - grid**2
+    remedy = (
+        f"If the first {extra} are class or register tokens, pass --drop_tokens={extra}."
+        if extra in (1, 2, 4, 5, 8, 9, 16, 17)
+        else "They must be one per patch, in row-major order."
+    )
+    require(grid and not extra, f"{shape[1]} tokens per event are not a square grid. {remedy}")
+    return grid
+
+
+def blocks(tokens: np.ndarray) -> Iterator[np.ndarray]:
+    """The events a few at a time, in float32, checked for values that no probe could use."""
+    step = max(_BLOCK_VALUES // tokens[0].size, 1)
+    for start in range(0, len(tokens), step):
+        with np.errstate(over="ignore"):
+            block = np.asarray(tokens[start : start + step], np.float32)
+        usable = np.abs(block).max((1, 2)) < _LARGEST_VALUE
+        require(
+            usable.all(),
+            f"The tokens of event {start + usable.argmin()} hold NaN, infinity or a value over "
+            f"{_LARGEST_VALUE:g}. Check the encoder, and that it didn't overflow float16.",
+        )
+        yield block
