@@ -1,0 +1,3 @@
+from jepa_readability.cli.main import main
+
+main()

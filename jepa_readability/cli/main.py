@@ -1,0 +1,73 @@
+"""Finds the command, parses its flags, and turns a user's mistake into one line."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from types import ModuleType
+
+from absl import flags
+
+from jepa_readability.errors import InputError, require
+
+# Each is a module with a docstring, `define(flags)` and `execute(flags, arguments, overrides)`.
+# `ARGUMENTS` is how many positional arguments it takes at most, and `CONFIGURABLE` whether it takes
+# `--config.KEY=VALUE`. They import the library late, so that help answers at once.
+COMMANDS = {
+    "run": "train seeds in parallel, probe them, and write a report",
+    "simulate": "write labelled events to a file",
+    "probe": "score one encoder, or tokens from any framework",
+    "report": "redraw the page of a study's folder",
+}
+_HELP = {"-h", "-help", "--help", "--helpfull", "--helpshort"}
+_OVERRIDE = "--config."
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        _dispatch(words)
+    except (InputError, flags.Error) as error:
+        sys.exit("error: " + " ".join(str(error).splitlines()))
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        sys.exit(f"error: {where}{error.strerror or error}. Mend that and run the command again.")
+    except KeyboardInterrupt:
+        print("Interrupted. A study goes on from where it was if you run it again.", file=sys.stderr)
+        sys.exit(130)
+
+
+def _dispatch(words: list[str]) -> None:
+    if not words or words[0] in {*_HELP, "help"}:
+        print("usage: jepa-readability COMMAND [flags]\n")
+        print("\n".join(f"  {name:<10}{purpose}" for name, purpose in COMMANDS.items()))
+        print("\n`jepa-readability COMMAND --help` shows a command's flags and an example.")
+        return
+    name, *rest = words
+    require(name in COMMANDS, f"Unknown command {name!r}. Use one of {', '.join(COMMANDS)}.")
+    command: ModuleType = importlib.import_module(f"jepa_readability.cli.{name}")
+    values = flags.FlagValues()
+    values.set_gnu_getopt()
+    command.define(values)
+    if _HELP.intersection(rest):
+        print(f"{command.__doc__}\nflags:\n{values.module_help(command).split(':', 1)[1][1:]}")
+        return
+
+    rest, overrides = _take_overrides(values.read_flags_from_files(rest))
+    require(command.CONFIGURABLE or not overrides, f"`{name}` takes no --config.KEY flags.")
+    arguments = values([name, *rest])[1:]
+    stray = arguments[command.ARGUMENTS :]
+    require(not stray, f"Unexpected {' '.join(stray)}. Write flags as --name=a,b without spaces.")
+    command.execute(values, arguments, overrides)
+
+
+def _take_overrides(words: list[str]) -> tuple[list[str], dict[str, str]]:
+    rest, overrides = [], {}
+    remaining = iter(words)
+    for word in remaining:
+        if not word.startswith(_OVERRIDE):
+            rest.append(word)
+            continue
+        key, equals, value = word.removeprefix(_OVERRIDE).partition("=")
+        overrides[key] = value if equals else next(remaining, "--")
+        require(not overrides[key].startswith("--"), f"{word} needs a value: {word}=VALUE.")
+    return rest, overrides

@@ -1,0 +1,43 @@
+"""Scores how readable shape and energy are from one encoder, or from saved tokens.
+
+examples:
+  jepa-readability probe --encoder=untrained --spots=100
+  jepa-readability probe --encoder=runs/quick/settings/simclr_shared/seed1 --json
+  jepa-readability probe --events_file=events.npz --tokens=tokens.npy --drop_tokens=1
+"""
+
+import json
+
+from absl import flags
+
+ARGUMENTS = 0
+CONFIGURABLE = True
+
+
+def define(values: flags.FlagValues) -> None:
+    flags.DEFINE_string("encoder", None, "untrained, raw, or a run's folder.", values)
+    flags.DEFINE_string("events_file", None, "Events from `simulate`, not the fixed ones.", values)
+    flags.DEFINE_string("tokens", None, "A .npy of (events, tokens, width) for that file.", values)
+    flags.DEFINE_integer("drop_tokens", 0, "Leading class and register tokens.", flag_values=values)
+    flags.DEFINE_string("probe", "linear", "The probe.", values)
+    flags.DEFINE_integer("spots", 1000, "Graininess of the fixed events.", flag_values=values)
+    flags.DEFINE_integer("events", 12_000, "Number of fixed events.", flag_values=values)
+    flags.DEFINE_string("preset", "paper", "The world and encoder size; a run has its own.", values)
+    flags.DEFINE_integer("seed", 1, "Seed of the untrained encoder.", flag_values=values)
+    flags.DEFINE_integer("checkpoint", None, "A run's step, if not the last.", flag_values=values)
+    flags.DEFINE_string("copy", "default", "A run's encoder: default, ema or online.", values)
+    flags.DEFINE_bool("json", False, "Print JSON, not a table.", values)
+
+
+def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -> None:
+    from jepa_readability.study.probing import probe
+
+    arguments = values.flag_values_dict()
+    as_json = arguments.pop("json")
+    rows = probe(**arguments, overrides=overrides)
+    if as_json:
+        cleanest = rows[rows.noise == rows.noise.min()]
+        scores = cleanest.groupby("target", sort=False).score.mean().to_dict()
+        print(json.dumps({"scores": scores, "rows": json.loads(rows.to_json(orient="records"))}))
+    else:
+        print(rows.to_string(index=False, float_format="{:.3f}".format))

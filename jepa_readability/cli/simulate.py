@@ -1,0 +1,41 @@
+"""Writes events: `image` (events, x, y, layer), and each particle's `mask`, `xy`, `energy`, `z`,
+`alpha` and `t_max`. --config.world.KEY=VALUE changes a constant of the simulator.
+
+example:
+  jepa-readability simulate --events=12000 --spots=1000 --out=events.npz
+"""
+
+from absl import flags
+
+from jepa_readability.errors import require
+from jepa_readability.files import local_path, replacing
+
+ARGUMENTS = 0
+CONFIGURABLE = True
+
+
+def define(values: flags.FlagValues) -> None:
+    flags.DEFINE_string("out", None, "The .npz file to write. Required.", values)
+    flags.DEFINE_integer("events", 12_000, "How many events.", flag_values=values)
+    flags.DEFINE_integer("spots", 1000, "Spots per particle and layer.", flag_values=values)
+    flags.DEFINE_integer("seed", 0, "0 gives the events that `run` probes.", flag_values=values)
+    flags.DEFINE_string("preset", "paper", "Whose world: quick, desk or paper.", values)
+
+
+def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -> None:
+    require(values.out, "Name the file to write with --out=FILE.npz.")
+    other = [key for key in overrides if not key.startswith("world.")]
+    require(not other, f"`simulate` takes only --config.world.KEY, not {', '.join(other)}.")
+    import numpy as np
+
+    from jepa_readability import devices
+    from jepa_readability.probes.events import simulate
+    from jepa_readability.study.sweep import make_sweep
+
+    devices.set_up()
+    world = make_sweep(values.preset, ["raw"], overrides=overrides).settings[0].world
+    # Opened first, so that a bad path is found before the work.
+    with replacing(local_path(values.out)) as file:
+        events = simulate(values.events, values.spots, values.seed, world)
+        np.savez(file, **events._asdict(), face=world.face, spots=values.spots)
+    print(f"Wrote {values.events:,} events of shape {world.image_shape} to {values.out}")

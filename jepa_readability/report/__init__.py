@@ -1,0 +1,1 @@
+"""The results table, its figures and the page."""

@@ -1,0 +1,64 @@
+"""What all figures share: panels, colours, and their way into files and the page."""
+
+import base64
+import io
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import jinja2
+import matplotlib as mpl
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from jepa_readability.files import replacing
+
+_REFERENCE_COLOURS = {"untrained": "black", "raw": "darkgrey"}
+_PALETTE = [c for i, c in enumerate(mpl.color_sequences["tab10"]) if i != 7]
+_PALETTE += mpl.color_sequences["tab20b"]
+
+templates = jinja2.Environment(
+    loader=jinja2.PackageLoader("jepa_readability.report", "."),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+)
+
+
+class Plot(NamedTuple):
+    name: str  # Of its files.
+    title: str
+    caption: str
+    figure: Figure
+
+
+def panels(
+    count: int, columns: int = 3, size: tuple[float, float] = (3.6, 2.8), **shared: bool
+) -> tuple[Figure, list[Axes]]:
+    """A figure with `count` axes of this size, in rows of at most `columns`."""
+    columns = min(count, columns)
+    rows = -(-count // columns)
+    figure = Figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
+    axes = list(figure.subplots(rows, columns, squeeze=False, **shared).flat)  # type: ignore[call-overload]
+    for spare in axes[count:]:
+        spare.remove()
+    for ax in axes[:count]:
+        ax.spines[["top", "right"]].set_visible(False)
+    return figure, axes[:count]
+
+
+def colours(settings: Iterable[str]) -> dict[str, object]:
+    """One colour per setting, for all the figures of a page."""
+    trained = sorted(set(settings) - set(_REFERENCE_COLOURS))
+    return {s: _PALETTE[i % len(_PALETTE)] for i, s in enumerate(trained)} | _REFERENCE_COLOURS
+
+
+def embed(figure: Figure, path: Path | None = None) -> str:
+    """The figure as a data URL. With a `path`, it is also saved there as PNG and PDF."""
+    png = io.BytesIO()
+    figure.savefig(png, format="png", dpi=130)
+    if path:
+        with replacing(path.with_name(f"{path.name}.png")) as file:
+            file.write(png.getvalue())
+        with replacing(path.with_name(f"{path.name}.pdf")) as file:
+            figure.savefig(file, format="pdf")
+    return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()

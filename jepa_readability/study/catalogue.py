@@ -1,0 +1,84 @@
+"""Presets, which are scales, and the published settings, which are what is trained."""
+
+from typing import Any
+
+Config = dict[str, Any]  # Flat, with dotted keys.
+
+_STEPS_PER_EPOCH = 500
+_PUBLISHED_EPOCHS = (4, 9, 19, 29, 49, 74, 99, 149, 199, 299, 399, 499)
+
+# Sizes of heads are given for the paper's encoder, and scale with the encoder in use.
+HEAD_WIDTHS = (
+    "ijepa.predictor_width",
+    "simclr.projector_width",
+    "byol.projector_width",
+    "byol.predictor_width",
+    "mae.decoder_width",
+)
+HEAD_DEPTHS = ("ijepa.predictor_depth", "mae.decoder_depth")
+
+_GRAININESS: dict[str, Config] = {
+    "default": {},
+    "grainy": {"views.spots": 100},
+    "smooth": {"views.spots": 10_000},
+    "mixed": {"views.spots": 100, "views.spots_max": 10_000},
+    "floored": {"views.spots": 200, "views.spots_max": 10_000},
+}
+
+
+def _family(objective: str, condition: str, variants: dict[str, Config]) -> dict[str, Config]:
+    base = {"objective": objective, "views.condition": condition}
+    return {f"{objective}_{condition}_{k}".rstrip("_"): base | v for k, v in variants.items()}
+
+
+def _projectors(objective: str) -> dict[str, Config]:
+    return {"": {}} | {f"proj{w}": {f"{objective}.projector_width": w} for w in (48, 96)}
+
+
+SETTINGS: dict[str, Config] = {
+    **_family("ijepa", "shared", _GRAININESS),
+    **_family("ijepa", "shared", {"deeper": {"ijepa.predictor_depth": 6}}),
+    **_family("ijepa", "shared", {"wider": {"ijepa.predictor_width": 96}}),
+    **_family("ijepa", "redrawn", {"default": {}}),
+    **_family("ijepa", "constant", {"default": {}}),
+    **_family("ijepa", "singleview", {k: v for k, v in _GRAININESS.items() if k != "floored"}),
+    **_family(
+        "ijepa",
+        "singleview",
+        {
+            f"mixed_{size}{n}": _GRAININESS["mixed"] | {f"ijepa.predictor_{size}": n}
+            for size, values in (("width", (12, 24, 96, 192)), ("depth", (1, 6)))
+            for n in values
+        },
+    ),
+    **_family("simclr", "shared", _projectors("simclr")),
+    **_family("simclr", "constant", {"": {}}),
+    **_family("simclr", "redrawn", {"": {}}),
+    **_family("byol", "shared", _projectors("byol")),
+    **_family("byol", "constant", {"": {}}),
+    **_family("mae", "singleview", {"": {}}),
+}
+
+REFERENCES = ("untrained", "raw")
+
+_SMALL_WORLD: Config = {
+    "world.face": 5.0,
+    "world.cells": 32,
+    "world.axis_range": 1.0,
+    "encoder.width": 64,
+    "encoder.depth": 2,
+    "encoder.heads": 2,
+    "masks.sampler": "unbiased",
+    "train.batch": 32,
+}
+
+PRESETS: dict[str, Config] = {
+    "quick": _SMALL_WORLD | {"train.steps": 300, "probe.events": 3600},
+    "desk": _SMALL_WORLD | {"train.steps": 8000},
+    "paper": {
+        "measure.steps": tuple(epoch * _STEPS_PER_EPOCH for epoch in _PUBLISHED_EPOCHS),
+    },
+}
+
+DEFAULT_SETTINGS = ("ijepa_shared_default", "ijepa_shared_wider", "simclr_shared")
+DEFAULT_SEEDS = {"quick": (1, 2), "desk": (1, 2), "paper": (1, 3, 4, 5, 6, 7)}

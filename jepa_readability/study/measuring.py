@@ -1,0 +1,85 @@
+"""Measuring a setting's encoders. Each measurement is one file, made once."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from jepa_readability.files import write_json
+from jepa_readability.probes.events import Truth, simulate, truth_of
+from jepa_readability.probes.linear import linear_probe
+from jepa_readability.probes.tokens import encode
+from jepa_readability.simulator import World
+from jepa_readability.study.catalogue import Config
+from jepa_readability.study.config import section
+from jepa_readability.study.encoders import reference_encoder, trained_encoder
+from jepa_readability.study.setting import Setting
+from jepa_readability.training import RunFolder
+
+
+class Subject(NamedTuple):
+    """One frozen encoder on one set of events."""
+
+    setting: Setting
+    seed: int
+    run: RunFolder
+    step: int
+    copy: str
+    spots: int
+
+    def path(self, probe: str) -> Path:
+        name = f"step{self.step}-{self.copy}-{probe}-spots{self.spots}.json"
+        return self.run.path / "measurements" / name
+
+    def missing(self) -> list[str]:
+        return [p for p in self.setting.config["measure.probes"] if not self.path(p).exists()]
+
+
+def subjects(setting: Setting, seed: int, run: RunFolder, end: int) -> Iterator[Subject]:
+    """What is still to be measured of one run, up to step `end`."""
+    measure = section(setting.config, "measure")
+    steps, copies = [0], {"none"}
+    if setting.trains:
+        steps = [s for s in run.steps() if s == end or (s < end and s in measure["steps"])]
+        has_ema = "encoder" in setting.objective.ema
+        copies = {"ema" if has_ema and copy != "online" else "online" for copy in measure["copies"]}
+    for step, copy, spots in itertools.product(steps, sorted(copies), measure["spots"]):
+        subject = Subject(setting, seed, run, step, copy, spots)
+        if subject.missing():
+            yield subject
+
+
+@functools.lru_cache(maxsize=1)
+def probe_events(world: World, events: int, spots: int) -> tuple[np.ndarray, Truth]:
+    """The fixed events that every encoder is probed on."""
+    e = simulate(events, spots, world=world)
+    return e.image, truth_of(e.mask, e.xy, e.z, e.energy, world.face)  # type: ignore[arg-type, return-value]
+
+
+def probe_rows(probe: str, tokens: np.ndarray, truth: Truth, method: Config) -> list[dict]:
+    """The results of one probe, as rows of the results table."""
+    reading = linear_probe(tokens, truth, method["noise"])
+    common = {"probe": probe, "probe_seed": 0, "position_share": reading.position_share}
+    return [
+        {**common, "noise": noise, "target": target, **score._asdict()}
+        for noise, scores in reading.scores.items()
+        for target, score in scores.items()
+    ]
+
+
+def measure(subject: Subject) -> None:
+    setting, seed, run, step, copy, spots = subject
+    method = section(setting.config, "probe")
+    images, truth = probe_events(setting.world, method["events"], spots)
+    if setting.trains:
+        encoder = trained_encoder(setting, run, step, copy)
+    else:
+        encoder = reference_encoder(setting, seed)
+    tokens = encode(encoder, images)
+    labels = {"step": step, "copy": copy, "probe_spots": spots}
+    for probe in subject.missing():
+        rows = probe_rows(probe, tokens, truth, method)
+        write_json(subject.path(probe), [labels | row for row in rows])

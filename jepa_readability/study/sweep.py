@@ -1,0 +1,113 @@
+"""From a preset, a config file and flags to the settings and seeds of a study."""
+
+import dataclasses
+import itertools
+import os
+import runpy
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from jepa_readability.errors import InputError, require, require_choice, require_range
+from jepa_readability.files import local_path
+from jepa_readability.probes.events import MAX_SEED
+from jepa_readability.study import catalogue
+from jepa_readability.study.catalogue import PRESETS, REFERENCES, SETTINGS, Config
+from jepa_readability.study.config import coerce, flatten, resolve, unknown
+from jepa_readability.study.setting import Setting
+
+_BUILT_IN = SETTINGS | {name: {"objective": name} for name in REFERENCES}
+_MAX_SETTINGS = 1000
+
+ConfigSource = str | os.PathLike | Mapping[str, Any] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Sweep:
+    preset: str
+    settings: list[Setting]  # The references come last.
+    seeds: tuple[int, ...]
+
+    def seeds_of(self, setting: Setting) -> tuple[int, ...]:
+        """Raw patches have no weights, so they are measured once, as seed 0."""
+        return (0,) if setting.config["objective"] == "raw" else self.seeds
+
+
+def read_config(source: ConfigSource) -> Config:
+    """The top level of a mapping, or of what a Python file's `get_config()` returns."""
+    if not isinstance(source, str | os.PathLike):
+        return dict(source.items()) if source else {}
+    path = local_path(source).absolute()
+    require(path.is_file(), f"There is no config file {path}.")
+    try:
+        get_config = runpy.run_path(str(path)).get("get_config")
+        config = get_config() if get_config else None
+    except Exception as error:  # The user's own code may raise anything.
+        raise InputError(f"{path} failed with {type(error).__name__}: {error}") from error
+    require(hasattr(config, "items"), f"{path} must define get_config(), which returns a dict.")
+    return dict(config.items())  # type: ignore[union-attr]
+
+
+def make_sweep(
+    preset: str | None = None,
+    settings: Iterable[str] | None = None,
+    seeds: Iterable[int] | None = None,
+    config: ConfigSource = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> Sweep:
+    """Arguments beat the config, which beats the setting, which beats the preset."""
+    file, flags = read_config(config), flatten(overrides or {})
+    preset = preset or file.get("preset", "quick")
+    require_choice("The preset", preset, tuple(PRESETS))
+    seeds = file.get("seeds", catalogue.DEFAULT_SEEDS[preset]) if seeds is None else seeds
+    seeds = tuple(dict.fromkeys(coerce("A seed", seeds, (0,))))
+    for seed in seeds:
+        require_range("A seed", seed, 0, MAX_SEED)
+
+    listed = file.get("settings", catalogue.DEFAULT_SETTINGS)
+    own = {k: flatten(v) for k, v in listed.items()} if hasattr(listed, "items") else {}
+    names = coerce("A setting", (list(own) or listed) if settings is None else settings, ("",))
+    require(names and seeds, "Name at least one setting and one seed.")
+    shared = flatten({k: v for k, v in file.items() if k not in ("preset", "seeds", "settings", "grid")})
+    grid = _grid_points({k: v for k, v in flatten(file.get("grid", {})).items() if k not in flags})
+    require_range("The number of settings", len(names) * len(grid), 1, _MAX_SETTINGS)
+
+    chosen = {}
+    for name, point in itertools.product(names, grid):
+        changes = dict(own.get(name, {}))
+        base = changes.pop("base", name if name in _BUILT_IN or name not in own else None)
+        if base is not None and base not in _BUILT_IN:
+            raise unknown("setting", base, [*_BUILT_IN, *own])
+        built_in = PRESETS[preset] | _BUILT_IN.get(base, {})
+        resolved = resolve(built_in, shared | changes | point | flags)
+        label = _label(name, {key: resolved[key] for key in point})
+        chosen[label] = Setting(label, resolved)
+
+    plain = resolve(PRESETS[preset], shared | flags)
+    for setting in list(chosen.values()):
+        for reference in _references(setting, plain):
+            chosen.setdefault(reference.name, reference)
+    return Sweep(preset, list(chosen.values()), seeds)
+
+
+def _grid_points(grid: Config) -> list[Config]:
+    for key, values in grid.items():
+        require(isinstance(values, list | tuple | range) and values, f"grid.{key} must list values.")
+    points = itertools.islice(itertools.product(*grid.values()), _MAX_SETTINGS + 1)
+    return [dict(zip(grid, point, strict=True)) for point in points]
+
+
+def _label(name: str, changes: Config) -> str:
+    values = (",".join(map(str, v)) if isinstance(v, tuple) else v for v in changes.values())
+    return "+".join([name, *(f"{key}={value}" for key, value in zip(changes, values, strict=True))])
+
+
+def _references(setting: Setting, plain: Config) -> list[Setting]:
+    """The references for `setting`, named by how its world, encoder or probe departs from `plain`."""
+    if not setting.trains:
+        return []
+    matters = ("world.", "encoder.", "probe.", "measure.spots", "measure.probe")
+    changes = {k: v for k, v in setting.config.items() if k.startswith(matters) and v != plain[k]}
+    return [
+        Setting(_label(name, changes), setting.config | {"objective": name})
+        for name in setting.config["measure.references"]
+    ]
