@@ -9,6 +9,7 @@ _HOMES = {
     "load_encoder": "study.encoders",
     "probe": "study.probing",
     "run": "study.running",
+    "run_graph": "study.graph_running",
     "simulate": "probes.events",
     "write_report": "report.page",
 }

@@ -27,7 +27,9 @@ def _reading(path: Path) -> Iterator[None]:
     except _BROKEN as error:
         # NumPy takes whatever it doesn't recognise for a pickle, and suggests loading it.
         pickled = "pickle" in str(error) or "Python objects" in str(error)
-        cause = "it holds no plain NumPy arrays" if pickled else f"it is cut off or damaged: {error}"
+        cause = (
+            "it holds no plain NumPy arrays" if pickled else f"it is cut off or damaged: {error}"
+        )
         raise InputError(
             f"Can't read {path}: {cause}. Save numbers or strings with numpy.save or numpy.savez."
         ) from error
@@ -38,7 +40,9 @@ def map_npy(path: str | os.PathLike) -> np.ndarray:
     file = local_path(path)
     with _reading(file):
         array = np.load(file, mmap_mode="r", allow_pickle=False)
-    require(isinstance(array, np.ndarray), f"{file} is an .npz archive. Save one array with numpy.save.")
+    require(
+        isinstance(array, np.ndarray), f"{file} is an .npz archive. Save one array with numpy.save."
+    )
     return array
 
 

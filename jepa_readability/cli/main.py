@@ -16,6 +16,8 @@ COMMANDS = {
     "run": "train seeds in parallel, probe them, and write a report",
     "simulate": "write labelled events to a file",
     "probe": "score one encoder, or tokens from any framework",
+    "audit": "check anyone's embeddings for collapse",
+    "graph": "train and audit a Graph-JEPA on a corpus of papers",
     "report": "redraw the page of a study's folder",
 }
 _HELP = {"-h", "-help", "--help", "--helpfull", "--helpshort"}
@@ -32,7 +34,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         where = f"{error.filename}: " if error.filename else ""
         sys.exit(f"error: {where}{error.strerror or error}. Mend that and run the command again.")
     except KeyboardInterrupt:
-        print("Interrupted. A study goes on from where it was if you run it again.", file=sys.stderr)
+        print(
+            "Interrupted. A study goes on from where it was if you run it again.", file=sys.stderr
+        )
         sys.exit(130)
 
 

@@ -34,7 +34,9 @@ def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -
     from jepa_readability.study.sweep import make_sweep
 
     if values.list:
-        first = make_sweep(values.preset, values.settings, None, values.config, overrides).settings[0]
+        first = make_sweep(values.preset, values.settings, None, values.config, overrides).settings[
+            0
+        ]
         print("settings:", *SETTINGS, sep="\n  ")
         lines = (f"{key} = {value}" for key, value in first.config.items())
         print(f"\nconfig keys, as {first.name} has them:", *lines, sep="\n  ")

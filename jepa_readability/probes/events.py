@@ -49,7 +49,10 @@ def simulate(events: int, spots: int = 1000, seed: int = 0, world: World = World
     numbers = np.arange(jax.local_device_count() * _CHUNK).reshape(-1, _CHUNK)
     out: list[np.ndarray] = []
     for start in tqdm(range(0, events, numbers.size), "simulating", leave=False, delay=2):
-        chunk = [np.concatenate(x) for x in jax.device_get(_simulator(world)(start + numbers, seed, spots))]
+        chunk = [
+            np.concatenate(x)
+            for x in jax.device_get(_simulator(world)(start + numbers, seed, spots))
+        ]
         out = out or [np.empty((events, *x.shape[1:]), x.dtype) for x in chunk]
         for whole, part in zip(out, chunk, strict=True):
             whole[start : start + numbers.size] = part[: events - start]
@@ -77,7 +80,9 @@ def _splits(events: int) -> tuple[slice, slice, slice]:
     return slice(0, fit), slice(fit, fit + twelfth), slice(fit + twelfth, events)
 
 
-def truth_of(mask: np.ndarray, xy: np.ndarray, z: np.ndarray, energy: np.ndarray, face: float) -> Truth:
+def truth_of(
+    mask: np.ndarray, xy: np.ndarray, z: np.ndarray, energy: np.ndarray, face: float
+) -> Truth:
     require(len(mask) >= MIN_EVENTS, f"A probe needs {MIN_EVENTS} events or more, not {len(mask)}.")
     position = np.asarray(xy, np.float32) / np.float32(face / 2)
     live = np.asarray(mask, bool) & (np.abs(position) < 1).all(-1) & (energy > 0)

@@ -72,7 +72,9 @@ def linear_probe(tokens: np.ndarray, truth: Truth, noise: Sequence[float] = NOIS
             sums = _accumulate(sums, x, rows.targets, rows.weight)
         model = _solve(sums)
         for i, _, x in features(np.flatnonzero((bins == number) & (event >= fit.stop))):
-            guesses[:, :, event[i] - fit.stop, slot[i]] = np.asarray(_predict(model, x))[:, :, : len(i)]
+            guesses[:, :, event[i] - fit.stop, slot[i]] = np.asarray(_predict(model, x))[
+                :, :, : len(i)
+            ]
 
     scores = {}
     selecting = select.stop - select.start

@@ -35,7 +35,9 @@ def pictures(examples: Mapping[str, np.ndarray]) -> Iterator[Plot]:
         grid = int(examples["grid"])
         figure, axes = panels(len(examples["context"]), 4, (1.9, 1.9))
         palette = ListedColormap(["#eeeeee", "#3b6fb6", "#f0a030"])
-        for ax, context, targets in zip(axes, examples["context"], examples["targets"], strict=True):
+        for ax, context, targets in zip(
+            axes, examples["context"], examples["targets"], strict=True
+        ):
             role = np.zeros(grid**2)
             role[context], role[targets] = 1, 2
             ax.imshow(role.reshape(grid, grid), cmap=palette, vmin=0, vmax=2)

@@ -31,8 +31,7 @@ def read_results(folder: Workdir) -> pd.DataFrame:
     configs = folder.configs()
     varying = _varying_keys(configs)
     rows = [
-        {"setting": name, "seed": seed, **row}
-        | {key: _cell(config.get(key)) for key in varying}
+        {"setting": name, "seed": seed, **row} | {key: _cell(config.get(key)) for key in varying}
         for name, config in configs.items()
         for seed, run in folder.runs(name).items()
         for path in run.path.glob("measurements/*.json")
@@ -42,7 +41,9 @@ def read_results(folder: Workdir) -> pd.DataFrame:
         return pd.DataFrame(columns=COLUMNS)
     table = pd.DataFrame(rows)
     extra = [column for column in table if column not in COLUMNS and column not in varying]
-    return table[[*COLUMNS, *sorted(extra), *varying]].sort_values(list(COLUMNS[:9]), ignore_index=True)
+    return table[[*COLUMNS, *sorted(extra), *varying]].sort_values(
+        list(COLUMNS[:9]), ignore_index=True
+    )
 
 
 def _varying_keys(configs: dict[str, dict]) -> list[str]:
@@ -76,7 +77,9 @@ def per_seed(results: pd.DataFrame) -> pd.DataFrame:
     values = [c for c in ("score", "low", "high", "position_share") if c in scores]
     table = scores.groupby(keys, as_index=False)[values].mean()
     several = table.groupby("setting")["copy"].transform("nunique") > 1
-    return table.assign(label=table.setting.where(~several, table.setting + " (" + table["copy"] + ")"))
+    return table.assign(
+        label=table.setting.where(~several, table.setting + " (" + table["copy"] + ")")
+    )
 
 
 def final(table: pd.DataFrame) -> pd.DataFrame:

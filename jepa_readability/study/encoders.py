@@ -19,7 +19,9 @@ def reference_encoder(setting: Setting, seed: int) -> TokenFunction:
     encoder = setting.encoder
     if setting.config["objective"] == "raw":
         return raw_patches(encoder.patch)
-    return frozen(encoder, untrained_params(encoder, jax.random.key(seed), setting.world.image_shape))
+    return frozen(
+        encoder, untrained_params(encoder, jax.random.key(seed), setting.world.image_shape)
+    )
 
 
 def trained_encoder(setting: Setting, run: RunFolder, step: int | None, copy: str) -> TokenFunction:

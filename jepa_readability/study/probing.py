@@ -58,7 +58,9 @@ def probe(
     """
     devices.set_up()
     require((encoder is None) != (tokens is None), "Give either an encoder or tokens.")
-    require(tokens is None or events_file, "Tokens need the --events_file that they were made from.")
+    require(
+        tokens is None or events_file, "Tokens need the --events_file that they were made from."
+    )
     require_range("drop_tokens", drop_tokens, 0, 1024)
     asked = {"measure.probes": probe, "measure.spots": spots, "probe.events": events}
     reference = encoder if encoder in REFERENCES else "untrained"
@@ -69,7 +71,9 @@ def probe(
         require(path.exists(), f"{path} doesn't exist. Name untrained, raw or a run's folder.")
         trained, run = open_run(path)
         encoder = trained_encoder(trained, run, checkpoint, copy)
-        setting = Setting(setting.name, setting.config | trained.config | {"objective": "untrained"})
+        setting = Setting(
+            setting.name, setting.config | trained.config | {"objective": "untrained"}
+        )
     setting.check()
     method = section(setting.config, "probe")
 
@@ -85,7 +89,10 @@ def probe(
         function = encoder if callable(encoder) else reference_encoder(setting, seed)
         images = arrays["image"]
         expected = (len(truth.live), *setting.world.image_shape)
-        require(images.shape == expected, f"The images are {images.shape}, not {expected}. Check --preset.")
+        require(
+            images.shape == expected,
+            f"The images are {images.shape}, not {expected}. Check --preset.",
+        )
         array = encode(lambda chunk: _grid_tokens(function(chunk), drop_tokens), images)
     else:
         given = map_npy(tokens) if isinstance(tokens, str | os.PathLike) else tokens
@@ -96,7 +103,9 @@ def probe(
 
 def _grid_tokens(tokens: Any, drop: int) -> np.ndarray:
     array = np.asarray(tokens)
-    require(np.can_cast(array.dtype, np.float64), f"Tokens must be real numbers, not {array.dtype}.")
+    require(
+        np.can_cast(array.dtype, np.float64), f"Tokens must be real numbers, not {array.dtype}."
+    )
     return array[:, drop:] if array.ndim == 3 else array
 
 
@@ -104,7 +113,9 @@ def _truth(arrays: Mapping[str, np.ndarray], face: float) -> Truth:
     mask = arrays["mask"]
     for key, tail in _TRUTH.items():
         values = arrays[key]
-        fits = mask.ndim == 2 and values.shape == (*mask.shape, *tail) and values.dtype.kind in "biuf"
+        fits = (
+            mask.ndim == 2 and values.shape == (*mask.shape, *tail) and values.dtype.kind in "biuf"
+        )
         require(
             fits and np.isfinite(values).all(),
             f"The events' `{key}` {values.shape} is not as `simulate` writes it. Simulate again.",

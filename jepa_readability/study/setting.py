@@ -64,9 +64,15 @@ class Setting:
     def trainer(self) -> Trainer:
         train, plan = section(self.config, "train"), Plan(**section(self.config, "plan"))
         events = train.pop("batch")
-        require_range("train.batch", events, 2, _MAX_BATCH_CELLS // int(np.prod(self.world.image_shape)))
+        require_range(
+            "train.batch", events, 2, _MAX_BATCH_CELLS // int(np.prod(self.world.image_shape))
+        )
         batch = functools.partial(
-            sample_views, events=events, viewing=self.viewing, world=self.world, chunk=plan.render_chunk
+            sample_views,
+            events=events,
+            viewing=self.viewing,
+            world=self.world,
+            chunk=plan.render_chunk,
         )
         return Trainer(self.objective, batch, Recipe(**train), plan)
 

@@ -67,7 +67,9 @@ def make_sweep(
     own = {k: flatten(v) for k, v in listed.items()} if hasattr(listed, "items") else {}
     names = coerce("A setting", (list(own) or listed) if settings is None else settings, ("",))
     require(names and seeds, "Name at least one setting and one seed.")
-    shared = flatten({k: v for k, v in file.items() if k not in ("preset", "seeds", "settings", "grid")})
+    shared = flatten(
+        {k: v for k, v in file.items() if k not in ("preset", "seeds", "settings", "grid")}
+    )
     grid = _grid_points({k: v for k, v in flatten(file.get("grid", {})).items() if k not in flags})
     require_range("The number of settings", len(names) * len(grid), 1, _MAX_SETTINGS)
 
@@ -91,7 +93,9 @@ def make_sweep(
 
 def _grid_points(grid: Config) -> list[Config]:
     for key, values in grid.items():
-        require(isinstance(values, list | tuple | range) and values, f"grid.{key} must list values.")
+        require(
+            isinstance(values, list | tuple | range) and values, f"grid.{key} must list values."
+        )
     points = itertools.islice(itertools.product(*grid.values()), _MAX_SETTINGS + 1)
     return [dict(zip(grid, point, strict=True)) for point in points]
 

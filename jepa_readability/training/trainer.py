@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.tree_util import Partial
 
 from jepa_readability.devices import across_devices, place
 from jepa_readability.objectives.protocol import Objective, init_params
@@ -42,7 +43,11 @@ def _key(seed: jax.Array, purpose: int, step: jax.Array | int = 0) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Trainer:
-    """Trains `objective` on `batch_function(key)`, which runs inside the compiled step."""
+    """Trains `objective` on `batch_function(key)`, which runs inside the compiled step.
+
+    A batch function that draws from stored arrays should hold them in a `jax.tree_util.Partial`.
+    They then go to each device once, rather than into the compiled program.
+    """
 
     objective: Objective
     batch_function: BatchFunction
@@ -53,21 +58,28 @@ class Trainer:
     def _optimizer(self) -> optax.GradientTransformation:
         return self.recipe.optimizer(self.objective.ema)
 
-    def batch(self, seed: jax.Array, step: jax.Array | int) -> Any:
+    @functools.cached_property
+    def _source(self) -> Partial:
+        function = self.batch_function
+        return function if isinstance(function, Partial) else Partial(function)
+
+    def batch(
+        self, seed: jax.Array, step: jax.Array | int, source: BatchFunction | None = None
+    ) -> Any:
         """The prepared batch that `seed` meets after `step` updates."""
-        data = self.batch_function(_key(seed, _DATA, step))
+        data = (source or self.batch_function)(_key(seed, _DATA, step))
         return self.objective.prepare(_key(seed, _MASKS, step), data)
 
     @functools.cached_property
     def init(self) -> Callable[[int], State]:
         """From a seed to its state before the first update."""
 
-        def init(seed: jax.Array) -> State:
-            params = init_params(self.objective, _key(seed, _INIT), self.batch(seed, 0))
+        def init(seed: jax.Array, source: Partial) -> State:
+            params = init_params(self.objective, _key(seed, _INIT), self.batch(seed, 0, source))
             return State(seed, jnp.zeros((), jnp.int32), params, self._optimizer.init(params))
 
         compiled = jax.jit(init)
-        return lambda seed: compiled(np.int32(seed))
+        return lambda seed: compiled(np.int32(seed), self._source)
 
     def update(
         self, state: State, batch: Any, seeds_axis: str | None = None
@@ -82,14 +94,25 @@ class Trainer:
         return State(state.seed, state.step + 1, params, opt_state), loss  # type: ignore[arg-type]
 
     def _stretch(
-        self, state: State, steps: jax.Array, seeds_axis: str | None = None
+        self, state: State, steps: jax.Array, source: Partial, seeds_axis: str | None = None
     ) -> tuple[State, jax.Array]:
         def step(i: jax.Array, carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
             state, losses = carry
-            state, loss = self.update(state, self.batch(state.seed, state.step), seeds_axis)
+            batch = self.batch(state.seed, state.step, source)
+            state, loss = self.update(state, batch, seeds_axis)
             return state, losses.at[i].set(loss)
 
         return jax.lax.fori_loop(0, steps, step, (state, jnp.zeros(self.plan.steps_per_dispatch)))
+
+    def on_device(
+        self, states: State, steps: jax.Array, source: Partial
+    ) -> tuple[State, jax.Array]:
+        """What one device runs for its seeds between two visits of the host."""
+        if len(steps) > 1:
+            stretch = functools.partial(self._stretch, source=source, seeds_axis=_SEEDS_AXIS)
+            return jax.vmap(stretch, axis_name=_SEEDS_AXIS)(states, steps)
+        state, count = jax.tree.map(lambda x: x[0], (states, steps))
+        return jax.tree.map(lambda x: x[None], self._stretch(state, count, source))
 
     @functools.cached_property
     def advance(self) -> Callable[[State, np.ndarray], tuple[State, jax.Array]]:
@@ -98,15 +121,14 @@ class Trainer:
         Returns the new stack, and losses padded to `plan.steps_per_dispatch`. The old stack is
         donated. Any number of steps up to that limit runs the same compiled program.
         """
+        mapped, source = across_devices(self.on_device, donate=0), self._source
 
-        def on_device(states: State, steps: jax.Array) -> tuple[State, jax.Array]:
-            if len(steps) > 1:
-                stretch = functools.partial(self._stretch, seeds_axis=_SEEDS_AXIS)
-                return jax.vmap(stretch, axis_name=_SEEDS_AXIS)(states, steps)
-            result = self._stretch(*jax.tree.map(lambda x: x[0], (states, steps)))
-            return jax.tree.map(lambda x: x[None], result)
+        @functools.cache
+        def sources(devices: int) -> Partial:
+            copies = jax.tree.map(lambda x: np.broadcast_to(x, (devices, *np.shape(x))), source)
+            return place(copies) if jax.tree.leaves(copies) else copies
 
-        return across_devices(on_device, donate=0)
+        return lambda states, steps: mapped(states, steps, sources(len(steps)))
 
     def layout(self, seeds: int) -> tuple[int, int]:
         """Devices, and seeds on each, that train this many seeds in the fewest and evenest waves."""

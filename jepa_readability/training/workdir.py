@@ -37,7 +37,9 @@ class Workdir:
             ) from error
         if not (folder / "format.json").exists():
             taken = [name for name in ("results.csv", "report.html") if (folder / name).exists()]
-            require(not taken, f"{folder} has someone else's {' and '.join(taken)}. Choose another.")
+            require(
+                not taken, f"{folder} has someone else's {' and '.join(taken)}. Choose another."
+            )
             write_json(folder / "format.json", {"format": FORMAT})
         return cls.open(folder)
 
