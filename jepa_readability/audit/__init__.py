@@ -1,0 +1,1 @@
+"""Does each embedding still tell which instance it came from? See `docs/audit.md`."""
