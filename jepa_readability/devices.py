@@ -28,9 +28,15 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def across_devices(function: Callable, in_axes: Any = 0, donate: int | tuple = ()) -> Callable:
+def across_devices(
+    function: Callable, in_axes: Any = 0, donate: int | tuple = (), deterministic: bool = False
+) -> Callable:
     """Maps `function` over a leading axis that has at most one entry per local device."""
-    return jax.pmap(function, in_axes=in_axes, donate_argnums=donate)
+    if not deterministic:
+        return jax.pmap(function, in_axes=in_axes, donate_argnums=donate)
+    # Only `jit` takes options for the compiler.
+    options = {"xla_gpu_deterministic_ops": True}
+    return jax.jit(jax.pmap(function, in_axes=in_axes), donate_argnums=donate, compiler_options=options)
 
 
 place = across_devices(lambda tree: tree)

@@ -1,16 +1,20 @@
 """The pre-norm Transformer that every model here is built from."""
 
+import functools
+
 import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jepa_readability.models.kernels import attend, project
+
 weight_init = nn.initializers.normal(0.02)
 
 
 def linear(width: int, name: str) -> nn.Dense:
-    return nn.Dense(width, kernel_init=weight_init, name=name)
+    return nn.Dense(width, kernel_init=weight_init, dot_general=project, name=name)
 
 
 def layer_norm(name: str) -> nn.LayerNorm:
@@ -37,17 +41,6 @@ def positions(grid: int, width: int) -> jax.Array:
     return jnp.asarray(np.concatenate(waves, axis=1), jnp.float32)
 
 
-def attend(q: jax.Array, k: jax.Array, v: jax.Array, valid: jax.Array | None) -> jax.Array:
-    """Attention over (batch, tokens, heads, size). Keys where `valid` is false are ignored."""
-    logits = jnp.einsum("bqhd,bkhd->bhqk", q * q.shape[-1] ** -0.5, k)
-    if valid is not None:
-        logits = logits + jnp.where(valid, 0.0, -1e9)
-    weights = jnp.exp(logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True)))
-    # Dividing after the product touches `size` numbers per query, not one per key.
-    out = jnp.einsum("bhqk,bkhd->bhqd", weights, v) / weights.sum(-1, keepdims=True)
-    return out.swapaxes(1, 2)
-
-
 class Block(nn.Module):
     """Self-attention and an MLP. Tokens before `skip` are attended to, but not returned."""
 
@@ -67,6 +60,17 @@ class Block(nn.Module):
         return x + linear(width, "fc2")(hidden)
 
 
+# Every block of a shape is then traced once, which takes seconds off each start.
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _init_block(block: Block, width: int, key: jax.Array) -> dict:
+    return block.init(key, jnp.zeros((1, 1, width)))["params"]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _apply_block(block: Block, params: dict, x: jax.Array, valid: jax.Array | None) -> jax.Array:
+    return block.apply({"params": params}, x, valid)  # type: ignore[return-value]
+
+
 class Transformer(nn.Module):
     """Blocks and a final LayerNorm, from (batch, tokens, width) to the tokens from `skip` on.
 
@@ -79,7 +83,9 @@ class Transformer(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, valid: jax.Array | None = None, skip: int = 0) -> jax.Array:
+        block = Block(self.heads, self.mlp_ratio, parent=None)
         for layer in range(self.depth):
+            params = self.param(f"block{layer}", functools.partial(_init_block, block, x.shape[-1]))
             last = layer == self.depth - 1
-            x = Block(self.heads, self.mlp_ratio, skip * last, name=f"block{layer}")(x, valid)
+            x = _apply_block(block.clone(skip=skip * last), params, x, valid)
         return layer_norm("norm")(x)

@@ -107,6 +107,10 @@ def coerce(name: str, value: Any, example: Any) -> Any:
     if isinstance(example, str):
         require(isinstance(value, str), f"{name} must be text, not {value!r}.")
         return value
+    if isinstance(example, bool):
+        spelt = str(value).lower()
+        require(spelt in ("true", "false", "1", "0"), f"{name} must be true or false, not {value!r}.")
+        return spelt in ("true", "1")
     number = literal(value.item() if hasattr(value, "item") else value)
     whole = isinstance(example, int)
     require(

@@ -1,13 +1,14 @@
 """How a step is executed. No choice here changes a result, beyond rounding."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
 
 import jax
 
 from jepa_readability.errors import require_choice, require_range
-
-# Operands of matrix products are rounded to this; sums and everything else stay in float32.
-_MATMUL_PRECISION = {"float32": "highest", "bfloat16": "BF16_BF16_F32"}
+from jepa_readability.models.kernels import Arithmetic, arithmetic
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,38 +17,61 @@ class Plan:
 
     Attributes:
       precision: of matrix products, `bfloat16` or `float32`.
+      attention: `float32`; `plain`, in `precision`; or `fused`, which is cuDNN's on a GPU wherever
+        that kernel applies, and `plain` elsewhere.
       render_chunk: images rendered at a time.
       microbatch: the most examples per gradient pass, if the objective allows splitting.
       seeds_per_device: the most seeds that one device trains at once.
       steps_per_dispatch: the most steps between two visits of the host.
+      deterministic: makes a GPU repeat its results bit for bit, as other devices do anyway.
     """
 
     precision: str = "bfloat16"
+    attention: str = "plain"
     render_chunk: int = 0
     microbatch: int = 0
     seeds_per_device: int = 3
     steps_per_dispatch: int = 250
+    deterministic: bool = False
 
     def __post_init__(self) -> None:
-        require_choice("plan.precision", self.precision, tuple(_MATMUL_PRECISION))
+        require_choice("plan.precision", self.precision, ("bfloat16", "float32"))
+        require_choice("plan.attention", self.attention, ("float32", "plain", "fused"))
         require_range("plan.render_chunk", self.render_chunk, 0, 65536)
         require_range("plan.microbatch", self.microbatch, 0, 65536)
         require_range("plan.seeds_per_device", self.seeds_per_device, 1, 1024)
         require_range("plan.steps_per_dispatch", self.steps_per_dispatch, 1, 100_000)
 
-    @property
-    def matmul_precision(self) -> str:
-        return _MATMUL_PRECISION[self.precision]
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """Sets the precision of whatever is traced inside, a user's own layers included."""
+        attention = "float32" if self.attention == "float32" else self.precision
+        kernels = Arithmetic(self.precision, attention, self.attention == "fused")
+        others = "highest" if self.precision == "float32" else "bfloat16"
+        with arithmetic(kernels), jax.default_matmul_precision(others):
+            yield
 
 
 def default_plan() -> Plan:
     """The plan that suits this machine. A CPU wants pieces that fit its cache."""
-    if jax.default_backend() != "cpu":
+    device = jax.local_devices()[0]
+    if device.platform == "cpu":
+        return Plan(
+            precision="bfloat16" if _cpu_has_bfloat16() else "float32",
+            attention="float32",
+            render_chunk=1,
+            microbatch=2,
+            seeds_per_device=1,
+            steps_per_dispatch=5,
+        )
+    if "cuda" not in device.client.platform_version.lower():
         return Plan()
-    return Plan(
-        precision="float32",
-        render_chunk=1,
-        microbatch=4,
-        seeds_per_device=1,
-        steps_per_dispatch=5,
-    )
+    # Cards before Ampere, such as Colab's T4, have neither bfloat16 nor fused attention.
+    recent = float(device.compute_capability) >= 8
+    return Plan(attention="fused") if recent else Plan(precision="float32")
+
+
+def _cpu_has_bfloat16() -> bool:
+    """Without these instructions, bfloat16 only adds conversions."""
+    info = Path("/proc/cpuinfo")
+    return info.exists() and "avx512_bf16" in info.read_text()

@@ -85,7 +85,7 @@ class Trainer:
         self, state: State, batch: Any, seeds_axis: str | None = None
     ) -> tuple[State, jax.Array]:
         """One optimiser step, and the loss before it."""
-        with jax.default_matmul_precision(self.plan.matmul_precision):
+        with self.plan.applied():
             loss, gradients = loss_and_gradients(
                 self.objective, state.params, state.ema, batch, self.plan.microbatch, seeds_axis
             )
@@ -121,7 +121,8 @@ class Trainer:
         Returns the new stack, and losses padded to `plan.steps_per_dispatch`. The old stack is
         donated. Any number of steps up to that limit runs the same compiled program.
         """
-        mapped, source = across_devices(self.on_device, donate=0), self._source
+        mapped = across_devices(self.on_device, donate=0, deterministic=self.plan.deterministic)
+        source = self._source
 
         @functools.cache
         def sources(devices: int) -> Partial:
