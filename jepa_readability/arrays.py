@@ -1,4 +1,4 @@
-"""Reading users' NumPy files, with one clear line for each way in which that fails."""
+"""Reading users' NumPy and safetensors files, with one clear line for each way that can fail."""
 
 import contextlib
 import os
@@ -8,31 +8,60 @@ import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
+import safetensors
 
 from jepa_readability.errors import InputError, require
 from jepa_readability.files import local_path
 
-_BROKEN = (ValueError, EOFError, zipfile.BadZipFile, zlib.error, tokenize.TokenError)
+_BROKEN = (
+    ValueError,
+    EOFError,
+    zipfile.BadZipFile,
+    zlib.error,
+    tokenize.TokenError,
+    safetensors.SafetensorError,
+)
+_PICKLES = (".pt", ".pth", ".ckpt", ".pkl", ".pickle")
+_REMEDY = "Save numbers or strings with numpy.save, numpy.savez or safetensors."
 
 
 @contextlib.contextmanager
 def _reading(path: Path) -> Iterator[None]:
     require(path.is_file(), f"There is no file {path}.")
     require(path.stat().st_size, f"{path} is empty. Save it again.")
+    require(
+        path.suffix.lower() not in _PICKLES,
+        f"{path} is named as a pickle, and loading one can run code. {_REMEDY}",
+    )
     try:
         yield
     except InputError:
         raise
     except _BROKEN as error:
-        # NumPy takes whatever it doesn't recognise for a pickle, and suggests loading it.
-        pickled = "pickle" in str(error) or "Python objects" in str(error)
-        cause = (
-            "it holds no plain NumPy arrays" if pickled else f"it is cut off or damaged: {error}"
-        )
-        raise InputError(
-            f"Can't read {path}: {cause}. Save numbers or strings with numpy.save or numpy.savez."
-        ) from error
+        cause = f"it is cut off or damaged: {error}. {_REMEDY}"
+        if "Object arrays" in str(error) or "Python objects" in str(error):
+            cause = "it holds Python objects, not plain NumPy arrays. Save names as .astype(str)."
+        elif "pickle" in str(error):  # As NumPy calls whatever it doesn't recognise.
+            cause = f"it holds no plain NumPy arrays. {_REMEDY}"
+        raise InputError(f"Can't read {path}: {cause}") from error
+
+
+def _typed(array: np.ndarray) -> np.ndarray:
+    """NumPy saves bfloat16 as two bytes of no type."""
+    return array.view(ml_dtypes.bfloat16) if array.dtype == np.dtype("V2") else array
+
+
+def list_names(names: Sequence[str]) -> str:
+    """The first names in a file, for a message."""
+    shown = ", ".join(name if name.isprintable() else repr(name) for name in names[:20])
+    return (shown or "nothing") + (f" and {len(names) - 20:,} more" if len(names) > 20 else "")
+
+
+def _require_keys(file: Path, wanted: Sequence[str], found: Sequence[str]) -> None:
+    missing = [key for key in wanted if key not in found]
+    require(not missing, f"{file} lacks {', '.join(missing)}. It holds {list_names(found)}.")
 
 
 def map_npy(path: str | os.PathLike) -> np.ndarray:
@@ -43,7 +72,7 @@ def map_npy(path: str | os.PathLike) -> np.ndarray:
     require(
         isinstance(array, np.ndarray), f"{file} is an .npz archive. Save one array with numpy.save."
     )
-    return array
+    return _typed(array)
 
 
 def read_npz(
@@ -55,7 +84,41 @@ def read_npz(
         archive = np.load(file, mmap_mode="r", allow_pickle=False)
         require(not isinstance(archive, np.ndarray), f"{file} is one array, not an .npz archive.")
         with archive:
-            missing = [key for key in required if key not in archive]
-            found = ", ".join(archive.files[:20]) or "nothing"
-            require(not missing, f"{file} lacks {', '.join(missing)}. It holds {found}.")
-            return {key: archive[key] for key in (*required, *optional) if key in archive}
+            _require_keys(file, required, archive.files)
+            found = {key: archive[key] for key in (*required, *optional) if key in archive}
+    for key, array in found.items():
+        require(isinstance(array, np.ndarray), f"{key} in {file} is no NumPy array. {_REMEDY}")
+    return {key: _typed(array) for key, array in found.items()}
+
+
+def _is_safetensors(file: Path) -> bool:
+    return file.suffix.lower() == ".safetensors"
+
+
+def array_names(path: str | os.PathLike) -> list[str] | None:
+    """The keys of an `.npz` or `.safetensors` file, or None for a `.npy`, whose array has none."""
+    file = local_path(path)
+    with _reading(file):
+        if _is_safetensors(file):
+            with safetensors.safe_open(file, "numpy") as tensors:
+                return tensors.keys()
+        archive = np.load(file, mmap_mode="r", allow_pickle=False)
+        if isinstance(archive, np.ndarray):
+            return None
+        with archive:
+            return archive.files
+
+
+def read_array(path: str | os.PathLike, key: str) -> np.ndarray:
+    """One array of an `.npz` or `.safetensors` file."""
+    file = local_path(path)
+    if not _is_safetensors(file):
+        return read_npz(file, [key])[key]
+    with _reading(file), safetensors.safe_open(file, "numpy") as tensors:
+        _require_keys(file, [key], tensors.keys())
+        stored = tensors.get_slice(key).get_dtype()
+        require(
+            not stored.startswith(("F4", "F6", "F8")),
+            f"{key} in {file} is {stored}. Save it with 16 bits or more.",
+        )
+        return tensors.get_tensor(key)

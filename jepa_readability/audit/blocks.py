@@ -102,6 +102,6 @@ def sample_rows(count: int, most: int = 4000, seed: int = 0) -> np.ndarray:
 _thread_pools = functools.cache(ThreadpoolController)
 
 
-def fitting_threads(width: int) -> contextlib.AbstractContextManager:
-    """One BLAS thread for narrow rows. On busy cores, more would mostly wait for each other."""
-    return _thread_pools().limit(limits=1 if width <= 1024 else None, user_api="blas")
+def fitting_threads(rows: int, width: int) -> contextlib.AbstractContextManager:
+    """One BLAS thread for a small bank. On busy cores, more would mostly wait for each other."""
+    return _thread_pools().limit(limits=1 if rows * width**2 < 2**32 else None, user_api="blas")

@@ -54,7 +54,8 @@ def fit_frame(name: str, found: Moments, *, epsilon: float = 1e-5) -> Rescaling 
     if name != "zca":
         removed = axes[: _REMOVED[name]]
         return Rescaling(mean, removed, np.zeros(len(removed)), 1.0)
-    zca = Rescaling(mean, axes, (eigenvalues + epsilon) ** -0.5, epsilon**-0.5)
+    rest = epsilon**-0.5 if len(axes) < len(mean) else 0.0
+    zca = Rescaling(mean, axes, (eigenvalues + epsilon) ** -0.5, rest)
     if 2 * len(axes) < len(mean):
         return zca
     matrix = (axes.T * (zca.scales - zca.rest)) @ axes + zca.rest * np.eye(len(mean))
@@ -78,6 +79,6 @@ def ranks_in_frames(
         found = moments(candidate, pool, axes=True)
         for name in frames:
             frame = fit_frame(name, found)
-            comparison = Comparison(query, candidate, asking[at], pool, owner, frame)
+            comparison = Comparison(query[asking[at]], candidate, asking[at], pool, owner, frame)
             parts[name].append((at, pool_ranks(comparison, owner)))
     return {name: in_order(part) for name, part in parts.items()}

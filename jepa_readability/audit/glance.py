@@ -54,7 +54,7 @@ def glance(
         instance, category = np.indices(queries.shape[:2]).reshape(2, -1)
         queries, candidates = queries.reshape(-1, width), candidates.reshape(-1, width)
 
-    with fitting_threads(width):
+    with fitting_threads(len(queries), width):
         rows = sample_rows(len(queries))
         found = ranks(queries, candidates, rows=rows, category=category, instance=instance)
         allocation = shares(queries, category=category, instance=instance)

@@ -37,12 +37,13 @@ def hard_pools(
     turn, place = np.random.default_rng(seed).random((2, count), np.float32)
     found = np.full((len(asking), size), -1)
     for at, pool in by_category(asking, category, count):
-        comparison = Comparison(reference, reference, asking[at], pool, owner, block=block)
+        own = asking[at]
+        comparison = Comparison(reference[own], reference, own, pool, owner, block=block)
         kept = min(size, len(pool))
         best = np.full((len(at), kept), -np.inf, np.float32)
         index = np.full((len(at), kept), -1)
         for tile in comparison.tiles():
-            mine, theirs = comparison.rows[tile.queries, None], pool[tile.candidates]
+            mine, theirs = own[tile.queries, None], pool[tile.candidates]
             key = comparison.gaps(tile)
             if group is not None:
                 draw = turn[mine] + place[theirs]
@@ -74,7 +75,8 @@ def ranks_in_pools(
     gap = np.zeros(pools.shape, np.float32)
     low, high = np.zeros((2, len(asking)), np.float32)
     for at, pool in by_category(asking, category, len(query)):
-        comparison = Comparison(query, candidate, asking[at], pool, owner, block=4 * BLOCK)
+        own = asking[at]
+        comparison = Comparison(query[own], candidate, own, pool, owner, block=4 * BLOCK)
         low[at], high[at] = comparison.low, comparison.high
         column = np.where(pools[at] >= 0, np.searchsorted(pool, pools[at]), -1)
         for tile in comparison.tiles():

@@ -54,11 +54,11 @@ def ranks(
         block: the candidates per tile, which doesn't affect the result.
     """
     asking = np.arange(len(query)) if rows is None else np.asarray(rows)
-    owner = encode(instance, np.arange(len(query)))
-    found = [
-        (at, pool_ranks(Comparison(query, candidate, asking[at], pool, owner, frame, block), owner))
-        for at, pool in by_category(asking, category, len(query))
-    ]
+    owner = encode(instance, np.arange(len(candidate)))
+    found = []
+    for at, pool in by_category(asking, category, len(candidate)):
+        comparison = Comparison(query[asking[at]], candidate, asking[at], pool, owner, frame, block)
+        found.append((at, pool_ranks(comparison, owner)))
     return in_order(found)
 
 
@@ -103,7 +103,8 @@ def _counts(gap: Any, distractor: Any, low: Any, high: Any) -> tuple:
     """Per query: the distractors, those above and not below gold, and two moments of their gaps."""
     above, level = distractor & (gap > high[:, None]), distractor & (gap >= low[:, None])
     gap = gap * distractor
-    return distractor.sum(1), above.sum(1), level.sum(1), gap.sum(1), (gap * gap).sum(1)
+    # Counted as floats, which XLA sums faster.
+    return tuple(x.sum(1, dtype=gap.dtype) for x in (distractor, above, level, gap, gap * gap))
 
 
 def _tile_counts(query: Side, candidate: Side, low: Any, high: Any) -> tuple:

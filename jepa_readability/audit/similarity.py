@@ -61,7 +61,7 @@ device_gaps = jax.jit(gaps)
 
 
 class Comparison:
-    """The queries `query[rows]` against `candidate[pool]`, with `candidate[rows]` as gold.
+    """Queries against `candidate[pool]`, with `candidate[rows]` as their gold items.
 
     A candidate ties with the gold item if its gap lies between `low` and `high`, per query.
     """
@@ -83,7 +83,7 @@ class Comparison:
         self.on_host = is_small(len(rows), len(pool), width)
         self._centre = unit(self._frame(candidate[pool[:: 1 + len(pool) // _CENTRE_ROWS]])).mean(0)
 
-        stored = widen(query[rows])
+        stored = widen(query)
         framed = self._frame(stored)
         q, gold = unit(framed) - self._centre, self._side(rows)
         score = np.einsum("ij,ij->i", q, gold.rows, dtype=np.float64) - gold.offset

@@ -9,6 +9,12 @@ from scipy import special
 from jepa_readability.audit.retrieval import Ranks
 
 ALPHA = 0.05
+KEYS = (
+    *("bits", "bits_low", "bits_high", "bits_max"),
+    *("mrr", "mrr_low", "mrr_high", "mrr_chance", "p_value"),
+    *("hits_at_1", "hits_at_10", "median_rank", "margin", "queries", "pool"),
+)
+"""What `summarise` returns."""
 _RESAMPLES = 1000
 _NULL_DRAWS = 1999
 

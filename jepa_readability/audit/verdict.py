@@ -17,6 +17,10 @@ class Thresholds(NamedTuple):
     pool: int = 16  # Smaller pools decide nothing.
     dc_ratio: float = 100.0  # Above it, embeddings are nearly constant.
     saturation: float = 0.95  # Of the ceiling. A control above it leaves no room to rank models.
+    # Where the usual checks would pass. These only word the explanation.
+    probe: float = 0.7  # Balanced accuracy.
+    rank: float = 10.0
+    cosine: float = 0.9  # Between a query and its own candidate.
 
 
 THRESHOLDS = Thresholds()

@@ -1,0 +1,151 @@
+"""What an audit's figures mean, and what to do about them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from jepa_readability.audit.probe import MOST_CLASSES
+from jepa_readability.audit.verdict import THRESHOLDS
+
+FRAME_NAMES = {
+    "centred": "centring",
+    "without_pc1": "removing the top component",
+    "without_pc2": "removing the top 2 components",
+    "zca": "ZCA whitening",
+}
+_Result = dict[str, Any]
+
+
+def explain(result: _Result) -> _Result:
+    """`finding` is a sentence or two; `missed_by`, `advice` and `warnings` are lists of them."""
+    failed = result["verdict"] in ("collapsed", "unmatched")
+    return {
+        "finding": _finding(result),
+        "missed_by": list(_missed_by(result)) if failed else [],
+        "advice": list(_advice(result, failed)),
+        "warnings": [*_warnings(result), *_control_warnings(result)],
+    }
+
+
+def _finding(result: _Result) -> str:
+    if result["bits"] is None:
+        return "One matrix has spectra and shares, but they can't show whether it holds identity."
+    bits = f"{result['bits']:z.2f} of {result['bits_max']:.2f} bits"
+    match result["verdict"]:
+        case "undecided":
+            return (
+                f"The median pool holds {result['pool']}, and a verdict needs {THRESHOLDS.pool}. "
+                f"The queries recover {bits}."
+            )
+        case "informative":
+            return (
+                f"The queries tell which instance they belong to: they recover {bits}, and "
+                f"{result['hits_at_1']:.1%} rank their own candidate first."
+            )
+        case "unmatched":
+            return f"The queries vary, but not with their candidates: they recover {bits}."
+    if result["query"]["constant"]:
+        cause = "all point the same way"
+    elif (result["category_share"] or 0) > THRESHOLDS.share:
+        cause = f"spend {result['category_share']:.2%} of their variance on the category"
+    else:
+        cause = f"spend {result['dc_energy']:.2%} of their energy on one shared mean"
+    return (
+        f"The queries can't tell which instance they belong to: they recover {bits}, and {cause}."
+    )
+
+
+def _missed_by(result: _Result) -> Iterator[str]:
+    probe = result["probe"]
+    if probe and probe["balanced_accuracy"] >= THRESHOLDS.probe:
+        yield (
+            f"A linear probe reads the {probe['target']} from the candidates with accuracy "
+            f"{probe['accuracy']:.3f} ({probe['shuffled_accuracy']:.3f} on shuffled labels)."
+        )
+    for side, plural in (("candidate", "candidates"), ("query", "queries")):
+        found = result[side]
+        if max(found["rank"], found["rankme"]) >= min(THRESHOLDS.rank, result["width"] / 2):
+            yield (
+                f"The {plural} have an effective rank of {found['rank']:.1f} and a RankMe of "
+                f"{found['rankme']:.1f}, at width {result['width']}."
+            )
+    if result["cosine"] >= THRESHOLDS.cosine:
+        yield f"A regression loss looks low: 1 − cos is {max(1 - result['cosine'], 0):.4f}."
+
+
+def _advice(result: _Result, failed: bool) -> Iterator[str]:
+    if result["bits"] is None:
+        yield (
+            "Retrieval needs two matrices, query and candidate, in which row i is the same item: "
+            "predictions and their targets, or the embeddings of two views."
+        )
+    elif result["verdict"] == "undecided":
+        yield f"Export at least {THRESHOLDS.pool} different instances in each category."
+    elif result["verdict"] == "collapsed":
+        yield (
+            "Check the stop-gradient and the EMA. Regression is content with one point per "
+            "category, so try negatives from the same category, or targets less its mean."
+        )
+    elif result["verdict"] == "unmatched":
+        yield "Check that both matrices have the same row order, and that the predictor is trained."
+
+    if failed:
+        name, best = max(result["frames"].items(), key=lambda item: item[1]["bits"])
+        if best["bits"] >= THRESHOLDS.bits:
+            yield f"Identity is faint, not gone: {FRAME_NAMES[name]} gives {best['bits']:.2f} bits."
+    if mapped := result["linear_map"]:
+        reading = f"A linear map from the {mapped['from']} recovers {mapped['bits']:z.2f} bits"
+        if mapped["bits"] > THRESHOLDS.identity_bits:
+            blame = ", so look at the predictor" if failed else ""
+            yield f"{reading}: the {mapped['from']} does hold identity{blame}."
+        elif failed:
+            yield f"{reading} of {mapped['bits_max']:.2f}."
+    control = result["control"]
+    if failed and control and (control["bits"] or 0) >= THRESHOLDS.bits:
+        yield f"The frozen inputs recover {control['bits']:.2f} bits, so the model loses identity."
+
+
+def _warnings(result: _Result) -> Iterator[str]:
+    paired = result["query"] is not None
+    for side, plural in (("query", "queries"), ("candidate", "candidates" if paired else "rows")):
+        if not (found := result[side]):
+            continue
+        if found["constant"]:
+            yield f"The {plural} are constant in direction, up to rounding."
+        elif found["dc_ratio"] > THRESHOLDS.dc_ratio:
+            yield (
+                f"The {plural} are nearly constant: their mean is {found['dc_ratio']:,.0f} times "
+                "their spread. Faint differences can still retrieve, but 16-bit floats lose them."
+            )
+        share = found["category_share"] or 0
+        if share > THRESHOLDS.share and result["verdict"] != "collapsed":
+            yield f"The category takes {share:.2%} of the variance of the {plural}."
+    if result["labels"] and result["probe"] is None:
+        yield (
+            f"There is no linear probe. It needs 2 to {MOST_CLASSES:,} classes, among both the "
+            "training and the held-out instances."
+        )
+    if result["identical"] and not result["query"]["constant"]:
+        yield "Queries and candidates are identical, so retrieval only shows that the rows differ."
+    if result["verdict"] == "unmatched" and result["categories"] is None:
+        yield "Without a category, a collapse to one point per category also reads as unmatched."
+    if result["verdict"] == "informative":
+        judged = [c for c in result["by_category"] or [] if c["queries"] >= THRESHOLDS.pool]
+        if weak := sum(c["bits"] < THRESHOLDS.bits for c in judged):
+            yield f"{weak} of {result['categories']} categories recover under 1 bit."
+    if paired and result["bits_low"] < THRESHOLDS.bits < result["bits_high"]:
+        yield "The interval of the bits includes 1, so other instances may give another verdict."
+
+
+def _control_warnings(result: _Result) -> Iterator[str]:
+    control = result["control"]
+    if not control or control["bits"] is None:
+        return
+    if control["bits"] > THRESHOLDS.saturation * control["bits_max"]:
+        yield (
+            f"The control reaches {control['bits'] / control['bits_max']:.1%} of the ceiling with "
+            "no training, so these pools can't rank models. Compare them on hard pools."
+        )
+    if control["bits"] < THRESHOLDS.bits:
+        yield "The control is under 1 bit too. The inputs may not hold identity, or be out of step."
+    if control["difference"] and abs(control["difference"]["value"]) <= THRESHOLDS.control_gap:
+        yield f"A control within {THRESHOLDS.control_gap} bits of the model is no control."

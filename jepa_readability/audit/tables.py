@@ -1,0 +1,145 @@
+"""An audit's figures as rows of text, for the terminal and the page alike."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from jepa_readability.audit.findings import FRAME_NAMES
+
+NOTES = {
+    "missed_by": "Usual checks that would have missed it",
+    "advice": "What to do",
+    "warnings": "Warnings",
+}
+_GEOMETRY = (
+    ("category share of variance", "category_share", ".2%"),
+    ("instance share of variance", "instance_share", ".2%"),
+    ("effective rank, within categories", "rank", ".1f"),
+    ("effective rank, pooled", "pooled_rank", ".1f"),
+    ("RankMe (uncentred singular values)", "rankme", ".1f"),
+    ("α-ReQ", "alpha_req", "z.2f"),
+    ("LiDAR", "lidar", ".1f"),
+    ("DC ratio", "dc_ratio", ".3g"),
+    ("DC energy", "dc_energy", ".2%"),
+)
+_MOST_CATEGORIES = 5
+_Result = dict[str, Any]
+
+
+class Table(NamedTuple):
+    columns: tuple[str, ...]  # The first is the title.
+    rows: Sequence[tuple[str, ...]]
+
+
+def printable(name: str) -> str:
+    """A user's name, cut to 60 characters, with nothing that a terminal would obey."""
+    text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name[:60])
+    return text + "…" * (len(name) > 60)
+
+
+def describe(result: _Result) -> str:
+    """The verdict, its reasons and its figures, as the command prints them."""
+    blocks = [textwrap.fill(f"{result['verdict'].upper()}. {result['finding']}", 100)]
+    for key, title in NOTES.items():
+        notes = [
+            textwrap.fill(n, 100, initial_indent="- ", subsequent_indent="  ") for n in result[key]
+        ]
+        if notes:
+            blocks.append("\n".join([f"{title}:", *notes]))
+    for table in tables(result):
+        lines = [table.columns, *((f"  {name}", *cells) for name, *cells in table.rows)]
+        widths = [max(38, *(len(line[0]) for line in lines))]
+        widths += [max(map(len, column)) for column in zip(*lines, strict=True)][1:]
+        blocks.append("\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines))
+    return "\n\n".join(blocks)
+
+
+def tables(result: _Result) -> Iterator[Table]:
+    control = result["control"] or {}
+    systems = {
+        n: s for n, s in (("model", result), ("control", control)) if s.get("bits") is not None
+    }
+    if systems:
+        yield _retrieval(systems)
+    yield _geometry(result)
+    others = [(FRAME_NAMES[name], found) for name, found in (result["frames"] or {}).items()]
+    if mapped := result["linear_map"]:
+        others.append((f"a linear map from the {mapped['from']}", mapped))
+    if others:
+        yield Table(("Retrieval after", "bits"), [(name, _bits(found)) for name, found in others])
+    if hard := {name: s["hard_pools"] for name, s in systems.items() if s["hard_pools"]}:
+        rows = [(f"K = {k}", *(_bits(found[k]) for found in hard.values())) for k in hard["model"]]
+        yield Table(("Hard pools", *hard), rows)
+    if len(result["by_category"] or []) > 1:
+        weakest = sorted(result["by_category"], key=lambda c: c["bits"])[:_MOST_CATEGORIES]
+        rows = [
+            (printable(c["name"]), f"{c['bits']:z.2f} of {c['bits_max']:.2f}", f"{c['queries']:,}")
+            for c in weakest
+        ]
+        yield Table(("Weakest categories", "bits", "queries"), rows)
+    if probe := result["probe"]:
+        rows = [
+            (name, f"{probe[key]:.3f}", f"{probe['shuffled_' + key]:.3f}")
+            for name, key in (
+                ("accuracy", "accuracy"),
+                ("balanced accuracy", "balanced_accuracy"),
+                ("AUC", "auc"),
+            )
+        ]
+        yield Table((f"Linear probe of the {probe['target']}", "held out", "shuffled labels"), rows)
+    if result["phase"]:
+        yield _phase(result["phase"])
+
+
+def _bits(found: _Result) -> str:
+    return "{bits:z.2f} [{bits_low:z.2f}, {bits_high:z.2f}] of {bits_max:.2f}".format_map(found)
+
+
+def _retrieval(systems: dict[str, _Result]) -> Table:
+    forms = {
+        "MRR": "{mrr:.3g} [{mrr_low:.3g}, {mrr_high:.3g}]",
+        "MRR by chance": "{mrr_chance:.3g}",
+        "p-value, at most": "{p_value:.2g}",
+        "hits at 1 and 10": "{hits_at_1:.1%}, {hits_at_10:.1%}",
+        "median rank": "{median_rank:,.0f} of {pool:,}",
+        "margin, in standard deviations": "{margin:z.2f}",
+        "queries": "{queries:,}",
+    }
+    rows = [("bits [95% interval]", *map(_bits, systems.values()))]
+    rows += [(name, *map(form.format_map, systems.values())) for name, form in forms.items()]
+    if difference := systems.get("control", {}).get("difference"):
+        paired = "{value:+z.3f} [{low:+z.3f}, {high:+z.3f}]".format_map(difference)
+        rows.append(("bits over the control, paired", paired, ""))
+    return Table(("Retrieval", *systems), rows)
+
+
+def sides(result: _Result) -> dict[str, _Result]:
+    """Each matrix's measures, under the name by which it is shown."""
+    if result["query"] is None:
+        return {"embeddings": result["candidate"]}
+    return {"queries": result["query"], "candidates": result["candidate"]}
+
+
+def _geometry(result: _Result) -> Table:
+    shown = sides(result) | ({"control": result["control"]} if result["control"] else {})
+    rows = [
+        (name, *("" if s.get(key) is None else format(s[key], form) for s in shown.values()))
+        for name, key, form in _GEOMETRY
+        if key != "rank" or result["categories"]
+    ]
+    return Table(("Geometry", *shown), [row for row in rows if any(row[1:])])
+
+
+def _phase(found: _Result) -> Table:
+    forms = [
+        ("predicted from ρ = {share:.4f} alone", "bits_from_share", found["match_from_share"]),
+        ("with κ = {kappa:z.2f} and ε = {epsilon:.2f}", "bits_predicted", found["match"]),
+        ("measured", "bits_measured", None),
+    ]
+    remarks = {None: "", True: ", a match", False: ", no match"}
+    rows = [
+        (name.format_map(found), f"{found[key]:z.2f} of {found['bits_max']:.2f}{remarks[match]}")
+        for name, key, match in forms
+        if found[key] is not None
+    ]
+    return Table((f"Phase model, for a pool of {found['pool']:,}", "bits"), rows)

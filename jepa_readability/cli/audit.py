@@ -1,0 +1,72 @@
+"""Audits embeddings from any framework for the collapse that probes and ranks miss.
+
+Row i of `query` should retrieve row i of `candidate`. FILE is an .npz or .safetensors with arrays
+named as the flags below. Each such flag takes another key of FILE, a file of its own, or FILE:KEY.
+
+examples:
+  jepa-readability audit embeddings.npz --html=audit.html
+  jepa-readability audit embeddings.safetensors --query=predicted --candidate=target --json
+  jepa-readability audit query.npy candidate.npy --category=aspect.npy --fail_on_collapse
+"""
+
+import json
+import sys
+
+from absl import flags
+
+from jepa_readability.errors import require
+from jepa_readability.files import local_path
+
+ARGUMENTS = 2
+CONFIGURABLE = False
+_COLLAPSED = 3  # The exit status. A mistake in the input gives 1.
+_SOURCES = {
+    "query": "Predictions: (rows, width) or (instances, tokens, width).",
+    "candidate": "Their targets, of the same shape.",
+    "category": "Integers or strings per row. Queries compete within their category.",
+    "instance": "Per row. An instance's other rows are no distractors.",
+    "label": "Per row, what the linear probe reads, if not the category.",
+    "control": "The frozen inputs: a file with their query and candidate, or one matrix.",
+    "reference": "The matrix in which hard pools are nearest, if not the control.",
+    "group": "Per row. Hard pools are drawn from the gold item's group first.",
+    "context": "What the queries were predicted from; a linear map tests it for identity.",
+}
+
+
+def define(values: flags.FlagValues) -> None:
+    for name, purpose in _SOURCES.items():
+        flags.DEFINE_string(name, None, purpose, values)
+    flags.DEFINE_integer("queries", 4000, "How many rows are sampled to ask.", flag_values=values)
+    flags.DEFINE_integer("seed", 0, "Of that sample, splits and bootstraps.", flag_values=values)
+    flags.DEFINE_bool("json", False, "Print JSON, not text.", values)
+    flags.DEFINE_string("html", None, "Also write a page with figures to this .html file.", values)
+    flags.DEFINE_bool("fail_on_collapse", False, f"Exit with {_COLLAPSED} if collapsed.", values)
+
+
+def execute(values: flags.FlagValues, arguments: list[str], _: dict[str, str]) -> None:
+    sources = {name: values[name].value for name in _SOURCES}
+    named = values.query or values.candidate
+    require(arguments or named, "Name the embeddings: jepa-readability audit FILE.npz.")
+    title = " and ".join(local_path(path).name for path in arguments or [named])
+    if len(arguments) == 2:
+        require(not named, "Give two files, or --query and --candidate, but not both.")
+        sources["query"], sources["candidate"] = arguments
+    # The suffix also keeps a slip such as `--html embeddings.npz` from overwriting the input.
+    require(
+        values.html is None or local_path(values.html).suffix.lower() in (".html", ".htm"),
+        f"--html must name an .html file, not {values.html!r}.",
+    )
+    from jepa_readability.audit import SelfTestError, audit, describe, load
+
+    arrays = load(arguments[0] if len(arguments) == 1 else None, **sources)
+    try:
+        result = audit(**arrays, queries=values.queries, seed=values.seed)
+    except SelfTestError as error:
+        sys.exit(f"error: {error}")
+    print(json.dumps(result, allow_nan=False) if values.json else describe(result), flush=True)
+    if values.html:
+        from jepa_readability.report.audit import write_audit_page
+
+        print(f"Page: {write_audit_page(result, values.html, title=title)}", file=sys.stderr)
+    if values.fail_on_collapse and result["verdict"] == "collapsed":
+        sys.exit(_COLLAPSED)
