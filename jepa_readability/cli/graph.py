@@ -1,0 +1,91 @@
+"""Trains Graph-JEPA on papers, sets it beside training-free ceilings, and audits its target.
+
+Without --corpus it runs on a built-in synthetic corpus. Running the same command again resumes it.
+--config.KEY=VALUE changes any config key; see --list.
+
+examples:
+  jepa-readability graph --workdir=runs/synthetic
+  jepa-readability graph --corpus=papers.csv --columns=id=doi,method=Design --workdir=runs/papers
+"""
+
+import json
+
+from absl import flags
+
+from jepa_readability.errors import require
+
+ARGUMENTS = 0
+CONFIGURABLE = True
+
+
+def define(values: flags.FlagValues) -> None:
+    flags.DEFINE_string("workdir", None, "The study's folder. Required.", values)
+    flags.DEFINE_string("corpus", None, "Papers, as .jsonl, .json, .csv, .tsv or .parquet.", values)
+    flags.DEFINE_list("columns", None, "The file's own column names, as OURS=THEIRS,...", values)
+    flags.DEFINE_string("text_model", None, "An ONNX model's hub name or folder; MiniLM.", values)
+    flags.DEFINE_string("features", None, "An .npz of precomputed features, by node type.", values)
+    flags.DEFINE_string("write_texts", None, "Write the texts to embed as JSON, and exit.", values)
+    flags.DEFINE_list("settings", None, "What to train: baseline,repaired,sealed.", values)
+    flags.DEFINE_list("seeds", None, "Training seeds: 1,2,3, or 1 if synthetic.", values)
+    flags.DEFINE_string("steps", None, "Short for --config.train.steps.", values)
+    flags.DEFINE_bool("json", False, "Print JSON, not a table.", values)
+    flags.DEFINE_bool("list", False, "List the settings and config keys, and exit.", values)
+
+
+def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -> None:
+    pairs = [pair.partition("=") for pair in values.columns or []]
+    require(all(theirs for *_, theirs in pairs), "Write --columns as OURS=THEIRS, such as id=doi.")
+    columns = {ours.strip(): theirs for ours, _, theirs in pairs}
+    if values.list:
+        _print_list()
+        return
+    if values.write_texts:
+        require(values.corpus, "--write_texts needs --corpus=FILE.")
+        _write_texts(values.corpus, columns, values.write_texts)
+        return
+    require(values.workdir, "Name the study's folder with --workdir=DIR.")
+    require(values.corpus != "", "--corpus is empty. Name a file, or leave the flag out.")
+    from jepa_readability.files import local_path
+    from jepa_readability.report.graph_tables import as_text
+    from jepa_readability.study.graph_running import run_graph
+
+    results = run_graph(
+        values.workdir,
+        corpus=values.corpus,
+        columns=columns,
+        text_model=values.text_model,
+        features=values.features,
+        settings=values.settings,
+        seeds=values.seeds,
+        overrides=overrides | ({} if values.steps is None else {"train.steps": values.steps}),
+    )
+    page = local_path(values.workdir) / "report.html"
+    print(json.dumps(results) if values.json else f"{as_text(results)}\n\nReport: {page}")
+    failures = " ".join(results["failures"])
+    require(not failures, f"{failures} Try a lower train.learning_rate in a new --workdir.")
+
+
+def _print_list() -> None:
+    import dataclasses
+
+    from jepa_readability.graph.synthetic import Synthetic
+    from jepa_readability.study.graph_settings import DEFAULTS, SETTINGS
+
+    print("settings, and what each changes:")
+    for name, changes in SETTINGS.items():
+        print(f"  {name:<28}", *(f"{key}={value}" for key, value in changes.items()))
+    synthetic = {f"synthetic.{k}": v for k, v in dataclasses.asdict(Synthetic()).items()}
+    lines = (f"{key} = {value}" for key, value in (DEFAULTS | synthetic).items())
+    print("\nconfig keys, as the baseline has them:", *lines, sep="\n  ")
+
+
+def _write_texts(corpus: str, columns: dict[str, str], out: str) -> None:
+    from jepa_readability.files import local_path, write_json
+    from jepa_readability.graph.corpus import read_corpus
+
+    papers, path = read_corpus(corpus, columns=columns), local_path(out)
+    require(not path.exists(), f"{path} exists. Name a new file for --write_texts.")
+    texts = papers.texts()
+    write_json(path, texts)
+    counts = ", ".join(f"{len(found):,} {kind}" for kind, found in texts.items())
+    print(f"Wrote {counts} texts to {path}. Papers left out: {papers.left_out:,}.")

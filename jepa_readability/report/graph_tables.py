@@ -1,0 +1,202 @@
+"""The tables of a graph study, from its `graph.json`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+FORMAT = 1  # Of `graph.json`.
+SPLIT_NAMES = {"train": "training", "select": "selection", "held_out": "held-out"}
+
+Results = dict[str, Any]
+
+
+def over_seeds(system: dict, stage: str, *path: str) -> list:
+    """One value for each seed, from its `untrained` or `trained` measurement."""
+    values = [run[stage] for run in system["runs"].values()]
+    for key in path:
+        values = [value[key] for value in values]
+    return values
+
+
+def _mean(values: Sequence[float | None], form: str = "z.2f") -> str:
+    return "" if None in values else format(np.mean(np.array(values)), form)
+
+
+def _spread(values: Sequence[float]) -> str:
+    span = f" [{min(values):z.2f}, {max(values):z.2f}]" if len(values) > 1 else ""
+    return _mean(values) + span
+
+
+def models(results: Results) -> pd.DataFrame:
+    """Every trained score beside its step-0 score, on training and held-out papers apart."""
+    rows = []
+    for name, system in results["systems"].items():
+        row = {"system": name, "protocol": system["protocol"]}
+        for split in ("train", "held_out"):
+            before, after = (
+                over_seeds(system, stage, "scores", split, "bits")
+                for stage in ("untrained", "trained")
+            )
+            row |= {
+                f"{SPLIT_NAMES[split]}, step 0": _mean(before),
+                SPLIT_NAMES[split]: _spread(after),
+            }
+        verdicts = over_seeds(system, "trained", "scores", system["split"], "verdict")
+        gate = _mean(over_seeds(system, "trained", "gate"))
+        rows.append(row | {"gate": gate, "verdict": "/".join(dict.fromkeys(verdicts))})
+    return pd.DataFrame(rows)
+
+
+def controls(results: Results) -> pd.DataFrame:
+    def cell(score: dict) -> str:
+        return f"{score['bits']:z.2f} ({score['bits_low']:z.2f} to {score['bits_high']:z.2f})"
+
+    return pd.DataFrame(
+        {"system": name, **{SPLIT_NAMES[s]: cell(scores[s]) for s in ("train", "held_out")}}
+        for name, scores in results["controls"].items()
+    )
+
+
+def _by_system(results: Results, split: str, cells: Callable[[list[dict]], dict]) -> pd.DataFrame:
+    """A row for each model, and then for each control that has something to put in it."""
+    scores = {n: over_seeds(s, "trained", "scores", split) for n, s in results["systems"].items()}
+    scores |= {name: [found[split]] for name, found in results["controls"].items()}
+    return pd.DataFrame(
+        {"system": n, **row} for n, found in scores.items() if (row := cells(found))
+    )
+
+
+def hard_pools(results: Results, split: str) -> pd.DataFrame:
+    def cells(seeds: list[dict]) -> dict:
+        return {
+            f"K = {k} (of {first['bits_max']:.2f})": _mean(
+                [s["hard_pools"][k]["bits"] for s in seeds]
+            )
+            for k, first in seeds[0]["hard_pools"].items()
+        }
+
+    return _by_system(results, split, cells)
+
+
+def frames(results: Results, split: str) -> pd.DataFrame:
+    def cells(seeds: list[dict]) -> dict:
+        found = {f: _mean([s["frames"][f]["bits"] for s in seeds]) for f in seeds[0]["frames"]}
+        return found and {"as trained": _mean([s["bits"] for s in seeds]), **found}
+
+    return _by_system(results, split, cells)
+
+
+def aspects(results: Results, split: str) -> pd.DataFrame:
+    def cells(seeds: list[dict]) -> dict:
+        forms = {"bits": "z.2f", "median_rank": ",.0f", "margin": "z.1f"}
+        return {
+            aspect: " / ".join(
+                _mean([s["aspects"][aspect][key] for s in seeds], form)
+                for key, form in forms.items()
+            )
+            for aspect in seeds[0]["aspects"]
+        }
+
+    return _by_system(results, split, cells)
+
+
+def variance(results: Results) -> pd.DataFrame:
+    def row(name: str, rows: str, found: list[dict]) -> dict:
+        forms = {"aspect_share": ".2%", "paper_share": ".2%", "rank": ".1f", "pooled_rank": ".1f"}
+        cells = {
+            k.replace("_", " "): _mean([f[k] for f in found], form) for k, form in forms.items()
+        }
+        return {"system": name, "rows": rows, **cells}
+
+    rows = [row("input features", "aspect means", [results["inputs"]])]
+    for name, system in results["systems"].items():
+        rows.append(row(name, "targets, step 0", over_seeds(system, "untrained", "targets")))
+        rows += [row(name, s, over_seeds(system, "trained", s)) for s in ("targets", "queries")]
+    return pd.DataFrame(rows)
+
+
+def reducibility(results: Results) -> pd.DataFrame:
+    return pd.DataFrame(
+        {
+            "relation": name,
+            **{key: f"{found[key]:,}" for key in ("edges", "parents", "children")},
+            "totals agree": "yes" if found["totals_agree"] else "no",
+            "papers where it follows": f"{found['papers_share']:.1%}",
+            "verdict": "reducible" if found["reducible"] else "carries information",
+        }
+        for name, found in results["target"]["reducibility"].items()
+    )
+
+
+def gates(results: Results) -> pd.DataFrame:
+    forms = {
+        "edges": ("edges", "at least", ","),
+        "duplicates": ("repeated texts", "at most", ".1%"),
+        "genericness": ("genericness above the supporting evidence's", "at most", ".3f"),
+    }
+    rows = []
+    for name, gate in results["target"]["gates"]["gates"].items():
+        title, bound, form = forms[name]
+        value = "" if gate["value"] is None else format(gate["value"], form)
+        limit = f"{bound} {gate['limit']:{form}}"
+        rows.append({"gate": title, "value": value, "limit": limit, "status": gate["status"]})
+    return pd.DataFrame(rows)
+
+
+def probes(results: Results) -> pd.DataFrame:
+    titles = {
+        "paper": ("paper: as many challenges as supports", "accuracy"),
+        "claim_by_paper": ("claim is challenged, split by paper", "auc"),
+        "claim_by_claim": ("claim is challenged, split by claim", "auc"),
+        "aspect": ("which aspect", "accuracy"),
+    }
+    rows = []
+    for name, system in results["systems"].items():
+        for probe in over_seeds(system, "trained", "probes")[0]:
+            (title, key), found = titles[probe], over_seeds(system, "trained", "probes", probe)
+            row = {"system": name, "probe": title, "measure": key.replace("auc", "AUC")}
+            if None in found:
+                rows.append(row | {"note": "unavailable: the labels don't vary enough"})
+                continue
+            row["score"] = _mean([f[key] for f in found], ".3f")
+            row["shuffled"] = _mean([f[f"shuffled_{key}"] for f in found], ".3f")
+            row["majority"] = _mean([f["majority"] for f in found], ".3f") * (key == "accuracy")
+            rows.append(row | {"note": "void: under 0.70" * any(f.get("void") for f in found)})
+    return pd.DataFrame(rows).fillna("")
+
+
+def _long_rows(results: Results) -> Iterator[dict]:
+    def rows(scores: dict, **names: Any) -> Iterator[dict]:
+        for split, score in scores.items():
+            plain = {key: value for key, value in score.items() if not isinstance(value, dict)}
+            yield names | {"split": split} | plain
+
+    for name, system in results["systems"].items():
+        for seed, run in system["runs"].items():
+            for stage, step in (("untrained", 0), ("trained", system["config"]["train.steps"])):
+                found = run[stage]
+                kept = ("aspect_share", "paper_share", "rank")
+                spread = {f"{s}_{k}": found[s][k] for s in ("queries", "targets") for k in kept}
+                names = {"system": name, "protocol": system["protocol"], "seed": seed, "step": step}
+                for row in rows(found["scores"], **names):
+                    yield row | spread | {"gate": found["gate"]}
+    for name, scores in results["controls"].items():
+        yield from rows(scores, system=name, protocol="training-free")
+
+
+def long_table(results: Results) -> pd.DataFrame:
+    """One row per system, seed, step and split."""
+    return pd.DataFrame(_long_rows(results)).convert_dtypes()
+
+
+def as_text(results: Results) -> str:
+    """The main scores, for a terminal."""
+    kind = "synthetic papers" if results["corpus"]["synthetic"] else "papers"
+    heading = (
+        f"Bits of a paper's identity recovered, of {results['bits_max']:.2f} for "
+        f"{results['papers']:,} {kind}: mean [range] over seeds, or (95% interval)."
+    )
+    tables = [table for table in (models(results), controls(results)) if not table.empty]
+    return "\n\n".join([heading, *(table.to_string(index=False) for table in tables)])

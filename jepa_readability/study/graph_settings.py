@@ -1,0 +1,140 @@
+"""The graph study's named settings, and how a user's overrides change them."""
+
+import dataclasses
+import difflib
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from jepa_readability.errors import InputError, require, require_choice, require_range
+from jepa_readability.graph.inputs import INPUTS
+from jepa_readability.graph.objective import FrozenPredictor, GraphJEPA, GraphRecipe, Switches
+from jepa_readability.graph.synthetic import Synthetic
+from jepa_readability.objectives.protocol import Objective
+from jepa_readability.study.config import coerce, flatten, section
+
+Config = dict[str, Any]
+
+CONTROL = "positive_control"
+DEFAULT_SETTINGS = ("baseline", "repaired", "sealed")
+DEFAULTS: Config = flatten(
+    {
+        "inputs": "raw",
+        "model": dataclasses.asdict(Switches()),
+        "train": {"steps": 600, "batch": 128, "learning_rate": 1e-3, "schedule": "constant"},
+    }
+)
+# The built-in corpus is a quick demonstration.
+SYNTHETIC_SCALE: Config = {"model.width": 64, "train.steps": 300, "train.batch": 64}
+_WARMUP_SHARE = 0.05
+
+_REPAIR = {
+    "inputs": "standardised",
+    "model.loss": "infonce",
+    "model.center": True,
+    "train.schedule": "cosine",
+}
+_SEAL = {"model.leaks": "none", "model.cue": "aspect"}
+_REGRESSION = {"model.loss": "cosine"}
+_WHITENED = {"inputs": "whitened"}
+_SKIP = _REPAIR | _SEAL | {"model.shared": True, "model.skip": "projected"}
+_WHOLE_SKIP = _SKIP | {"model.skip": "whole"}
+
+# Each of these changes one thing in the baseline.
+LADDER: dict[str, Config] = {
+    **{f"pool_{name}": {"model.pooling": name} for name in ("sum", "deepsets", "attention")},
+    "whitened": _WHITENED,
+    "vicreg": {"model.loss": "vicreg"},
+    **{
+        f"hyperbolic_{k or 'mean'}": {"model.loss": "hyperbolic", "model.anchors": k}
+        for k in (0, 4, 16, 64)
+    },
+    **{f"depth_{depth}": {"model.depth": depth} for depth in (0, 1, 3)},
+    "mixed_infonce": {"model.loss": "mixed_infonce"},
+}
+# `sealed` is the one of these that experiments/graph_abstracts.py finds best on the `select` split.
+SEALED_CANDIDATES: dict[str, Config] = {
+    "sealed_repaired": _REPAIR | _SEAL,
+    "sealed_skip": _SKIP,
+    "sealed_skip_whitened": _SKIP | _WHITENED,
+    "sealed_whole_skip": _WHOLE_SKIP,
+    "sealed_whole_skip_whitened": _WHOLE_SKIP | _WHITENED,
+}
+SETTINGS: dict[str, Config] = {
+    "baseline": {},
+    **LADDER,
+    "repaired": _REPAIR,
+    "repaired_regression": _REPAIR | _REGRESSION,
+    "repaired_neither": _REPAIR | {"model.center": False},
+    "repaired_shared": _REPAIR | {"model.center": False, "model.shared": True},
+    "repaired_both": _REPAIR | {"model.shared": True},
+    "repaired_constant_rate": _REPAIR | {"train.schedule": "constant"},
+    **{f"leak_{s}": _REPAIR | _SEAL | {"model.leaks": s} for s in ("both", "context", "target")},
+    "sealed_baseline": _SEAL,
+    "sealed_regression": _REPAIR | _SEAL | _REGRESSION,
+    **SEALED_CANDIDATES,
+    "sealed": SEALED_CANDIDATES["sealed_whole_skip"],
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class GraphSetting:
+    name: str
+    config: Config
+
+    def __post_init__(self) -> None:
+        require_choice("inputs", self.config["inputs"], INPUTS)
+        require_choice("train.schedule", self.config["train.schedule"], ("constant", "cosine"))
+        require_range("train.batch", self.config["train.batch"], 2, 8192)
+        self.objective(())
+        self.recipe()
+
+    def objective(self, relations: tuple[str, ...]) -> Objective:
+        if self.name == CONTROL:
+            return FrozenPredictor()
+        return GraphJEPA(relations, Switches(**section(self.config, "model")))
+
+    def recipe(self) -> GraphRecipe:
+        steps, rate = self.config["train.steps"], self.config["train.learning_rate"]
+        if self.config["train.schedule"] == "constant":
+            return GraphRecipe(steps, 0, (rate, rate, rate))
+        return GraphRecipe(steps, round(_WARMUP_SHARE * steps), (0.0, rate, 0.0))
+
+
+def resolve(
+    names: Iterable[str] | None, overrides: Mapping[str, Any], synthetic: bool
+) -> tuple[list[GraphSetting], Synthetic]:
+    """These settings and then the positive control, and the recipe of the synthetic corpus."""
+    names = coerce("A setting", DEFAULT_SETTINGS if names is None else names, DEFAULT_SETTINGS)
+    require(names, "Name at least one setting. `graph --list` shows them.")
+    for name in names:
+        _require_known("setting", name, SETTINGS)
+    known = DEFAULTS | flatten({"synthetic": dataclasses.asdict(Synthetic())})
+    chosen = {key: _checked(key, value, known) for key, value in overrides.items()}
+    recipe = section(chosen, "synthetic")
+    require(synthetic or not recipe, "synthetic.* keys describe the built-in corpus, not --corpus.")
+    require(
+        "model.leaks" not in chosen,
+        "A setting's name tells its protocol. Choose a sealed_* or leak_* one, not model.leaks.",
+    )
+
+    base = DEFAULTS | (SYNTHETIC_SCALE if synthetic else {})
+    chosen = {key: value for key, value in chosen.items() if key in base}
+    settings = [GraphSetting(n, base | SETTINGS[n] | chosen) for n in dict.fromkeys(names)]
+    # The control gets as much training as the models, and none of their other choices.
+    control = {k: v for k, v in (base | _REPAIR).items() if not k.startswith("model.")}
+    control |= {key: chosen[key] for key in ("train.steps", "train.batch") if key in chosen}
+    return [*settings, GraphSetting(CONTROL, control)], Synthetic(**recipe)
+
+
+def _require_known(kind: str, name: str, known: Collection[str]) -> None:
+    if name not in known:
+        near = [k for k in known if k.endswith(f".{name}")] or difflib.get_close_matches(
+            name, known
+        )
+        hint = f"Did you mean {' or '.join(near)}?" if near else "See `graph --list`."
+        raise InputError(f"Unknown {kind} {name!r}. {hint}")
+
+
+def _checked(key: str, value: Any, known: Config) -> Any:
+    _require_known("config key", key, known)
+    return coerce(key, value, known[key])
