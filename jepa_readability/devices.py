@@ -36,7 +36,9 @@ def across_devices(
         return jax.pmap(function, in_axes=in_axes, donate_argnums=donate)
     # Only `jit` takes options for the compiler.
     options = {"xla_gpu_deterministic_ops": True}
-    return jax.jit(jax.pmap(function, in_axes=in_axes), donate_argnums=donate, compiler_options=options)
+    return jax.jit(
+        jax.pmap(function, in_axes=in_axes), donate_argnums=donate, compiler_options=options
+    )
 
 
 place = across_devices(lambda tree: tree)

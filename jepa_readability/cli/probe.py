@@ -7,6 +7,7 @@ examples:
 """
 
 import json
+import sys
 
 from absl import flags
 
@@ -15,11 +16,15 @@ CONFIGURABLE = True
 
 
 def define(values: flags.FlagValues) -> None:
-    flags.DEFINE_string("encoder", None, "untrained, raw, or a run's folder.", values)
+    flags.DEFINE_string("encoder", None, "untrained, raw, a run's folder or a checkpoint.", values)
     flags.DEFINE_string("events_file", None, "Events from `simulate`, not the fixed ones.", values)
     flags.DEFINE_string("tokens", None, "A .npy of (events, tokens, width) for that file.", values)
     flags.DEFINE_integer("drop_tokens", 0, "Leading class and register tokens.", flag_values=values)
-    flags.DEFINE_string("probe", "linear", "The probe.", values)
+    probes = "linear, attention, single, standardised, small or movement."
+    flags.DEFINE_string("probe", "linear", probes, values)
+    flags.DEFINE_integer(
+        "steps", None, "Of an attention probe; 40,000 if unset.", flag_values=values
+    )
     flags.DEFINE_integer("spots", 1000, "Graininess of the fixed events.", flag_values=values)
     flags.DEFINE_integer("events", 12_000, "Number of fixed events.", flag_values=values)
     flags.DEFINE_string("preset", "paper", "The world and encoder size; a run has its own.", values)
@@ -35,9 +40,12 @@ def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -
     arguments = values.flag_values_dict()
     as_json = arguments.pop("json")
     rows = probe(**arguments, overrides=overrides)
+    if rows.collapsed.any():
+        print("This encoder has collapsed, so its movement is undefined.", file=sys.stderr)
     if as_json:
         cleanest = rows[rows.noise == rows.noise.min()]
-        scores = cleanest.groupby("target", sort=False).score.mean().to_dict()
-        print(json.dumps({"scores": scores, "rows": json.loads(rows.to_json(orient="records"))}))
+        scores = cleanest.groupby("target", sort=False).score.mean()
+        parts = {"scores": scores.to_json(), "rows": rows.to_json(orient="records")}
+        print(json.dumps({key: json.loads(text) for key, text in parts.items()}))
     else:
         print(rows.to_string(index=False, float_format="{:.3f}".format))

@@ -7,6 +7,7 @@ example:
 from absl import flags
 
 from jepa_readability.errors import require
+from jepa_readability.files import local_path
 
 ARGUMENTS = 1
 CONFIGURABLE = False
@@ -19,6 +20,11 @@ def define(values: flags.FlagValues) -> None:
 def execute(values: flags.FlagValues, arguments: list[str], _: dict[str, str]) -> None:
     workdir = arguments[0] if arguments else values.workdir
     require(workdir, "Name the study's folder: jepa-readability report DIR.")
+    if (local_path(workdir) / "graph.json").exists():
+        from jepa_readability.report.graph_page import write_graph_report
+
+        print(f"Report: {write_graph_report(workdir)}")
+        return
     from jepa_readability.report.page import write_report
 
     write_report(workdir)
@@ -27,16 +33,19 @@ def execute(values: flags.FlagValues, arguments: list[str], _: dict[str, str]) -
 
 def print_results(workdir: str, with_page: bool) -> int:
     """Prints the summary table, and returns the number of failed runs."""
-    from jepa_readability.report import results
+    from jepa_readability.report import results, tables
     from jepa_readability.training.workdir import Workdir
 
     folder = Workdir.open(workdir)
-    summary, failures = results.summary(results.read_results(folder)), results.failures(folder)
+    table, failures = results.per_seed(results.read_results(folder)), results.failures(folder)
+    summary = tables.summary(table)
     if summary.empty:
         print("No noise-free score has been measured yet.")
     else:
         print("d is 0 for a constant guess and about 0.67 if perfect: median [range] over seeds.\n")
         print(summary.to_string(index=False), end="\n\n")
-    for line in [*failures, *([f"Report: {folder.path / 'report.html'}"] if with_page else [])]:
+    for line in failures + tables.collapses(table):
         print(line)
+    if with_page:
+        print(f"Report: {folder.path / 'report.html'}")
     return len(failures)

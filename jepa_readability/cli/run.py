@@ -7,12 +7,16 @@ example:
       --config.train.steps=2000 --workdir=runs/mine
 """
 
+import re
+from typing import Any
+
 from absl import flags
 
-from jepa_readability.errors import require
+from jepa_readability.errors import InputError, require
 
 ARGUMENTS = 0
 CONFIGURABLE = True
+_PASSED_ON = ("preset", "settings", "seeds", "config", "stop_at", "stages")
 
 
 def define(values: flags.FlagValues) -> None:
@@ -24,32 +28,58 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_integer("stop_at", None, "Stop at this step; schedules stay.", flag_values=values)
     flags.DEFINE_list("stages", "train,measure,report", "The stages to run.", values)
     flags.DEFINE_bool("list", False, "List the settings and config keys, and exit.", values)
+    flags.DEFINE_bool("dry_run", False, "List the work that is left, and exit.", values)
+    flags.DEFINE_string(
+        "shard", "0/1", "I/N: do the I-th, from 0, of N shares of the runs.", values
+    )
+    flags.DEFINE_string(
+        "executor", None, "Submit as jobs: slurm, or local to try them here.", values
+    )
+    flags.DEFINE_integer("jobs", None, "How many; one per setting if unset.", flag_values=values)
+    flags.DEFINE_multi_string("sbatch", [], "NAME=VALUE, such as gres=gpu:1. Repeats.", values)
 
 
 def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -> None:
     require(values.workdir or values.list, "Name the study's folder with --workdir=DIR.")
+    require(values.executor or not (values.jobs or values.sbatch), "Add --executor=slurm.")
+    shard = _shard(values.shard)
+    require(shard == (0, 1) or not values.executor, "Give --shard or --executor, not both.")
+    arguments = {name: values[name].value for name in _PASSED_ON} | {"overrides": overrides}
     from jepa_readability.cli.report import print_results
-    from jepa_readability.study.catalogue import SETTINGS
-    from jepa_readability.study.running import run
-    from jepa_readability.study.sweep import make_sweep
+    from jepa_readability.study import launching, overview, running
 
     if values.list:
-        first = make_sweep(values.preset, values.settings, None, values.config, overrides).settings[
-            0
-        ]
-        print("settings:", *SETTINGS, sep="\n  ")
-        lines = (f"{key} = {value}" for key, value in first.config.items())
-        print(f"\nconfig keys, as {first.name} has them:", *lines, sep="\n  ")
-        return
-    run(
-        values.workdir,
-        preset=values.preset,
-        settings=values.settings,
-        seeds=values.seeds,
-        config=values.config,
-        overrides=overrides,
-        stop_at=values.stop_at,
-        stages=values.stages,
-    )
-    failures = print_results(values.workdir, "report" in values.stages)
-    require(not failures, f"{failures} of the runs failed. Try a lower train.learning_rate.")
+        _list(arguments)
+    elif values.dry_run:
+        print(overview.dry_run(values.workdir, shard, **arguments).to_string(index=False))
+    elif values.executor:
+        sbatch = dict(map(_option, values.sbatch))
+        jobs = launching.launch(values.workdir, values.executor, values.jobs, sbatch, **arguments)
+        print(f"Submitted jobs {' '.join(jobs)}. `jepa-readability status` shows how they fare.")
+    else:
+        running.run(values.workdir, shard=shard, **arguments)
+        failures = print_results(values.workdir, "report" in values.stages)
+        require(not failures, f"{failures} of the runs failed. Try a lower train.learning_rate.")
+
+
+def _shard(text: str) -> tuple[int, int]:
+    if match := re.fullmatch(r"\s*(\d{1,9})/(\d{1,9})\s*", text):
+        return int(match[1]), int(match[2])
+    raise InputError(f"--shard must be I/N, such as 0/4, not {text!r}.")
+
+
+def _option(text: str) -> tuple[str, str]:
+    if match := re.fullmatch(r"-*([a-z][\w-]*)=(.+)", text):
+        return match[1].replace("-", "_"), match[2]
+    raise InputError(f"--sbatch must be NAME=VALUE, such as partition=gpu, not {text!r}.")
+
+
+def _list(arguments: dict[str, Any]) -> None:
+    from jepa_readability.study.catalogue import CONTROLS, SETTINGS
+    from jepa_readability.study.running import prepare
+
+    first = prepare(**arguments)[0].settings[0]
+    print("published settings:", *SETTINGS, sep="\n  ")
+    print("\ncontrols:", *CONTROLS, sep="\n  ")
+    lines = (f"{key} = {value}" for key, value in first.config.items())
+    print(f"\nconfig keys, as {first.name} has them:", *lines, sep="\n  ")

@@ -67,11 +67,12 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, valid: jax.Array | None = N
         return jax.nn.dot_product_attention(q, k, v, implementation=kernel).astype(jnp.float32)
     q, k, v = (x.swapaxes(1, 2) for x in (q * q.shape[-1] ** -0.5, k, v))
     bias = None if valid is None else jnp.where(valid, 0.0, -1e9)
-    return _attend(q, k, v, bias, dtype).swapaxes(1, 2)
+    return softmax_pool(q, k, v, bias, dtype).swapaxes(1, 2)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
-def _attend(q: jax.Array, k: jax.Array, v: jax.Array, bias: Any, dtype: str) -> jax.Array:
+def softmax_pool(q: jax.Array, k: jax.Array, v: jax.Array, bias: Any, dtype: str) -> jax.Array:
+    """softmax(q kᵀ + bias) v over (..., tokens, size). `bias` is None, or may lack leading axes."""
     return _attend_forward(q, k, v, bias, dtype)[0]
 
 
@@ -82,19 +83,19 @@ def _attend_forward(q: jax.Array, k: jax.Array, v: jax.Array, bias: Any, dtype: 
     total = weights.sum(-1, keepdims=True)
     # Dividing after the product touches `size` numbers per query, not one per key.
     out = _product(weights, v, dtype) / total
-    return out, (q, k, v, weights.astype(dtype), total, out)
+    return out, (q, k, v, bias, weights.astype(dtype), total, out)
 
 
 def _attend_backward(dtype: str, saved: tuple, gradient: jax.Array) -> tuple:
-    q, k, v, weights, total, out = saved
+    q, k, v, bias, weights, total, out = saved
     gradient = gradient / total
     logits = weights * (_product(gradient, v.mT, dtype) - (gradient * out).sum(-1, keepdims=True))
     return (
         _product(logits, k, dtype),
         _transposed_product(logits, q, dtype),
         _transposed_product(weights, gradient, dtype),
-        None,
+        None if bias is None else logits.sum(range(logits.ndim - bias.ndim)),
     )
 
 
-_attend.defvjp(_attend_forward, _attend_backward)
+softmax_pool.defvjp(_attend_forward, _attend_backward)

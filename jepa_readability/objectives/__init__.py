@@ -4,7 +4,7 @@ from jepa_readability.objectives.byol import BYOL
 from jepa_readability.objectives.ijepa import IJEPA
 from jepa_readability.objectives.mae import MAE
 from jepa_readability.objectives.masks import Masking
-from jepa_readability.objectives.protocol import Objective
+from jepa_readability.objectives.protocol import Objective, Pairs
 from jepa_readability.objectives.simclr import SimCLR
 
-__all__ = ["BYOL", "IJEPA", "MAE", "Masking", "Objective", "SimCLR"]
+__all__ = ["BYOL", "IJEPA", "MAE", "Masking", "Objective", "Pairs", "SimCLR"]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jepa_readability.errors import require_range
 from jepa_readability.models import Encoder, Head
-from jepa_readability.objectives.protocol import Objective
+from jepa_readability.objectives.protocol import Objective, Pairs
 from jepa_readability.objectives.simclr import unit
 from jepa_readability.simulator import Views
 
@@ -35,3 +35,6 @@ class BYOL(Objective):
         predictions = self.predictor(self.project(jnp.concatenate(batch)))
         targets = target.project(jnp.concatenate(batch[::-1]))
         return 2 - 2 * (unit(predictions) * unit(targets)).sum(-1).mean()
+
+    def pairs(self, batch: Views, target: Self) -> Pairs:
+        return Pairs(self.predictor(self.project(batch.first)), target.project(batch.second))

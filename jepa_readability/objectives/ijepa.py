@@ -13,7 +13,7 @@ from jepa_readability.models import Encoder, Predictor
 from jepa_readability.models.encoder import check_size, take_tokens
 from jepa_readability.models.transformer import normalise
 from jepa_readability.objectives.masks import Masking, Masks, buckets, sample_masks
-from jepa_readability.objectives.protocol import Objective
+from jepa_readability.objectives.protocol import Objective, Pairs
 from jepa_readability.simulator import Views
 
 
@@ -64,10 +64,26 @@ class IJEPA(Objective):
         grid = self.encoder.grid(images.shape[1])
         return self.predictor(context, masks.context, masks.targets, grid, valid)
 
+    def targets(self, batch: MaskedViews) -> jax.Array:
+        """The second view's normalised tokens at the predicted positions."""
+        return take_tokens(normalise(self.encoder(batch.views.second)), batch.masks.targets)
+
     def __call__(self, batch: MaskedViews, target: Self) -> jax.Array:
-        tokens = normalise(target.encoder(batch.views.second))
-        error = optax.huber_loss(self.predict(batch), take_tokens(tokens, batch.masks.targets))
+        error = optax.huber_loss(self.predict(batch), target.targets(batch))
         return error.mean(where=_live_targets(batch.masks)[:, None])
+
+    def pairs(self, batch: MaskedViews, target: Self) -> Pairs:
+        index, live = batch.masks.targets, _live_targets(batch.masks)
+        return Pairs.of_tokens(self.predict(batch), target.targets(batch), index, live)
+
+
+class CollapsingIJEPA(IJEPA):
+    """A control that is meant to fail: with no EMA and no stop-gradient, the target gives way."""
+
+    ema = ()
+
+    def __call__(self, batch: MaskedViews, target: Self) -> jax.Array:
+        return super().__call__(batch, self)
 
 
 def _live_targets(masks: Masks) -> jax.Array:

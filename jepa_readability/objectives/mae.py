@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jepa_readability.errors import require
 from jepa_readability.models import Encoder, Predictor
 from jepa_readability.models.encoder import check_size, patchify, take_tokens
-from jepa_readability.objectives.protocol import Objective
+from jepa_readability.objectives.protocol import Objective, Pairs
 from jepa_readability.simulator import Views
 
 
@@ -58,3 +58,8 @@ class MAE(Objective):
 
     def __call__(self, batch: MaskedImages, target: Self) -> jax.Array:
         return jnp.square(self.reconstruct(batch) - self.targets(batch)).mean()
+
+    def pairs(self, batch: MaskedImages, target: Self) -> Pairs:
+        targets = self.targets(batch)
+        # An empty patch standardises to zeros, which have no direction.
+        return Pairs.of_tokens(self.reconstruct(batch), targets, batch.hidden, targets.any(-1))

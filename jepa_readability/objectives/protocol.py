@@ -1,13 +1,34 @@
 """What the trainer needs from an objective."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from jepa_readability.simulator import Views
+
 Batch = Any
+
+
+class Pairs(NamedTuple):
+    """Rows to audit: each query should pick out its own candidate among those of its category."""
+
+    query: jax.Array  # (rows, width)
+    candidate: jax.Array  # (rows, width)
+    category: jax.Array | None = None  # (rows,)
+    instance: jax.Array | None = None  # (rows,)
+    live: jax.Array | None = None  # (rows,): false on padding
+
+    @classmethod
+    def of_tokens(
+        cls, query: jax.Array, candidate: jax.Array, index: jax.Array, live: Any = True
+    ) -> "Pairs":
+        """From tokens (events, ..., width) at the positions `index` (events, ...)."""
+        events = jnp.arange(len(index)).repeat(index[0].size)
+        rows = (x.reshape(index.size, -1) for x in (query, candidate))
+        return cls(*rows, index.ravel(), events, jnp.broadcast_to(live, index.shape).ravel())  # type: ignore[arg-type, misc]
 
 
 class Objective(nn.Module):
@@ -42,6 +63,12 @@ class Objective(nn.Module):
     def __call__(self, batch: Batch, target: Self) -> jax.Array:
         """The loss. `target` is this module with the EMA parameters, and takes no gradient."""
         raise NotImplementedError(f"{type(self).__name__} must define __call__(batch, target).")
+
+    def pairs(self, batch: Batch, target: Self) -> Pairs | None:
+        """What to audit during training. By default, the mean tokens of a plain pair of views."""
+        if not isinstance(batch, Views):
+            return None
+        return Pairs(self.encoder(batch.first).mean(1), target.encoder(batch.second).mean(1))
 
 
 def init_params(objective: Objective, key: jax.Array, batch: Batch) -> dict:

@@ -8,7 +8,7 @@ import optax
 
 from jepa_readability.errors import require_range
 from jepa_readability.models import Encoder, Head
-from jepa_readability.objectives.protocol import Objective
+from jepa_readability.objectives.protocol import Objective, Pairs
 from jepa_readability.simulator import Views
 
 
@@ -45,3 +45,6 @@ class SimCLR(Objective):
 
     def __call__(self, batch: Views, target: Self) -> jax.Array:
         return self.couple(self.embed(batch))
+
+    def pairs(self, batch: Views, target: Self) -> Pairs:
+        return Pairs(*jnp.unstack(self.embed(batch), axis=1))

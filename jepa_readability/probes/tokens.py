@@ -3,7 +3,7 @@
 import functools
 import math
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -53,16 +53,25 @@ def frozen(encoder: Encoder, params: dict) -> TokenFunction:
     return tokens
 
 
-def encode(function: TokenFunction, images: np.ndarray) -> np.ndarray:
-    """The tokens of all images, mapped from a temporary file, since they may not fit in memory."""
+def spool(chunks: Iterable[np.ndarray]) -> np.ndarray:
+    """The chunks end to end, mapped from a temporary file, since they may not fit in memory."""
     with tempfile.TemporaryFile() as file:
-        for start in tqdm(range(0, len(images), _CHUNK), "encoding", leave=False, delay=2):
-            chunk = images[start : start + _CHUNK]
-            tokens = np.ascontiguousarray(function(chunk), np.float32)
-            check_shape(tokens.shape, len(chunk))
-            file.write(tokens.data)
+        for chunk in chunks:
+            file.write(np.ascontiguousarray(chunk).data)
         file.flush()
-        return np.memmap(file, np.float32, "r", shape=(len(images), *tokens.shape[1:]))
+        return np.memmap(file, chunk.dtype, "r").reshape(-1, *chunk.shape[1:])
+
+
+def encode(function: TokenFunction, images: np.ndarray) -> np.ndarray:
+    """The tokens of all images, in float32."""
+
+    def chunk(start: int) -> np.ndarray:
+        some = images[start : start + _CHUNK]
+        tokens = np.asarray(function(some), np.float32)
+        check_shape(tokens.shape, len(some))
+        return tokens
+
+    return spool(map(chunk, tqdm(range(0, len(images), _CHUNK), "encoding", leave=False, delay=2)))
 
 
 def check_shape(shape: tuple[int, ...], events: int) -> int:
@@ -94,3 +103,8 @@ def blocks(tokens: np.ndarray) -> Iterator[np.ndarray]:
             f"{_LARGEST_VALUE:g}. Check the encoder, and that it didn't overflow float16.",
         )
         yield block
+
+
+def check_values(tokens: np.ndarray) -> None:
+    for _ in blocks(tokens):
+        pass

@@ -4,10 +4,18 @@ from collections.abc import Iterator, Mapping
 
 import pandas as pd
 
-from jepa_readability.report.drawing import Plot, panels
+from jepa_readability.report.drawing import Plot, legend_below, panels
 from jepa_readability.training.workdir import Workdir
 
 _MOST_POINTS = 500
+_AUDITED = {
+    "loss": "loss",
+    "bits": "bits",
+    "category_share": "position's share of query variance",
+    "instance_share": "event's share of query variance",
+    "query_rank": "effective rank of queries",
+    "candidate_rank": "effective rank of candidates",
+}
 
 
 def read_metrics(folder: Workdir) -> dict[str, dict[int, pd.DataFrame]]:
@@ -20,21 +28,62 @@ def read_metrics(folder: Workdir) -> dict[str, dict[int, pd.DataFrame]]:
     return metrics
 
 
-def curves(metrics: Mapping[str, Mapping[int, pd.DataFrame]], colours: Mapping) -> Iterator[Plot]:
+def losses(metrics: Mapping[str, Mapping[int, pd.DataFrame]], colours: Mapping) -> Iterator[Plot]:
     if not metrics:
         return
     figure, axes = panels(len(metrics))
     for ax, (name, seeds) in zip(axes, metrics.items(), strict=True):
-        losses = [table.loss.dropna() for table in seeds.values() if "loss" in table]
-        for loss in losses:
+        series = [table.loss.dropna() for table in seeds.values() if "loss" in table]
+        for loss in series:
             window = 1 + len(loss) // _MOST_POINTS
             ax.plot(loss.rolling(window, min_periods=1).mean()[::window], color=colours[name], lw=1)
         ax.set(xlabel="step", ylabel="loss")
         ax.set_title(name, fontsize=10)
-        if losses and all((loss > 0).all() for loss in losses):
+        if series and all((loss > 0).all() for loss in series):
             ax.set_yscale("log")
     caption = (
         "One line per seed. A low loss need not mean a good encoder: I-JEPA's is lowest when its "
         "targets hold little but their position."
     )
     yield Plot("losses", "Training loss", caption, figure)
+
+
+def _audited(metrics: Mapping[str, Mapping[int, pd.DataFrame]]) -> list[tuple]:
+    """(setting, seed, the rows that hold an audit) for each run that has any."""
+    return [
+        (name, seed, table.dropna(subset="verdict"))
+        for name, seeds in metrics.items()
+        for seed, table in seeds.items()
+        if "verdict" in table
+    ]
+
+
+def audits(metrics: Mapping[str, Mapping[int, pd.DataFrame]], colours: Mapping) -> Iterator[Plot]:
+    if not (runs := _audited(metrics)):
+        return
+    figure, axes = panels(len(_AUDITED))
+    for ax, (key, label) in zip(axes, _AUDITED.items(), strict=True):
+        for name, _, table in runs:
+            values = table.reindex(columns=[key])[key].astype(float)
+            ax.plot(values, ".-", color=colours[name], lw=1, label=name)
+        ax.set(xlabel="step", ylabel=label)
+    if any("loss" in table and (table.loss > 0).any() for *_, table in runs):
+        axes[0].set_yscale("log")
+    axes[1].axhline(1, color="grey", ls="--", lw=1)
+    legend_below(figure, axes[1])
+    caption = (
+        "One line per seed, on one fixed batch. Bits say how well a prediction picks out its own "
+        "target among those of other events at the same position: 0 is chance, and under 1 (dashed) "
+        "is a failure, whatever the loss. Objectives without positions have no shares."
+    )
+    yield Plot("audit", "The collapse audit during training", caption, figure)
+
+
+def verdicts(metrics: Mapping[str, Mapping[int, pd.DataFrame]]) -> pd.DataFrame:
+    """Each run's latest audit."""
+    rows = []
+    for name, seed, table in _audited(metrics):
+        last = table.iloc[-1]
+        bits = "-" if pd.isna(last.bits) else f"{last.bits:.2f} of {last.bits_max:.2f}"
+        rows.append((name, seed, table.index[-1], bits, last.verdict))
+    return pd.DataFrame(rows, columns=["setting", "seed", "step", "bits", "verdict"])

@@ -46,6 +46,16 @@ def panels(
     return figure, axes[:count]
 
 
+def legend_below(figure: Figure, ax: Axes) -> None:
+    """Grows the figure by a legend of the labels in `ax`, each once."""
+    handles = dict(zip(*ax.get_legend_handles_labels()[::-1], strict=True))
+    columns = max(int(figure.get_figwidth() / (0.8 + 0.075 * max(map(len, handles), default=0))), 1)
+    figure.set_figheight(figure.get_figheight() + 0.25 * -(-len(handles) // columns))
+    figure.legend(
+        handles.values(), handles, loc="outside lower center", ncols=columns, frameon=False
+    )
+
+
 def colours(settings: Iterable[str]) -> dict[str, object]:
     """One colour per setting, for all the figures of a page."""
     trained = sorted(set(settings) - set(_REFERENCE_COLOURS))

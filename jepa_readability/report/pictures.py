@@ -31,6 +31,13 @@ def pictures(examples: Mapping[str, np.ndarray]) -> Iterator[Plot]:
     )
     yield Plot("views", "How views are built", caption, figure)
 
+    figure, axes = panels(len(examples["grainy"]), size=(2.4, 2.5))
+    for ax, image, spots in zip(axes, examples["grainy"], examples["graininess"], strict=True):
+        show_image(ax, image[..., layers // 3])
+        ax.set_title(f"{spots:,} spots")
+    caption = "One layer of the same event, from few or many spots per particle."
+    yield Plot("spots", "Graininess", caption, figure)
+
     if "context" in examples:
         grid = int(examples["grid"])
         figure, axes = panels(len(examples["context"]), 4, (1.9, 1.9))

@@ -1,11 +1,11 @@
-"""The results table of a study's folder, and its summary over seeds."""
+"""The results table of a study's folder."""
 
 import json
 
 import pandas as pd
 
 from jepa_readability.files import read_json, write_text
-from jepa_readability.probes.events import TARGETS
+from jepa_readability.report.published import with_published
 from jepa_readability.training.workdir import Workdir
 
 COLUMNS = (
@@ -21,9 +21,15 @@ COLUMNS = (
     "score",
     "low",
     "high",
+    "collapsed",
+    "event_distance",
+    "position_share",
+    "best_step",
+    "published_as",
 )
 # What must agree for two scores to be of the same kind.
 READER = ["probe", "probe_spots"]
+_VALUES = ["score", "low", "high", "position_share"]
 
 
 def read_results(folder: Workdir) -> pd.DataFrame:
@@ -34,16 +40,11 @@ def read_results(folder: Workdir) -> pd.DataFrame:
         {"setting": name, "seed": seed, **row} | {key: _cell(config.get(key)) for key in varying}
         for name, config in configs.items()
         for seed, run in folder.runs(name).items()
-        for path in run.path.glob("measurements/*.json")
+        for path in run.measurements()
         for row in read_json(path)
     ]
-    if not rows:
-        return pd.DataFrame(columns=COLUMNS)
-    table = pd.DataFrame(rows)
-    extra = [column for column in table if column not in COLUMNS and column not in varying]
-    return table[[*COLUMNS, *sorted(extra), *varying]].sort_values(
-        list(COLUMNS[:9]), ignore_index=True
-    )
+    table = pd.DataFrame(rows, columns=[*COLUMNS, *varying]).astype(dict.fromkeys(_VALUES, float))
+    return table.sort_values(list(COLUMNS[:9]), ignore_index=True)
 
 
 def _varying_keys(configs: dict[str, dict]) -> list[str]:
@@ -71,15 +72,13 @@ def _inert(value: object) -> object:
 
 
 def per_seed(results: pd.DataFrame) -> pd.DataFrame:
-    """The probes' scores, averaged over probe seeds, with a `label` for setting and copy."""
-    scores = results[results.target.isin(TARGETS)]
-    keys = ["setting", "seed", "step", "copy", *READER, "noise", "target"]
-    values = [c for c in ("score", "low", "high", "position_share") if c in scores]
-    table = scores.groupby(keys, as_index=False)[values].mean()
+    """Scores averaged over probe seeds, with published values and a `label` for setting and copy."""
+    keys = ["setting", "seed", "step", "copy", *READER, "noise", "target", "published_as"]
+    groups = results.assign(published_as=results.published_as.fillna("")).groupby(keys)
+    table = groups.agg(dict.fromkeys(_VALUES, "mean") | {"collapsed": "any"}).reset_index()
     several = table.groupby("setting")["copy"].transform("nunique") > 1
-    return table.assign(
-        label=table.setting.where(~several, table.setting + " (" + table["copy"] + ")")
-    )
+    label = table.setting.where(~several, table.setting + " (" + table["copy"] + ")")
+    return with_published(table.assign(label=label))
 
 
 def final(table: pd.DataFrame) -> pd.DataFrame:
@@ -87,23 +86,9 @@ def final(table: pd.DataFrame) -> pd.DataFrame:
     return table[table.step == table.groupby(["setting", *READER]).step.transform("max")]
 
 
-def summary(results: pd.DataFrame) -> pd.DataFrame:
-    """Final noise-free scores as text: the median over seeds, and their range."""
-    if results.empty:
-        return pd.DataFrame()
-    scores = final(per_seed(results))
-    rows = []
-    for (probe, spots, label), group in scores[scores.noise == 0].groupby([*READER, "label"]):
-        row = {"setting": label, "step": group.step.max(), "probe": probe, "spots": spots}
-        cells = {f"d({t})": spread(group.score[group.target == t]) for t in TARGETS}
-        rows.append(row | {"seeds": group.seed.nunique()} | cells)
-    return pd.DataFrame(rows)
-
-
-def spread(values: pd.Series) -> str:
-    if len(values) < 2:
-        return "".join(f"{value:.3f}" for value in values)
-    return f"{values.median():.3f} [{values.min():.3f}, {values.max():.3f}]"
+def shape_scores(table: pd.DataFrame) -> pd.DataFrame:
+    """The rows of noise-free d(z₁), the study's subject."""
+    return table[(table.noise == 0) & (table.target == "z1")]
 
 
 def failures(folder: Workdir) -> list[str]:

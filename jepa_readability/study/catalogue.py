@@ -61,6 +61,9 @@ SETTINGS: dict[str, Config] = {
 
 REFERENCES = ("untrained", "raw")
 
+# Not in the paper: a run that the collapse audit must flag.
+CONTROLS: dict[str, Config] = {"ijepa_collapse_control": {"objective": "ijepa_collapsing"}}
+
 _SMALL_WORLD: Config = {
     "world.face": 5.0,
     "world.cells": 32,
@@ -73,9 +76,10 @@ _SMALL_WORLD: Config = {
 }
 
 PRESETS: dict[str, Config] = {
-    "quick": _SMALL_WORLD | {"train.steps": 300, "probe.events": 3600},
-    "desk": _SMALL_WORLD | {"train.steps": 8000},
+    "quick": _SMALL_WORLD | {"train.steps": 300, "probe.events": 3600, "audit.every": 150},
+    "desk": _SMALL_WORLD | {"train.steps": 8000, "audit.every": 250},
     "paper": {
+        "measure.probes": ("linear", "attention", "movement"),
         "measure.steps": tuple(epoch * _STEPS_PER_EPOCH for epoch in _PUBLISHED_EPOCHS),
     },
 }

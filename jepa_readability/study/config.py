@@ -11,6 +11,7 @@ from typing import Any
 from jepa_readability.errors import InputError, require
 from jepa_readability.models import Encoder
 from jepa_readability.objectives import BYOL, IJEPA, MAE, Masking, SimCLR
+from jepa_readability.probes.attention import Budget
 from jepa_readability.probes.linear import NOISE
 from jepa_readability.simulator import Viewing, World
 from jepa_readability.study.catalogue import HEAD_DEPTHS, HEAD_WIDTHS, Config
@@ -62,7 +63,8 @@ def defaults() -> Config:
                 "spots": (1000,),
                 "references": ("untrained", "raw"),
             },
-            "probe": {"events": 12_000, "noise": NOISE},
+            "probe": {"events": 12_000, "noise": NOISE, **_fields(Budget)},
+            "audit": {"every": 1000, "events": 128},
         }
     )
 
@@ -92,6 +94,12 @@ def resolve(built_in: Config, chosen: Mapping[str, Any]) -> Config:
 
 
 def _checked(key: str, value: Any, base: Config) -> Any:
+    if key.startswith("custom."):  # Fields of the user's own objective.
+        value = literal(value)
+        parts = tuple(value) if isinstance(value, list | tuple) else (value,)
+        plain = all(isinstance(part, str | int | float | None) for part in parts)
+        require(plain, f"{key} must be a number, a text or a list of those, not {value!r}.")
+        return parts if isinstance(value, list) else value
     if key not in base:
         raise unknown("config key", key, base)
     return coerce(key, value, base[key])
@@ -109,7 +117,9 @@ def coerce(name: str, value: Any, example: Any) -> Any:
         return value
     if isinstance(example, bool):
         spelt = str(value).lower()
-        require(spelt in ("true", "false", "1", "0"), f"{name} must be true or false, not {value!r}.")
+        require(
+            spelt in ("true", "false", "1", "0"), f"{name} must be true or false, not {value!r}."
+        )
         return spelt in ("true", "1")
     number = literal(value.item() if hasattr(value, "item") else value)
     whole = isinstance(example, int)

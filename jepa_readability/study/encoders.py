@@ -8,8 +8,10 @@ import jax
 
 from jepa_readability.errors import require, require_choice
 from jepa_readability.files import local_path, read_json
+from jepa_readability.models import Encoder
 from jepa_readability.models.encoder import untrained_params
 from jepa_readability.probes.tokens import TokenFunction, frozen, raw_patches
+from jepa_readability.study.released import released_encoder
 from jepa_readability.study.setting import COPIES, Setting
 from jepa_readability.training import RunFolder
 from jepa_readability.training.workdir import Workdir
@@ -56,8 +58,12 @@ def load_encoder(
     """A trained encoder, as a function from images (events, x, y, layer) to tokens.
 
     Args:
-      path: a run's folder, `WORKDIR/settings/NAME/seedN`.
+      path: a run's folder, `WORKDIR/settings/NAME/seedN`, or a released PyTorch checkpoint.
       step: a saved step; the latest by default.
       copy: `ema`, `online`, or `default` for the EMA copy where there is one.
     """
-    return trained_encoder(*open_run(local_path(path)), step, copy)
+    source = local_path(path)
+    if source.is_file():
+        require(step is None, f"{source} holds one step only, so don't name one.")
+        return released_encoder(source, copy, Encoder.heads)
+    return trained_encoder(*open_run(source), step, copy)

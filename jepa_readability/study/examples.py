@@ -27,7 +27,7 @@ def save_examples(path: Path, setting: Setting) -> None:
         "grainy": np.stack([draw(base, n) for n in _GRAININESS]),
         "graininess": _GRAININESS,
     }
-    if setting.config["objective"] == "ijepa":
+    if setting.config["objective"].startswith("ijepa"):
         grid, batch = setting.encoder.grid(world.cells), setting.config["train.batch"]
         sample = jax.jit(sample_masks, static_argnums=(1, 2, 3))
         masks = jax.device_get(sample(key, batch, setting.masking, grid))

@@ -10,10 +10,9 @@ import numpy as np
 
 from jepa_readability.files import write_json
 from jepa_readability.probes.events import Truth, simulate, truth_of
-from jepa_readability.probes.linear import linear_probe
 from jepa_readability.probes.tokens import encode
 from jepa_readability.simulator import World
-from jepa_readability.study.catalogue import Config
+from jepa_readability.study import readings
 from jepa_readability.study.config import section
 from jepa_readability.study.encoders import reference_encoder, trained_encoder
 from jepa_readability.study.setting import Setting
@@ -38,12 +37,13 @@ class Subject(NamedTuple):
         return [p for p in self.setting.config["measure.probes"] if not self.path(p).exists()]
 
 
-def subjects(setting: Setting, seed: int, run: RunFolder, end: int) -> Iterator[Subject]:
-    """What is still to be measured of one run, up to step `end`."""
+def subjects(setting: Setting, seed: int, run: RunFolder, stop_at: int | None) -> Iterator[Subject]:
+    """What is still to be measured of one run once it is trained."""
     measure = section(setting.config, "measure")
     steps, copies = [0], {"none"}
     if setting.trains:
-        steps = [s for s in run.steps() if s == end or (s < end and s in measure["steps"])]
+        end = setting.last_step(stop_at)
+        steps = sorted({end, *(step for step in measure["steps"] if step < end)})
         has_ema = "encoder" in setting.objective.ema
         copies = {"ema" if has_ema and copy != "online" else "online" for copy in measure["copies"]}
     for step, copy, spots in itertools.product(steps, sorted(copies), measure["spots"]):
@@ -59,27 +59,20 @@ def probe_events(world: World, events: int, spots: int) -> tuple[np.ndarray, Tru
     return e.image, truth_of(e.mask, e.xy, e.z, e.energy, world.face)  # type: ignore[arg-type, return-value]
 
 
-def probe_rows(probe: str, tokens: np.ndarray, truth: Truth, method: Config) -> list[dict]:
-    """The results of one probe, as rows of the results table."""
-    reading = linear_probe(tokens, truth, method["noise"])
-    common = {"probe": probe, "probe_seed": 0, "position_share": reading.position_share}
-    return [
-        {**common, "noise": noise, "target": target, **score._asdict()}
-        for noise, scores in reading.scores.items()
-        for target, score in scores.items()
-    ]
-
-
 def measure(subject: Subject) -> None:
     setting, seed, run, step, copy, spots = subject
-    method = section(setting.config, "probe")
-    images, truth = probe_events(setting.world, method["events"], spots)
     if setting.trains:
         encoder = trained_encoder(setting, run, step, copy)
     else:
         encoder = reference_encoder(setting, seed)
-    tokens = encode(encoder, images)
-    labels = {"step": step, "copy": copy, "probe_spots": spots}
+    tokens = None
     for probe in subject.missing():
-        rows = probe_rows(probe, tokens, truth, method)
+        if probe == "movement":
+            rows = readings.movement_rows(encoder, setting.world, spots)
+        else:
+            images, truth = probe_events(setting.world, setting.config["probe.events"], spots)
+            tokens = encode(encoder, images) if tokens is None else tokens
+            rows = readings.probe_rows(probe, tokens, truth, setting.method(probe))
+        labels = {"step": step, "copy": copy, "probe_spots": spots}
+        labels["published_as"] = setting.published_as(probe)
         write_json(subject.path(probe), [labels | row for row in rows])

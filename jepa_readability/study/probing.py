@@ -15,9 +15,9 @@ from jepa_readability.probes.events import Truth, simulate, truth_of
 from jepa_readability.probes.tokens import TokenFunction, check_shape, encode
 from jepa_readability.simulator import World
 from jepa_readability.study.catalogue import REFERENCES
-from jepa_readability.study.config import section
 from jepa_readability.study.encoders import open_run, reference_encoder, trained_encoder
-from jepa_readability.study.measuring import probe_rows
+from jepa_readability.study.readings import movement_rows, probe_rows
+from jepa_readability.study.released import released_encoder
 from jepa_readability.study.setting import Setting
 from jepa_readability.study.sweep import make_sweep
 
@@ -31,6 +31,7 @@ def probe(
     tokens: str | os.PathLike | np.ndarray | None = None,
     drop_tokens: int = 0,
     probe: str = "linear",
+    steps: int | None = None,
     spots: int = 1000,
     events: int = 12_000,
     preset: str = "paper",
@@ -42,12 +43,13 @@ def probe(
     """Scores one encoder, and returns rows like those of `results.csv`.
 
     Args:
-      encoder: `untrained`, `raw`, a run's folder, or any function from NumPy images
-        (events, x, y, layer) to tokens (events, tokens, width) on a square row-major grid.
+      encoder: `untrained`, `raw`, a run's folder, a released PyTorch checkpoint, or any function from
+        NumPy images (events, x, y, layer) to tokens (events, tokens, width), in row-major order.
       events_file: the output of `simulate`, in place of the fixed events.
       tokens: in place of `encoder`, the tokens of `events_file`, or the `.npy` file of them.
       drop_tokens: how many class and register tokens come before the grid.
-      probe: which probe reads the tokens.
+      probe: `linear`, `attention`, `single`, `standardised`, `small` or `movement`.
+      steps: of an attention probe; the paper's 40,000 by default.
       spots: the graininess of the fixed events.
       events: their number.
       preset: the world and the untrained encoder. A run brings its own.
@@ -63,22 +65,34 @@ def probe(
     )
     require_range("drop_tokens", drop_tokens, 0, 1024)
     asked = {"measure.probes": probe, "measure.spots": spots, "probe.events": events}
+    asked |= {} if steps is None else {"probe.steps": steps}
     reference = encoder if encoder in REFERENCES else "untrained"
     sweep = make_sweep(preset, [str(reference)], [seed], asked, overrides)
     setting = sweep.settings[0]
     if isinstance(encoder, str | os.PathLike) and encoder not in REFERENCES:
         path = local_path(encoder)
-        require(path.exists(), f"{path} doesn't exist. Name untrained, raw or a run's folder.")
-        trained, run = open_run(path)
-        encoder = trained_encoder(trained, run, checkpoint, copy)
-        setting = Setting(
-            setting.name, setting.config | trained.config | {"objective": "untrained"}
-        )
+        require(path.exists(), f"{path} doesn't exist. Name untrained, raw, a run or a checkpoint.")
+        if path.is_file():
+            require(checkpoint is None, f"{path} holds one step only, so don't name one.")
+            encoder = released_encoder(path, copy, setting.encoder.heads)
+        else:
+            trained, run = open_run(path)
+            encoder = trained_encoder(trained, run, checkpoint, copy)
+            world = {
+                k: v for k, v in trained.config.items() if k.startswith(("world.", "encoder."))
+            }
+            setting = Setting(setting.name, setting.config | world)
     setting.check()
-    method = section(setting.config, "probe")
+    function = encoder if callable(encoder) else reference_encoder(setting, seed)
 
+    def grid_tokens(images: np.ndarray) -> np.ndarray:
+        return _grid_tokens(function(images), drop_tokens)
+
+    if probe == "movement":
+        require(events_file is None, "Movement draws its own events, so give it only an encoder.")
+        return pd.DataFrame(movement_rows(grid_tokens, setting.world, spots))
     if events_file is None:
-        made = simulate(method["events"], spots, world=setting.world)._asdict()
+        made = simulate(setting.config["probe.events"], spots, world=setting.world)._asdict()
         arrays, face = made, setting.world.face
     else:
         arrays = read_npz(events_file, [*_TRUTH, *(["image"] if tokens is None else [])], ["face"])
@@ -86,19 +100,18 @@ def probe(
     truth = _truth(arrays, face)
 
     if encoder is not None:
-        function = encoder if callable(encoder) else reference_encoder(setting, seed)
         images = arrays["image"]
         expected = (len(truth.live), *setting.world.image_shape)
         require(
             images.shape == expected,
             f"The images are {images.shape}, not {expected}. Check --preset.",
         )
-        array = encode(lambda chunk: _grid_tokens(function(chunk), drop_tokens), images)
+        array = encode(grid_tokens, images)
     else:
         given = map_npy(tokens) if isinstance(tokens, str | os.PathLike) else tokens
         array = _grid_tokens(given, drop_tokens)
         check_shape(array.shape, len(truth.live))
-    return pd.DataFrame(probe_rows(probe, array, truth, method))
+    return pd.DataFrame(probe_rows(probe, array, truth, setting.method(probe)))
 
 
 def _grid_tokens(tokens: Any, drop: int) -> np.ndarray:

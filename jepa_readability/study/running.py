@@ -1,6 +1,7 @@
 """A whole study: train, measure, report."""
 
 import os
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -17,6 +18,7 @@ from jepa_readability.study.config import coerce, section
 from jepa_readability.study.examples import save_examples
 from jepa_readability.study.setting import Setting
 from jepa_readability.study.sweep import ConfigSource, Sweep, make_sweep
+from jepa_readability.study.watching import watchers
 from jepa_readability.training import train
 from jepa_readability.training.workdir import Workdir, check_unchanged
 
@@ -33,6 +35,7 @@ def run(
     overrides: Mapping[str, Any] | None = None,
     stop_at: int | None = None,
     stages: Iterable[str] = STAGES,
+    shard: tuple[int, int] = (0, 1),
 ) -> pd.DataFrame:
     """Does whatever part of a study `workdir` doesn't hold yet, and returns all its results.
 
@@ -45,26 +48,17 @@ def run(
       overrides: config values by dotted key, which beat all others.
       stop_at: ends training at this step, with the schedules of the full length.
       stages: any of `train`, `measure` and `report`.
+      shard: (i, n) makes this the i-th, from 0, of n processes that share out the runs.
     """
-    devices.set_up()
-    stages = coerce("A stage", stages, STAGES)
-    require(stages, f"Name at least one stage of {', '.join(STAGES)}.")
-    for stage in stages:
-        require_choice("A stage", stage, STAGES)
-    if stop_at is not None:
-        require_range("stop_at", stop_at, 1, 10**9)
-    sweep = make_sweep(preset, settings, seeds, config, overrides)
-    for setting in sweep.settings:
-        setting.check()
-    folder = Workdir.create(workdir)
-    _register(folder, sweep, "measure" in stages)
-
+    sweep, stages = prepare(preset, settings, seeds, config, overrides, stop_at, stages)
+    mine = sweep.share(*shard)
+    folder = register(workdir, sweep, "measure" in stages)
     if "train" in stages:
-        for setting in sweep.settings:
+        for setting, own_seeds in mine:
             if setting.trains:
-                _train(folder, setting, sweep.seeds, stop_at)
+                _train(folder, setting, own_seeds, stop_at)
     if "measure" in stages:
-        _measure(folder, sweep, stop_at)
+        _measure(folder, mine, stop_at)
     if "report" in stages:
         if not (folder.path / "examples.npz").exists():
             save_examples(folder.path / "examples.npz", sweep.settings[0])
@@ -72,39 +66,76 @@ def run(
     return write_results(folder)
 
 
-def _register(folder: Workdir, sweep: Sweep, measures: bool) -> None:
-    """Stores each setting's config, once all of them are known to agree with the folder."""
-    pending = {}
+def prepare(
+    preset: str | None = None,
+    settings: Iterable[str] | None = None,
+    seeds: Iterable[int] | None = None,
+    config: ConfigSource = None,
+    overrides: Mapping[str, Any] | None = None,
+    stop_at: int | None = None,
+    stages: Iterable[str] = STAGES,
+) -> tuple[Sweep, tuple[str, ...]]:
+    """The sweep and the stages, once every argument has been checked."""
+    devices.set_up()
+    chosen = coerce("A stage", stages, STAGES)
+    require(chosen, f"Name at least one stage of {', '.join(STAGES)}.")
+    for stage in chosen:
+        require_choice("A stage", stage, STAGES)
+    if stop_at is not None:
+        require_range("stop_at", stop_at, 1, 10**9)
+    sweep = make_sweep(preset, settings, seeds, config, overrides)
     for setting in sweep.settings:
-        home = folder.setting(setting.name)
-        runs = folder.runs(setting.name).values()
-        measured = any(any(run.path.glob("measurements/*.json")) for run in runs)
-        if measured or any(run.steps() or run.failed_at() for run in runs):
+        setting.check()
+    return sweep, chosen
+
+
+def agreed_records(folder: Workdir, sweep: Sweep, measures: bool) -> dict:
+    """The configs to store, by path, once all are known to agree with the work in the folder."""
+    records = {}
+    for setting in sweep.settings:
+        home, runs = folder.setting(setting.name), folder.runs(setting.name).values()
+        if any(run.measurements() or run.state() != "waiting" for run in runs):
             check_unchanged(home / "config.json", setting.identity, "Use a new --workdir.")
-        pending[home / "config.json"] = setting.identity
-        if measures:
-            method = {f"probe.{k}": v for k, v in section(setting.config, "probe").items()}
-            if measured:
-                remedy = f"Keep the old values, or delete {folder.path}/settings/*/*/measurements."
-                check_unchanged(home / "probe.json", method, remedy)
-            pending[home / "probe.json"] = method
-    for path, config in pending.items():
-        write_json(path, config)
+        records[home / "config.json"] = setting.identity
+        for probe in setting.config["measure.probes"] if measures else ():
+            method = {f"probe.{key}": value for key, value in setting.method(probe).items()}
+            if any(run.measurements(probe) for run in runs):
+                old = f"{folder.path}/settings/*/*/measurements/*-{probe}-*"
+                check_unchanged(home / f"{probe}.json", method, f"Keep the values, or delete {old}")
+            records[home / f"{probe}.json"] = method
+    return records
+
+
+def register(workdir: str | os.PathLike, sweep: Sweep, measures: bool) -> Workdir:
+    """Stores the sweep's configs, and makes a folder for each run, which `status` then lists."""
+    folder = Workdir.create(workdir)
+    for path, record in agreed_records(folder, sweep, measures).items():
+        write_json(path, record)
+    for setting, seeds in sweep.share():
+        for seed in seeds:
+            folder.run(setting.name, seed).path.mkdir(exist_ok=True)
     folder.record_versions(preset=sweep.preset, plan=section(sweep.settings[0].config, "plan"))
+    return folder
 
 
-def _train(folder: Workdir, setting: Setting, seeds: tuple[int, ...], stop_at: int | None) -> None:
+def _train(folder: Workdir, setting: Setting, seeds: list[int], stop_at: int | None) -> None:
     runs = {seed: folder.run(setting.name, seed) for seed in seeds}
     keep = setting.config["measure.steps"]
-    train(setting.trainer, runs, stop_at, keep, recording=setting.recording, name=setting.name)
+    train(setting.trainer, runs, stop_at, keep, watchers(setting), setting.recording, setting.name)
 
 
-def _measure(folder: Workdir, sweep: Sweep, stop_at: int | None) -> None:
+def _measure(folder: Workdir, mine: list[tuple[Setting, list[int]]], stop_at: int | None) -> None:
     todo: list[measuring.Subject] = []
-    for setting in sweep.settings:
-        end = min(stop_at or 10**9, setting.config["train.steps"])
-        for seed in sweep.seeds_of(setting):
-            todo += measuring.subjects(setting, seed, folder.run(setting.name, seed), end)
+    for setting, seeds in mine:
+        for seed in seeds:
+            run = folder.run(setting.name, seed)
+            wanted = list(measuring.subjects(setting, seed, run, stop_at))
+            absent = {s.step for s in wanted if setting.trains and s.step not in run.steps()}
+            todo += [subject for subject in wanted if subject.step not in absent]
+            if absent and run.failed_at() is None:
+                print(
+                    f"{run.path} has no checkpoint to measure at {sorted(absent)}.", file=sys.stderr
+                )
     # In this order each set of events is simulated once.
     todo.sort(key=lambda subject: (repr(subject.setting.world), subject.spots))
     try:

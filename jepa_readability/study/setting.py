@@ -10,14 +10,18 @@ import numpy as np
 from jepa_readability.errors import require, require_choice, require_range
 from jepa_readability.models import Encoder
 from jepa_readability.objectives import Masking, Objective
+from jepa_readability.objectives.ijepa import CollapsingIJEPA
 from jepa_readability.probes import events
+from jepa_readability.probes.attention import READERS, Budget
 from jepa_readability.simulator import Material, Viewing, World, sample_views
-from jepa_readability.study.catalogue import REFERENCES, Config
-from jepa_readability.study.config import OBJECTIVES, section
+from jepa_readability.study import custom
+from jepa_readability.study.catalogue import PRESETS, REFERENCES, SETTINGS, Config
+from jepa_readability.study.config import OBJECTIVES, defaults, resolve, section
 from jepa_readability.training import Plan, Recipe, Recording, Trainer
 
-PROBES = ("linear",)
+PROBES = ("linear", *READERS, "movement")
 COPIES = ("default", "ema", "online")
+_CLASSES = OBJECTIVES | {"ijepa_collapsing": CollapsingIJEPA}
 _MAX_BATCH_CELLS = 2**28
 
 
@@ -56,9 +60,20 @@ class Setting:
     @property
     def objective(self) -> Objective:
         name = self.config["objective"]
-        require_choice("objective", name, tuple(OBJECTIVES))
-        masking = {"masking": self.masking} if name == "ijepa" else {}
-        return OBJECTIVES[name](self.encoder, **section(self.config, name), **masking)
+        if custom.is_custom(name):
+            return custom.build(name, self.encoder, section(self.config, "custom"))
+        require(
+            name in _CLASSES,
+            f"objective must be one of {', '.join(_CLASSES)}, or FILE.py:Class, not {name!r}.",
+        )
+        masking = {"masking": self.masking} if self._family == "ijepa" else {}
+        return _CLASSES[name](self.encoder, **section(self.config, self._family), **masking)
+
+    @property
+    def _family(self) -> str:
+        """The section of the config that holds the objective's own keys."""
+        name = self.config["objective"]
+        return "custom" if custom.is_custom(name) else name.partition("_")[0]
 
     @functools.cached_property
     def trainer(self) -> Trainer:
@@ -79,11 +94,31 @@ class Setting:
     @property
     def identity(self) -> Config:
         """The keys that decide the weights. They can't change once a folder holds the setting."""
-        name = self.config["objective"]
         sections = {"world", "encoder", "objective"}
         if self.trains:
-            sections |= {"views", "train", name, "masks" if name == "ijepa" else name}
-        return {k: v for k, v in self.config.items() if k.partition(".")[0] in sections}
+            sections |= {"views", "train", self._family}
+        if self._family == "ijepa":
+            sections.add("masks")
+        keys = {k: v for k, v in self.config.items() if k.partition(".")[0] in sections}
+        return keys | (custom.fingerprint(keys["objective"]) if self._family == "custom" else {})
+
+    def last_step(self, stop_at: int | None) -> int:
+        return min(stop_at or 10**9, self.config["train.steps"]) if self.trains else 0
+
+    def method(self, probe: str) -> Config:
+        """The keys under `probe.` that decide this probe's results."""
+        others = ("events", "steps", "seeds", "patience")
+        keys = {"linear": ("events", "noise"), "movement": ()}.get(probe, others)
+        return {key: self.config[f"probe.{key}"] for key in keys}
+
+    def published_as(self, probe: str) -> str | None:
+        """The paper's name for this setting, if it is trained and probed just as in the paper."""
+        # Probe seeds are only repeats, so their number may differ.
+        paper = Setting("", defaults() | {"probe.seeds": self.config["probe.seeds"]})
+        if self.method(probe) != paper.method(probe):
+            return None
+        identity = self.identity
+        return next((name for name, known in _published().items() if known == identity), None)
 
     def check(self) -> None:
         """Refuses now whatever would fail once the work is under way."""
@@ -104,7 +139,16 @@ class Setting:
         require_range("The number of levels in probe.noise", len(probe["noise"]), 1, 16)
         for level in probe["noise"]:
             require_range("probe.noise", level, 0, 1000)
+        Budget(probe["steps"], probe["seeds"], probe["patience"])
+        require_range("audit.every", self.config["audit.every"], 0, 10**9)
+        require_range("audit.events", self.config["audit.events"], 16, 4096)
         _ = self.recording, self.viewing, self.masking
         if self.trains:
             # Tracing meets every check of sizes in the modules, and computes nothing.
             jax.eval_shape(lambda: self.trainer.init(0))
+
+
+@functools.cache
+def _published() -> dict[str, Config]:
+    settings = SETTINGS | {name: {"objective": name} for name in REFERENCES}
+    return {k: Setting(k, resolve(PRESETS["paper"] | v, {})).identity for k, v in settings.items()}

@@ -5,17 +5,18 @@ import itertools
 import os
 import runpy
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from jepa_readability.errors import InputError, require, require_choice, require_range
 from jepa_readability.files import local_path
 from jepa_readability.probes.events import MAX_SEED
-from jepa_readability.study import catalogue
-from jepa_readability.study.catalogue import PRESETS, REFERENCES, SETTINGS, Config
+from jepa_readability.study import catalogue, custom
+from jepa_readability.study.catalogue import CONTROLS, PRESETS, REFERENCES, SETTINGS, Config
 from jepa_readability.study.config import coerce, flatten, resolve, unknown
 from jepa_readability.study.setting import Setting
 
-_BUILT_IN = SETTINGS | {name: {"objective": name} for name in REFERENCES}
+_BUILT_IN = SETTINGS | CONTROLS | {name: {"objective": name} for name in REFERENCES}
 _MAX_SETTINGS = 1000
 
 ConfigSource = str | os.PathLike | Mapping[str, Any] | None
@@ -27,9 +28,22 @@ class Sweep:
     settings: list[Setting]  # The references come last.
     seeds: tuple[int, ...]
 
-    def seeds_of(self, setting: Setting) -> tuple[int, ...]:
-        """Raw patches have no weights, so they are measured once, as seed 0."""
-        return (0,) if setting.config["objective"] == "raw" else self.seeds
+    def share(self, index: int = 0, count: int = 1) -> list[tuple[Setting, list[int]]]:
+        """One of `count` even shares of the runs. A setting's seeds stay together where they can."""
+        require_range("The number of shards", count, 1, 10**6)
+        require_range("The shard's index", index, 0, count - 1)
+        mine = []
+        for trains in (True, False):
+            runs = [
+                (setting, seed)
+                for setting in self.settings
+                if setting.trains == trains
+                # Raw patches have no weights, so they are measured once, as seed 0.
+                for seed in ((0,) if setting.config["objective"] == "raw" else self.seeds)
+            ]
+            mine += [run for i, run in enumerate(runs) if i * count // len(runs) == index]
+        groups = itertools.groupby(mine, key=lambda run: run[0])
+        return [(setting, [seed for _, seed in runs]) for setting, runs in groups]
 
 
 def read_config(source: ConfigSource) -> Config:
@@ -73,6 +87,7 @@ def make_sweep(
     grid = _grid_points({k: v for k, v in flatten(file.get("grid", {})).items() if k not in flags})
     require_range("The number of settings", len(names) * len(grid), 1, _MAX_SETTINGS)
 
+    folder = local_path(config).parent if isinstance(config, str | os.PathLike) else Path()
     chosen = {}
     for name, point in itertools.product(names, grid):
         changes = dict(own.get(name, {}))
@@ -81,9 +96,16 @@ def make_sweep(
             raise unknown("setting", base, [*_BUILT_IN, *own])
         built_in = PRESETS[preset] | _BUILT_IN.get(base, {})
         resolved = resolve(built_in, shared | changes | point | flags)
+        home = Path() if "objective" in flags else folder
+        resolved["objective"] = custom.anchored(resolved["objective"], home.absolute())
         label = _label(name, {key: resolved[key] for key in point})
         chosen[label] = Setting(label, resolved)
 
+    stray = [key for key in shared | flags if key.startswith("custom.")]
+    require(
+        not stray or any(custom.is_custom(s.config["objective"]) for s in chosen.values()),
+        f"{', '.join(stray)} would set a field of your own objective, but no setting names one.",
+    )
     plain = resolve(PRESETS[preset], shared | flags)
     for setting in list(chosen.values()):
         for reference in _references(setting, plain):
@@ -101,7 +123,8 @@ def _grid_points(grid: Config) -> list[Config]:
 
 
 def _label(name: str, changes: Config) -> str:
-    values = (",".join(map(str, v)) if isinstance(v, tuple) else v for v in changes.values())
+    texts = (",".join(map(str, v)) if isinstance(v, tuple) else str(v) for v in changes.values())
+    values = (text.rpartition(":")[2] for text in texts)  # Of `FILE.py:Class`, the class.
     return "+".join([name, *(f"{key}={value}" for key, value in zip(changes, values, strict=True))])
 
 

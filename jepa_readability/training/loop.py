@@ -2,17 +2,18 @@
 
 import contextlib
 import dataclasses
-import signal
-import threading
+import importlib.util
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import jax
 import numpy as np
 from flax import serialization
 from tqdm.auto import tqdm
 
-from jepa_readability.errors import require_range
+from jepa_readability.errors import require, require_range
+from jepa_readability.training import signals
+from jepa_readability.training.boards import Boards
 from jepa_readability.training.run_folder import RunFolder
 from jepa_readability.training.trainer import State, Trainer, stack, unstack
 
@@ -32,10 +33,13 @@ class Recording:
 
     log_every: int = 10
     save_seconds: float = 300.0
+    tensorboard: bool = False
 
     def __post_init__(self) -> None:
         require_range("record.log_every", self.log_every, 1, 10**9)
         require_range("record.save_seconds", self.save_seconds, 0, 10**9)
+        found = not self.tensorboard or importlib.util.find_spec("tensorboardX")
+        require(found, "record.tensorboard needs tensorboardX: pip install tensorboardX.")
 
 
 def train(
@@ -44,14 +48,13 @@ def train(
     stop_at: int | None = None,
     keep: Collection[int] = (),
     callbacks: Sequence[Callback] = (),
-    recording: Recording = Recording(),  # noqa: B008
+    recording: Recording = Recording(),
     name: str = "training",
 ) -> None:
     """Brings each seed's run to `stop_at`, or to the recipe's end, from wherever it stands.
 
     Checkpoints at the steps in `keep` are written and never deleted. A seed whose loss stops being
-    finite is marked failed, and the others go on. SIGINT and SIGTERM save, then raise
-    `KeyboardInterrupt`.
+    finite is marked failed, and the others go on. A signal first saves, and then takes effect.
     """
     end = trainer.recipe.steps if stop_at is None else min(stop_at, trainer.recipe.steps)
     seeds = [
@@ -83,6 +86,7 @@ class _Wave:
     callbacks: Sequence[Callback]
     recording: Recording
     shown: dict = dataclasses.field(default_factory=dict)
+    boards: Boards = dataclasses.field(default_factory=Boards)
 
     def train(self, name: str) -> None:
         folders = list(self.runs.values())
@@ -92,7 +96,7 @@ class _Wave:
         states, saved = stack(starts, self.layout), time.monotonic()
         title = f"{name}, seeds {','.join(map(str, self.runs))}"
         bar = tqdm(desc=title, total=self.end, initial=int(steps.min()), unit="step", mininterval=1)
-        with bar, _deferred_interrupts() as interrupted:
+        with bar, self.boards, signals.holding() as interrupted:
             while (counts := alive * [self._next_stop(step) - step for step in steps]).any():
                 padded = np.zeros(self.layout, np.int32)
                 padded.flat[: len(counts)] = counts
@@ -100,7 +104,7 @@ class _Wave:
                 losses = np.asarray(losses).reshape(padded.size, -1)
                 steps += counts
 
-                stop = interrupted.is_set()
+                stop = bool(interrupted)
                 due = stop or time.monotonic() - saved >= self.recording.save_seconds
                 wanted = due or any(self._needs_state(step) for step in steps[counts > 0])
                 hosted = unstack(states, len(folders)) if wanted else [None] * len(folders)
@@ -112,7 +116,7 @@ class _Wave:
                 bar.set_postfix(self.shown, refresh=False)
                 bar.update(max(int(steps[alive].min(initial=self.end)) - bar.n, 0))
                 if stop:
-                    raise KeyboardInterrupt
+                    interrupted.release()
 
     def _resume(self, seed: int, run: RunFolder) -> State:
         run.keep(self.keep)
@@ -124,7 +128,7 @@ class _Wave:
         state = jax.device_get(self.trainer.init(seed))
         run.rewind_metrics(-1)
         if measured := self._measure(0, state):
-            run.log([{"step": 0, **measured}])
+            self._write(run, [{"step": 0, **measured}])
         if 0 in self.keep:
             run.save(0, state)
         return state
@@ -145,41 +149,32 @@ class _Wave:
         for callback in self.callbacks:
             if state is not None and step % callback.every == 0:
                 row |= callback.measure(state)
-                self.shown |= {key: row[key] for key in callback.shown}
+                self.shown |= {key: row[key] for key in callback.shown if key in row}
         return row
 
     def _log(self, run: RunFolder, step: int, losses: np.ndarray, state: State | None) -> bool:
         """Logs the stretch that ended at `step`, and says whether its losses were all finite."""
         first = int(step) - len(losses) + 1
         finite = int(np.isfinite(losses).cumprod().sum())
+        # An update can overflow after the last loss was taken.
+        if finite == len(losses) and not all(np.isfinite(x).all() for x in jax.tree.leaves(state)):
+            finite -= 1
         healthy = finite == len(losses)
         measured = self._measure(step, state) if healthy else {}
-        run.log(
-            [
-                {"step": at, "loss": float(loss), **(measured if at == step else {})}
-                for at, loss in enumerate(losses[:finite], first)
-                if at % self.recording.log_every == 0
-                or at in (1, self.trainer.recipe.steps)
-                or (at == step and measured)
-            ]
-        )
+        rows = [
+            {"step": at, "loss": float(loss), **(measured if at == step else {})}
+            for at, loss in enumerate(losses[:finite], first)
+            if at % self.recording.log_every == 0
+            or at in (1, self.trainer.recipe.steps)
+            or (at == step and measured)
+        ]
+        self._write(run, rows)
         self.shown["loss"] = float(losses[-1])
         if not healthy:
             run.mark_failed(first + finite)
         return healthy
 
-
-@contextlib.contextmanager
-def _deferred_interrupts() -> Iterator[threading.Event]:
-    """Turns SIGINT and SIGTERM into an event, so that the loop can save before it stops."""
-    event = threading.Event()
-    on_main = threading.current_thread() is threading.main_thread()
-    signals = (signal.SIGINT, signal.SIGTERM) if on_main else ()
-    previous = {number: signal.signal(number, lambda *_: event.set()) for number in signals}
-    try:
-        yield event
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-    if event.is_set():
-        raise KeyboardInterrupt
+    def _write(self, run: RunFolder, rows: list[dict]) -> None:
+        run.log(rows)
+        if self.recording.tensorboard:
+            self.boards.write(run.path / "tensorboard", rows)

@@ -24,7 +24,8 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         """Holds the run for this process. The system frees the lock if the process dies."""
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self.path / "lock", blocking=False)
+        # The short wait outlasts a look by `state`.
+        lock = filelock.FileLock(self.path / "lock", timeout=0.5)
         try:
             lock.acquire()
         except filelock.Timeout:
@@ -33,6 +34,21 @@ class RunFolder:
             yield
         finally:
             lock.release()
+
+    def state(self) -> str:
+        """`failed`, `running`, `stopped`, or `waiting` if nothing has been saved."""
+        if self.failed_at() is not None:
+            return "failed"
+        if (self.path / "lock").exists():
+            try:
+                with filelock.FileLock(self.path / "lock", blocking=False):
+                    pass
+            except filelock.Timeout:
+                return "running"
+        return "stopped" if self.steps() else "waiting"
+
+    def measurements(self, probe: str = "*") -> list[Path]:
+        return sorted(self.path.glob(f"measurements/step*-{probe}-*.json"))
 
     def steps(self) -> list[int]:
         """The steps that have a checkpoint. Orbax gives one its name only once it is whole."""

@@ -1,0 +1,212 @@
+"""Fitting the paper's attention probes, with several probe seeds side by side."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from tqdm.auto import tqdm
+
+from jepa_readability.devices import across_devices, place
+from jepa_readability.errors import require, require_range
+from jepa_readability.probes import feeding
+from jepa_readability.probes.events import MAX_SEED, TARGETS, Truth
+from jepa_readability.probes.feeding import Feeder, Rows, tokens_of
+from jepa_readability.probes.readers import AttentionReader, SmallReader
+from jepa_readability.probes.score import Score, score
+from jepa_readability.probes.tokens import check_shape
+
+Reader = AttentionReader | SmallReader
+
+READERS: dict[str, Reader] = {
+    "attention": AttentionReader(),
+    "single": AttentionReader(outputs=1),
+    "standardised": AttentionReader(token_norm=False),
+    "small": SmallReader(),
+}
+BATCH = 128
+STRETCH = 100  # Steps between two looks at the selection set.
+_OPTIMIZER = optax.adam(2e-3)
+
+
+@dataclasses.dataclass(frozen=True)
+class Budget:
+    """The defaults are the paper's. A `patience` stops a fit that long after its best step."""
+
+    steps: int = 40_000
+    seeds: tuple[int, ...] = (0, 1)
+    patience: int = 0
+
+    def __post_init__(self) -> None:
+        require_range("probe.steps", self.steps, 1, 10**7)
+        require_range("probe.patience", self.patience, 0, 10**7)
+        require_range("The number of probe.seeds", len(self.seeds), 1, 64)
+        require(len(set(self.seeds)) == len(self.seeds), "probe.seeds must not repeat a seed.")
+        for seed in self.seeds:
+            require_range("probe.seeds", seed, 0, MAX_SEED)
+
+
+class AttentionReading(NamedTuple):
+    scores: dict[str, Score]  # On the test set, at the step that did best on the selection set.
+    best_step: int
+
+
+def loss_and_gradients(
+    reader: Reader, params: dict, pool: jax.Array, rows: Rows, piece: int = 0
+) -> tuple[jax.Array, dict]:
+    """Mean squared error over live particles, for the whole batch or `piece` events at a time.
+
+    Pieces skip the slots that none of their events fill, so sort the events by particle count.
+    """
+    count = jnp.maximum(rows.live.sum(), 1) * reader.outputs
+
+    def part(rows: Rows, slots: int) -> tuple[jax.Array, dict]:
+        def loss(params: dict) -> jax.Array:
+            guess = reader.apply(params, tokens_of(pool, rows), rows.position[:, :slots])
+            error = jnp.square(guess - rows.targets[:, :slots, : reader.outputs])
+            return error.sum(where=rows.live[:, :slots, None]) / count
+
+        return jax.value_and_grad(loss)(params)
+
+    slots = rows.live.shape[1]
+    if not piece:
+        return part(rows, slots)
+    lengths = sorted({-(-slots * fifths // 5) for fifths in (2, 3, 4, 5)})
+    branches = [functools.partial(part, slots=length) for length in lengths]
+
+    def add(total: Any, rows: Rows) -> tuple[Any, None]:
+        choice = (rows.live.sum(1).max() > np.array(lengths)).sum()
+        return jax.tree.map(jnp.add, total, jax.lax.switch(choice, branches, rows)), None
+
+    pieces = jax.tree.map(lambda x: x.reshape(-1, piece, *x.shape[1:]), rows)
+    return jax.lax.scan(add, (jnp.zeros(()), jax.tree.map(jnp.zeros_like, params)), pieces)[0]
+
+
+@functools.cache
+def _programs(reader: Reader, piece: int) -> tuple[Callable, Callable]:
+    """`advance` and `predict`, over (devices, seeds per device)."""
+
+    def advance(state: Any, pool: jax.Array, rows: Rows, steps: jax.Array) -> Any:
+        def step(i: jax.Array, state: Any) -> Any:
+            params, opt_state = state
+            batch = jax.tree.map(lambda x: x[i], rows)
+            _, gradients = loss_and_gradients(reader, params, pool, batch, piece)
+            updates, opt_state = _OPTIMIZER.update(gradients, opt_state)
+            return optax.apply_updates(params, updates), opt_state
+
+        return jax.lax.fori_loop(0, steps, step, state)
+
+    def predict(params: dict, pool: jax.Array, rows: Rows) -> Any:
+        def read(rows: Rows) -> Any:
+            return reader.apply(params, tokens_of(pool, rows), rows.position)
+
+        pieces = jax.tree.map(lambda x: x.reshape(-1, piece or len(x), *x.shape[1:]), rows)
+        return jnp.concatenate(jax.lax.map(read, pieces))
+
+    def over_seeds(function: Callable) -> Callable:
+        def on_device(state: Any, pool: jax.Array, rows: Rows, *shared: Any) -> Any:
+            def one(own: tuple) -> Any:
+                return function(own[0], pool, own[1], *shared)
+
+            with jax.default_matmul_precision("highest"):
+                return jax.lax.map(one, (state, rows)) if piece else jax.vmap(one)((state, rows))
+
+        return across_devices(on_device)
+
+    return over_seeds(advance), over_seeds(predict)
+
+
+class Fit:
+    """The fits of several probe seeds to one array of scaled tokens."""
+
+    def __init__(
+        self,
+        reader: Reader,
+        tokens: np.ndarray,
+        truth: Truth,
+        seeds: tuple[int, ...],
+        resident_bytes: int = feeding.RESIDENT_BYTES,
+    ) -> None:
+        devices = min(len(seeds), jax.local_device_count())
+        self._layout = devices, -(-len(seeds) // devices)
+        self._seeds = np.resize(seeds, self._layout)
+        self._truth, self._count, self.step = truth, len(seeds), 0
+        self._feed = Feeder(tokens, truth, devices, resident_bytes)
+        self._advance, self._predict = _programs(reader, 8 if jax.default_backend() == "cpu" else 0)
+        states = jax.device_get([_init(reader, tokens.shape[1:], s) for s in self._seeds.flat])
+        self._state = place(jax.tree.map(self._lay_out, *states))
+
+    def _lay_out(self, *per_seed: np.ndarray) -> np.ndarray:
+        return np.stack(per_seed).reshape(*self._layout, *per_seed[0].shape)
+
+    def _batch(self, seed: int, step: int) -> np.ndarray:
+        fitted = self._truth.splits[0].stop
+        events = np.random.default_rng([seed, step]).choice(fitted, BATCH, replace=fitted < BATCH)
+        return events[np.argsort(self._truth.live[events].sum(1), kind="stable")]
+
+    def advance(self, steps: int) -> None:
+        """Takes at most `STRETCH` steps: in one dispatch, unless the tokens are streamed."""
+        size = STRETCH if self._feed.resident else 1
+        for start in range(self.step, self.step + steps, size):
+            batches = [[self._batch(s, start + i) for i in range(size)] for s in self._seeds.flat]
+            fed = self._feed(self._lay_out(*np.array(batches)))
+            taken = np.full(self._layout[0], min(size, steps))
+            # Waiting keeps streamed batches from piling up in memory.
+            self._state = jax.block_until_ready(self._advance(self._state, *fed, taken))
+        self.step += steps
+
+    def predict(self, events: slice) -> np.ndarray:
+        """(seeds, events, slots, outputs)."""
+        parts = []
+        for start in range(events.start, events.stop, BATCH):
+            index = np.minimum(start + np.arange(BATCH), events.stop - 1)
+            fed = self._feed(np.broadcast_to(index, (*self._layout, BATCH)))
+            parts.append(np.concatenate(np.asarray(self._predict(self._state[0], *fed))))
+        return np.concatenate(parts, axis=1)[: self._count, : events.stop - events.start]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _init(reader: Reader, shape: tuple[int, ...], seed: jax.Array) -> Any:
+    params = reader.init(jax.random.key(seed), jnp.zeros((1, *shape)), jnp.zeros((1, 1, 2)))
+    return params, _OPTIMIZER.init(params)
+
+
+def attention_probe(
+    tokens: np.ndarray, truth: Truth, variant: str, budget: Budget
+) -> dict[int, AttentionReading]:
+    """Each probe seed's test scores of `tokens` (events, tokens, width), which may be mapped."""
+    check_shape(tokens.shape, len(truth.live))
+    reader, truth = READERS[variant], feeding.live_first(truth)
+    fitted, select, test = truth.splits
+    targets = truth.targets[..., : reader.outputs]
+    fit = Fit(
+        reader, feeding.scaled(tokens, fitted.stop, variant == "standardised"), truth, budget.seeds
+    )
+
+    best_error, best_step = np.full(len(budget.seeds), np.inf), np.zeros(len(budget.seeds), int)
+    guesses = np.zeros((len(budget.seeds), *targets[test].shape))
+    going = np.ones(len(budget.seeds), bool)
+    with tqdm(
+        desc=f"{variant} probe", total=budget.steps, unit="step", leave=False, delay=2
+    ) as bar:
+        while fit.step < budget.steps and going.any():
+            fit.advance(min(STRETCH, budget.steps - fit.step))
+            errors = np.abs(fit.predict(select) - targets[select])[:, truth.live[select]]
+            error = np.median(errors, axis=1).mean(1)
+            if (better := going & (error < best_error)).any():
+                best_error[better], best_step[better] = error[better], fit.step
+                guesses[better] = fit.predict(test)[better]
+            going &= fit.step - best_step < (budget.patience or np.inf)
+            bar.set_postfix(best_step=best_step.tolist(), refresh=False)
+            bar.update(fit.step - bar.n)
+    return {
+        seed: AttentionReading(
+            dict(zip(TARGETS, score(targets[test], guess, truth.live[test]), strict=False)),
+            int(step),
+        )
+        for seed, guess, step in zip(budget.seeds, guesses, best_step, strict=True)
+    }

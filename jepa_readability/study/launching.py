@@ -1,0 +1,84 @@
+"""A sweep as a job array on Slurm, followed by one job for the report."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from jepa_readability.errors import InputError, require, require_choice, require_range
+from jepa_readability.files import local_path
+from jepa_readability.study.running import prepare, register, run
+
+_MINUTES = 24 * 60
+_REQUEUES = 100
+
+
+class _Job:
+    """One share of a study. If Slurm cuts it short, submitit queues it again and it resumes."""
+
+    def __init__(self, workdir: str, **arguments: Any) -> None:
+        self.workdir, self.arguments = workdir, arguments
+
+    def __call__(self) -> None:
+        run(self.workdir, **self.arguments)
+
+    def checkpoint(self) -> Any:
+        import submitit
+
+        return submitit.helpers.DelayedSubmission(self)
+
+
+def launch(
+    workdir: str | os.PathLike,
+    executor: str,
+    jobs: int | None = None,
+    sbatch: Mapping[str, str] | None = None,
+    **arguments: Any,
+) -> list[str]:
+    """Submits `run(workdir, **arguments)` as `jobs` shards, and returns the ids of the jobs.
+
+    The `local` executor runs the same jobs as processes here, and waits for them.
+    """
+    require_choice("The executor", executor, ("slurm", "local"))
+    try:
+        import submitit
+    except ImportError as error:
+        raise InputError("Launching jobs needs submitit: pip install submitit.") from error
+    on_slurm = executor == "slurm"
+    require(not on_slurm or submitit.SlurmExecutor.affinity() > 0, "Slurm is not on this machine.")
+    sweep, stages = prepare(**arguments)
+    jobs = max(sum(setting.trains for setting in sweep.settings), 1) if jobs is None else jobs
+    require_range("The number of jobs", jobs, 1, 1000)
+    path = str(register(workdir, sweep, "measure" in stages).path.absolute())
+
+    # submitit reads % in its folder's name as a placeholder.
+    require("%" not in path, f"The path of a launched study can't hold a %, as {path} does.")
+    queue = submitit.AutoExecutor(
+        local_path(path) / "jobs", executor, slurm_max_num_timeout=_REQUEUES
+    )
+    options = {"time": _MINUTES, **(sbatch or {})}
+
+    def submit(work: list[_Job], **more: str) -> list:
+        queue.update_parameters(name="jepa-readability", timeout_min=_MINUTES)
+        queue.update_parameters(slurm_additional_parameters=options | more)
+        try:
+            submitted = queue.submit_array(work)
+            for job in () if on_slurm else submitted:
+                job.result()
+        except (
+            submitit.core.utils.FailedJobError,
+            submitit.core.utils.UncompletedJobError,
+        ) as error:
+            raise InputError(
+                f"A job failed or was refused. See the lines above, and {path}/jobs."
+            ) from error
+        return submitted
+
+    submitted, work = [], [stage for stage in stages if stage != "report"]
+    if work:
+        submitted += submit(
+            [_Job(path, **arguments | {"stages": work, "shard": (i, jobs)}) for i in range(jobs)]
+        )
+    if "report" in stages:
+        after = {"dependency": f"afterany:{submitted[0].job_id.partition('_')[0]}"} if work else {}
+        submitted += submit([_Job(path, **arguments | {"stages": ["report"]})], **after)
+    return [job.job_id for job in submitted]

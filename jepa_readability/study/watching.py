@@ -1,0 +1,46 @@
+"""The collapse audit during training, on one fixed batch that no run trains on."""
+
+import functools
+
+import jax
+import numpy as np
+
+from jepa_readability.audit.glance import glance
+from jepa_readability.objectives.protocol import Batch, Pairs, apply
+from jepa_readability.probes.events import events_key, render_chunk
+from jepa_readability.simulator import Viewing, Views, World, sample_views
+from jepa_readability.study.setting import Setting
+from jepa_readability.training import Callback, State
+
+
+@functools.lru_cache(maxsize=1)
+def _views(world: World, viewing: Viewing, events: int) -> Views:
+    return jax.jit(lambda: sample_views(events_key(0), events, viewing, world, render_chunk()))()
+
+
+def watchers(setting: Setting) -> list[Callback]:
+    """The audit as a callback, unless `audit.every` is 0."""
+    objective = setting.objective
+
+    @functools.cache
+    def batch() -> Batch:
+        views = _views(setting.world, setting.viewing, setting.config["audit.events"])
+        prepared = jax.device_get(jax.jit(objective.prepare)(jax.random.key(0), views))
+        fits, trims = objective.trims(prepared)
+        return trims[int(np.argmax(fits))](prepared)
+
+    @jax.jit
+    def pairs(params: dict, ema: dict, batch: Batch) -> Pairs | None:
+        with jax.default_matmul_precision("highest"):
+            return apply(objective, params, ema, batch, "pairs")
+
+    def measure(state: State) -> dict:
+        found = jax.device_get(pairs(state.params, state.ema, batch()))
+        if found is None:
+            return {}
+        live = slice(None) if found.live is None else found.live
+        query, candidate, category, instance = (None if x is None else x[live] for x in found[:4])
+        return glance(query, candidate, category, instance)
+
+    every = setting.config["audit.every"]
+    return [Callback(every, measure, shown=("bits", "verdict"))] if every else []
