@@ -118,7 +118,7 @@ def read_array(path: str | os.PathLike, key: str) -> np.ndarray:
         _require_keys(file, [key], tensors.keys())
         stored = tensors.get_slice(key).get_dtype()
         require(
-            not stored.startswith(("F4", "F6", "F8")),
+            not stored.startswith(("F4", "F6_", "F8_")),
             f"{key} in {file} is {stored}. Save it with 16 bits or more.",
         )
         return tensors.get_tensor(key)
