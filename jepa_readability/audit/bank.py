@@ -19,26 +19,16 @@ class Bank(NamedTuple):
 
     query: np.ndarray | None
     candidate: np.ndarray  # Or the only matrix.
-    category: np.ndarray | None
-    instance: np.ndarray | None
-    label: np.ndarray | None
-    group: np.ndarray | None
-    reference: np.ndarray | None
-    context: np.ndarray | None
-    category_names: list[str]  # By code.
+    category: np.ndarray | None = None
+    instance: np.ndarray | None = None
+    label: np.ndarray | None = None
+    group: np.ndarray | None = None
+    reference: np.ndarray | None = None
+    context: np.ndarray | None = None
+    category_names: tuple[str, ...] = ()  # By code.
 
 
-def make_bank(
-    query: Any,
-    candidate: Any,
-    *,
-    category: Any = None,
-    instance: Any = None,
-    label: Any = None,
-    group: Any = None,
-    reference: Any = None,
-    context: Any = None,
-) -> Bank:
+def make_bank(query: Any, candidate: Any, names: dict[str, Any], matrices: dict[str, Any]) -> Bank:
     """Raises `InputError` for anything that can't be audited. Copies no matrix that it can view."""
     require(query is not None or candidate is not None, "Give a query or a candidate matrix.")
     require(not isinstance(query, str | os.PathLike), "Read files with load: audit(**load(path)).")
@@ -50,21 +40,16 @@ def make_bank(
     if query is not None and candidate is not None:
         queries = _matrix("query", query, layout, rows.shape[1])
 
+    given = {role: value for role, value in names.items() if value is not None}
     if len(layout) == 2:
-        category = np.arange(layout[1]) if category is None else category
-        instance = np.arange(layout[0]) if instance is None else instance
-    names, categories = _codes("category", category, layout)
-    return Bank(
-        queries,
-        rows,
-        categories,
-        _codes("instance", instance, layout)[1],
-        _codes("label", label, layout)[1],
-        _codes("group", group, layout)[1],
-        None if reference is None else _matrix("reference", reference, layout),
-        None if context is None else _matrix("context", context, layout),
-        names,
-    )
+        given = {"instance": np.arange(layout[0]), "category": np.arange(layout[1])} | given
+    fields: dict[str, Any] = {"query": queries, "candidate": rows}
+    for role, value in given.items():
+        distinct, fields[role] = _codes(role, value, layout)
+        if role == "category":
+            fields["category_names"] = tuple(map(str, distinct.tolist()))
+    fields |= {role: _matrix(role, m, layout) for role, m in matrices.items() if m is not None}
+    return Bank(**fields)
 
 
 def control_bank(bank: Bank, control: Any) -> Bank:
@@ -155,10 +140,8 @@ def _check_values(name: str, rows: np.ndarray, layout: tuple[int, ...]) -> None:
     raise InputError(f"{name} has {fault} in {extent}, first at [{place}]. {remedy}.")
 
 
-def _codes(name: str, value: Any, layout: tuple[int, ...]) -> tuple[list[str], np.ndarray | None]:
-    """The distinct names as text if they are categories, and each row's index among them."""
-    if value is None:
-        return [], None
+def _codes(name: str, value: Any, layout: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct names, and each row's index among them."""
     array = _names(name, _array(name, value))
     distinct, codes = np.unique(array, return_inverse=True)
     shapes = [layout, (int(np.prod(layout)),), (int(np.prod(layout)), 1)]
@@ -173,8 +156,7 @@ def _codes(name: str, value: Any, layout: tuple[int, ...]) -> tuple[list[str], n
         codes.shape in shapes,
         f"{name} has shape {array.shape}, but there are {_size(layout)} rows. Give one per row.",
     )
-    texts = list(map(str, distinct.tolist())) if name == "category" else []
-    return texts, codes.ravel().astype(np.int32)
+    return distinct, codes.ravel().astype(np.int32)
 
 
 def _names(name: str, array: np.ndarray) -> np.ndarray:

@@ -103,5 +103,7 @@ _thread_pools = functools.cache(ThreadpoolController)
 
 
 def fitting_threads(rows: int, width: int) -> contextlib.AbstractContextManager:
-    """One BLAS thread for a small bank. On busy cores, more would mostly wait for each other."""
-    return _thread_pools().limit(limits=1 if rows * width**2 < 2**32 else None, user_api="blas")
+    """One BLAS thread for small pools. On busy cores, more would mostly wait for each other."""
+    return _thread_pools().limit(
+        limits=1 if rows * width * min(rows, width) < 2**32 else None, user_api="blas"
+    )

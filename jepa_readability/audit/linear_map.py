@@ -41,6 +41,9 @@ def mapped_ranks(
         return matrix[index].astype(np.float64) - means[local]
 
     x, x_test = np.split(centred(context, np.concatenate([fit, asking])), [len(fit)])
+    if len(x) < x.shape[1]:  # The solution lies in the span of the rows.
+        basis = np.linalg.qr(x.T)[0]
+        x, x_test = x @ basis, x_test @ basis
     gram = x.T @ x
     gram += (_PENALTY * gram.diagonal().mean() or 1) * np.eye(len(gram))
     predicted = x_test @ np.linalg.solve(gram, x.T @ centred(candidate, fit))

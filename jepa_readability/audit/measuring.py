@@ -82,16 +82,8 @@ def audit(
     require(whole, "queries and seed must be integers.")
     require_range("queries", queries, THRESHOLDS.pool, MOST_QUERIES)
     require_range("seed", seed, 0, 2**32)
-    bank = make_bank(
-        query,
-        candidate,
-        category=category,
-        instance=instance,
-        label=label,
-        group=group,
-        reference=reference,
-        context=context,
-    )
+    names = {"category": category, "instance": instance, "label": label, "group": group}
+    bank = make_bank(query, candidate, names, {"reference": reference, "context": context})
     frozen = None if control is None else control_bank(bank, control)
     if frozen and bank.reference is None:
         bank = bank._replace(reference=frozen.candidate)
@@ -113,7 +105,8 @@ def audit(
         "thresholds": THRESHOLDS._asdict(),
         **dict.fromkeys((*summaries.KEYS, *_PARTS)),
     }
-    with fitting_threads(count, width), tqdm(bar_format="{desc}", disable=None, leave=False) as bar:
+    threads = fitting_threads(count // (result["categories"] or 1), width)
+    with threads, tqdm(bar_format="{desc}", disable=None, leave=False) as bar:
         for step in _measure(bank, frozen, sample_rows(count, queries, seed), seed, result):
             bar.set_description_str(f"Auditing: {step}")
     return result | findings.explain(result)

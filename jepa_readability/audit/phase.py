@@ -9,13 +9,14 @@ The variances of v fall as i^−κ, and all candidates form one pool.
 """
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
 from jepa_readability.audit import summaries
 from jepa_readability.audit.blocks import sample_rows, unit
 from jepa_readability.audit.moments import group_means, moments
-from jepa_readability.audit.retrieval import Ranks, ranks
+from jepa_readability.audit.retrieval import Ranks, concatenate, ranks
 from jepa_readability.audit.spectra import alpha_req
 
 POOL = 20_000
@@ -47,49 +48,23 @@ def simulate(
         yield ranks(a * u.mean(0) + b * noisy, a * own + b * v, rows=np.arange(len(noisy)))
 
 
-def predict(
-    shares: Iterable[float],
-    *,
-    kappa: float = 0.0,
-    epsilon: float = 0.0,
-    pool: int = POOL,
-    queries: int = 512,
-    draws: int = 4,
-) -> np.ndarray:
-    """Bits, as (draws, shares). They depend on the draw of u, so average over the first axis."""
+def predict(shares: Iterable[float], *, draws: int = 4, **model: Any) -> np.ndarray:
+    """Bits as (draws, shares), with the options of `simulate`. They vary with the draw of u."""
     shares = list(shares)
-    found = (
-        simulate(shares, kappa=kappa, epsilon=epsilon, pool=pool, queries=queries, seed=seed)
-        for seed in range(draws)
-    )
+    found = (simulate(shares, seed=seed, **model) for seed in range(draws))
     return np.array([[summaries.bits(r) for r in draw] for draw in found])
 
 
-def critical_share(
-    *,
-    kappa: float = 0.0,
-    epsilon: float = 0.0,
-    pool: int = POOL,
-    queries: int = 4000,
-    draws: int = 4,
-) -> float:
+def critical_share(*, draws: int = 4, queries: int = 4000, **model: Any) -> float:
     """ρ*, at which the mean MRR falls below twice chance, by bisection of log(1 − ρ)."""
     low, high = -8.0, 0.0
     for _ in range(8):
         middle = (low + high) / 2
-        found = [
-            np.mean(1 / r.rank)
+        found = concatenate(
+            next(simulate([1 - 10**middle], queries=queries, seed=seed, **model))
             for seed in range(draws)
-            for r in simulate(
-                [1 - 10**middle],
-                kappa=kappa,
-                epsilon=epsilon,
-                pool=pool,
-                queries=queries,
-                seed=seed,
-            )
-        ]
-        lost = np.mean(found) < 2 * summaries.chance_mrr(pool)
+        )
+        lost = np.mean(1 / found.rank) < 2 * summaries.chance_mrr(found.pool).mean()
         low, high = (middle, high) if lost else (low, middle)
     return 1 - 10 ** ((low + high) / 2)
 

@@ -74,15 +74,23 @@ def ranks_in_pools(
     owner = encode(instance, np.arange(len(query)))
     gap = np.zeros(pools.shape, np.float32)
     low, high = np.zeros((2, len(asking)), np.float32)
-    for at, pool in by_category(asking, category, len(query)):
-        own = asking[at]
-        comparison = Comparison(query[own], candidate, own, pool, owner, block=4 * BLOCK)
+
+    def fill(at: np.ndarray, comparison: Comparison) -> None:
         low[at], high[at] = comparison.low, comparison.high
-        column = np.where(pools[at] >= 0, np.searchsorted(pool, pools[at]), -1)
+        column = np.where(pools[at] >= 0, np.searchsorted(comparison.pool, pools[at]), -1)
         for tile in comparison.tiles():
             wanted, span = column[tile.queries], tile.candidates
             i, k = np.nonzero((span.start <= wanted) & (wanted < span.stop))
             gap[at[tile.queries][i], k] = comparison.gaps(tile)[i, wanted[i, k] - span.start]
+
+    for at, pool in by_category(asking, category, len(query)):
+        own = asking[at]
+        comparison = Comparison(query[own], candidate, own, pool, owner, block=4 * BLOCK)
+        fill(at, comparison)
+        tied = (low[at, None] <= gap[at]) & (gap[at] <= high[at, None]) & (pools[at] >= 0)
+        unsure = comparison.coarse & tied.any(1)
+        if unsure.any():
+            fill(at[unsure], comparison.refined(unsure))
     return {
         k: ranks_from_gaps(gap[:, :k], pools[:, :k] >= 0, low, high, owner[asking]) for k in sizes
     }

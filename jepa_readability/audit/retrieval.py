@@ -80,6 +80,15 @@ def in_order(parts: list[tuple[np.ndarray, Ranks]]) -> Ranks:
 
 def pool_ranks(comparison: Comparison, instance: np.ndarray) -> Ranks:
     """The ranks of one comparison."""
+    totals, low = _totals(comparison), comparison.low.copy()
+    unsure = comparison.coarse & (totals[2] > totals[1])
+    if unsure.any():
+        refined = comparison.refined(unsure)
+        totals[:, unsure], low[unsure] = _totals(refined), refined.low
+    return _from_counts(totals, low, instance[comparison.rows])
+
+
+def _totals(comparison: Comparison) -> np.ndarray:
     count = _tile_counts if comparison.on_host else device_counts
     totals = np.zeros((5, len(comparison.rows)))
     waiting: list[tuple[slice, Any]] = []
@@ -96,7 +105,7 @@ def pool_ranks(comparison: Comparison, instance: np.ndarray) -> Ranks:
         low, high = (pad(bound[tile.queries], size) for bound in (comparison.low, comparison.high))
         waiting.append((tile.queries, count(tile.query, tile.candidate, low, high)))
     collect()
-    return _from_counts(totals, comparison.low, instance[comparison.rows])
+    return totals
 
 
 def _counts(gap: Any, distractor: Any, low: Any, high: Any) -> tuple:

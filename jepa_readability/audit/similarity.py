@@ -63,7 +63,9 @@ device_gaps = jax.jit(gaps)
 class Comparison:
     """Queries against `candidate[pool]`, with `candidate[rows]` as their gold items.
 
-    A candidate ties with the gold item if its gap lies between `low` and `high`, per query.
+    A candidate ties with the gold item if its gap lies between `low` and `high`, per query. For the
+    `coarse` queries, float32 arithmetic makes that band wide: they lie far nearer to their gold
+    item than to the centre, as in a pool of several tight clusters. `refined` narrows it.
     """
 
     def __init__(
@@ -75,19 +77,20 @@ class Comparison:
         instance: np.ndarray,
         frame: Frame | None = None,
         block: int = BLOCK,
+        dtype: type = np.float32,
     ) -> None:
         self.rows, self.pool = rows, pool
-        self._candidate, self._instance = candidate, instance
-        self._frame, self._block = frame or widen, block
+        self._stored, self._candidate, self._instance = query, candidate, instance
+        self._frame, self._block, self._dtype = frame, block, dtype
         width = query.shape[1]
-        self.on_host = is_small(len(rows), len(pool), width)
-        self._centre = unit(self._frame(candidate[pool[:: 1 + len(pool) // _CENTRE_ROWS]])).mean(0)
+        self.on_host = dtype is np.float64 or is_small(len(rows), len(pool), width)
+        self._centre = self._unit(pool[:: 1 + len(pool) // _CENTRE_ROWS]).mean(0)
 
         stored = widen(query)
-        framed = self._frame(stored)
+        framed = frame(stored) if frame else stored
         q, gold = unit(framed) - self._centre, self._side(rows)
         score = np.einsum("ij,ij->i", q, gold.rows, dtype=np.float64) - gold.offset
-        self._query = Side(q, score.astype(np.float32), instance[rows])
+        self._query = Side(q, score.astype(dtype), instance[rows])
 
         # Centring or whitening magnifies the rounding of the stored rows, and a query that is
         # left with nothing else ties with everything.
@@ -95,15 +98,26 @@ class Comparison:
         length = lengths(framed)
         blur = np.divide(blur, length, out=np.full(len(rows), 1 / EPSILON), where=length > 0)
         reach, distance = lengths(gold.rows), lengths(q - gold.rows)
-        arithmetic = (4 + np.sqrt(width)) * EPSILON * reach * (lengths(q) + reach / 2)
+        arithmetic = (4 + np.sqrt(width)) * np.finfo(dtype).eps * reach * (lengths(q) + reach / 2)
         slack = arithmetic + 4 * EPSILON * blur * distance / np.sqrt(width)
         # All candidates that the query equals, up to rounding, are equally near to it.
-        inside = (np.square(blur * resolution(query, candidate)) - np.square(distance)) / 2
+        equal = np.square(blur * resolution(query, candidate))
+        inside = (equal - np.square(distance)) / 2
         self.low = -(np.maximum(inside, 0) + slack).astype(np.float32)
         self.high = np.where(inside + slack >= 0, np.inf, slack).astype(np.float32)
+        self.coarse = arithmetic > 1e-4 * np.square(distance) + equal
+
+    def refined(self, chosen: np.ndarray) -> "Comparison":
+        """The same comparison for some of the queries, in float64."""
+        sides = (self._stored[chosen], self._candidate, self.rows[chosen], self.pool)
+        return Comparison(*sides, self._instance, self._frame, self._block, np.float64)
+
+    def _unit(self, index: np.ndarray) -> np.ndarray:
+        rows = self._candidate[index]
+        return unit(self._frame(rows) if self._frame else rows).astype(self._dtype, copy=False)
 
     def _side(self, index: np.ndarray) -> Side:
-        rows = unit(self._frame(self._candidate[index]))
+        rows = self._unit(index)
         empty = ~rows.any(1)  # These have cosine 0 with everything.
         rows -= self._centre
         offset = (np.einsum("ij,ij->i", rows, rows) + empty) / 2

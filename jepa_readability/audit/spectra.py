@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import linalg, special
 
-from jepa_readability.audit.blocks import encode, lengths, members, spans
+from jepa_readability.audit.blocks import encode, lengths, members, resolution, spans
 from jepa_readability.audit.moments import Moments, group_means, mean_row, moments
 
 _TOP = 256
@@ -54,7 +54,12 @@ def lidar(matrix: np.ndarray, instance: ArrayLike) -> float | None:
     codes = encode(instance, np.zeros(0))
     if not 1 < codes.max() + 1 < len(matrix):
         return None
-    mean, width = mean_row(matrix, np.arange(len(matrix))), matrix.shape[1]
+    mean = mean_row(matrix, np.arange(len(matrix)))
+    noise = np.square(resolution(matrix) / 2) * len(matrix) * (mean @ mean)
+    if len(matrix) < len(mean):  # Both covariances lie in the span of the rows.
+        matrix = linalg.qr((matrix.astype(np.float64) - mean).T, mode="economic")[1].T
+        mean = np.zeros(len(matrix))
+    width = len(mean)
     means = group_means(matrix, codes, lambda rows: rows.astype(np.float64) - mean)
     between, within = np.zeros((2, width, width))
     for span in spans(len(matrix)):
@@ -64,7 +69,7 @@ def lidar(matrix: np.ndarray, instance: ArrayLike) -> float | None:
     for span in spans(len(means)):
         weighted = means[span] * np.sqrt(counts[span, None])
         between += weighted.T @ weighted
-    if np.trace(between) <= 1e-12 * (np.trace(within) + len(matrix) * (mean @ mean)):
+    if np.trace(between) <= 1e-12 * np.trace(within) + noise:
         return 0.0
     # Not a Cholesky factor, which fails where the rows' scale dwarfs the ridge.
     values, vectors = np.linalg.eigh(within / len(matrix))

@@ -122,6 +122,16 @@ def test_a_mean_1000_times_the_spread_keeps_the_ranks(path, width):
     assert np.abs(np.log2(ranks_from_scores(plain, np.arange(400)).rank / rank)).mean() > 0.5
 
 
+def test_tight_clusters_in_one_pool_keep_their_ranks(path):
+    query, candidate, _ = bank()
+    centres = 3000 * np.random.default_rng(0).standard_normal((3, 16), np.float32).repeat(100, 0)
+    query, candidate = query + centres, candidate + centres
+    rank = expected(query, candidate)[0]
+    every = pools.hard_pools(candidate)
+    for found in (ranks(query, candidate), pools.ranks_in_pools(query, candidate, every)[1000]):
+        np.testing.assert_allclose(found.rank, rank, atol=1)
+
+
 def test_a_zero_row_has_cosine_zero():
     rows = np.float32([[1, 0], [0, 0], [1, 3], [-1, 1]])
     query = np.float32([[0, 0], [1, 0], [1, 0], [1, 0]])
