@@ -1,0 +1,1 @@
+"""The speed benchmark, and the PyTorch versions that it compares with."""
