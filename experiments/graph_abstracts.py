@@ -14,7 +14,8 @@ from jepa_readability.report import graph_tables
 from jepa_readability.study.graph_settings import LADDER, SEALED_CANDIDATES, SETTINGS
 
 RESULTS = Path(__file__).parent / "results"
-SEEDS, LADDER_SEEDS = (1, 2, 3), (1,)
+VARIANTS = ("repaired_neither", "repaired_shared", "repaired_both", "repaired_constant_rate")
+ONE_SEED = (*LADDER, *VARIANTS)
 
 
 def main() -> None:
@@ -24,11 +25,10 @@ def main() -> None:
     arguments = parser.parse_args()
 
     # `sealed` is another name for one of its candidates.
-    names = [name for name in SETTINGS if name != "sealed" and name not in LADDER]
-    first = ["baseline", "repaired", *SEALED_CANDIDATES]
-    for settings, seeds in (([*first, *names], SEEDS), (LADDER, LADDER_SEEDS)):
+    names = [name for name in SETTINGS if name != "sealed" and name not in ONE_SEED]
+    for settings, seeds in ((names, (1, 2, 3)), (ONE_SEED, (1,))):
         results = run_graph(
-            arguments.workdir, corpus=arguments.corpus, settings=list(settings), seeds=seeds
+            arguments.workdir, corpus=arguments.corpus, settings=settings, seeds=seeds
         )
 
     table = graph_tables.long_table(results)

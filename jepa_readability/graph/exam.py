@@ -12,7 +12,8 @@ from jepa_readability.audit.retrieval import Ranks
 from jepa_readability.graph.corpus import ASPECTS, Corpus
 from jepa_readability.graph.graphs import Graphs
 
-MOST_ASKING = 1333  # Papers of each split, for 4,000 queries.
+_ALL_ASK_UP_TO = 2500  # Papers.
+_SAMPLE = 444  # Of each split of a larger corpus, for 4,000 queries in all.
 _SCORES_AT_ONCE = 2**22
 
 Scores = dict[str, dict[str, Any]]  # By split.
@@ -45,7 +46,8 @@ class Exam:
 
     @classmethod
     def create(cls, corpus: Corpus, graphs: Graphs) -> "Exam":
-        asking = {split: papers[:MOST_ASKING] for split, papers in corpus.splits.items()}
+        most = None if graphs.papers <= _ALL_ASK_UP_TO else _SAMPLE
+        asking = {split: papers[:most] for split, papers in corpus.splits.items()}
         hard = pools.hard_pools(
             flat(graphs.aspect_means()),
             rows=rows_of(np.concatenate(list(asking.values()))),

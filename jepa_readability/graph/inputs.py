@@ -48,5 +48,5 @@ def fit_scaling(graphs: Graphs, papers: np.ndarray, inputs: str) -> Scaling:
             spread = np.sqrt(sum(np.square(c).sum(0) for c in centred) / len(rows))
             # A constant coordinate keeps its scale, or its rounding noise would become signal.
             scale = 1 / np.where(spread > 1e-6 * np.abs(mean).max(), spread, 1)
-        maps[kind] = np.float32(mean), np.float32(scale)
+        maps[kind] = np.asarray(mean, np.float32), np.asarray(scale, np.float32)
     return Scaling(maps)

@@ -55,14 +55,14 @@ class Examiner:
 
     @functools.cached_property
     def _latents(self) -> Callable[[Weights, Graphs], Latents]:
-        return jax.jit(lambda weights, batch: apply(self.objective, *weights, batch, "latents"))
+        return jax.jit(lambda w, batch: apply(self.objective, w.params, w.ema, batch, "latents"))
 
     @functools.cached_property
     def _probed(self) -> Callable[[Weights, Graphs], tuple]:
         def probed(_: GraphJEPA, batch: Graphs, target: GraphJEPA) -> tuple:
             return target.whole_patches(batch), target.claims_without_evidence(batch)
 
-        return jax.jit(lambda weights, batch: apply(self.objective, *weights, batch, probed))
+        return jax.jit(lambda w, batch: apply(self.objective, w.params, w.ema, batch, probed))
 
     def _run(self, function: Callable, weights: Weights, papers: np.ndarray) -> list[tuple]:
         """For each chunk: its results on the host, and how many papers and claims of it count."""

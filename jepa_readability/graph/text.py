@@ -31,9 +31,7 @@ _SAVE_EVERY = 256
 
 def embed_texts(texts: Texts, model: str = DEFAULT_MODEL) -> Features:
     """One row per text. Each distinct text is embedded once per model, and then comes from disk."""
-    model = DEFAULT_MODEL if model in _ALIASES else model
-    folder = Path(model).expanduser()
-    identity = _fingerprint(folder) if folder.is_dir() else model
+    identity = model_identity(model)
 
     def key(text: str) -> bytes:
         return hashlib.sha256(f"{identity}\0{text}".encode()).digest()
@@ -76,7 +74,7 @@ def load_model(model: str) -> Embedder:
             "Embedding text needs `pip install 'jepa_readability[text]'`. Or pass --features."
         ) from error
     folder = Path(model).expanduser()
-    folder = folder if folder.is_dir() else _download(model)
+    folder = folder if folder.is_dir() else _download(model_identity(model))
     weights, pooling = _weights(folder), folder / "1_Pooling" / "config.json"
     first_token = pooling.exists() and read_json(pooling).get("pooling_mode_cls_token")
     name = f"jepa_readability/{uuid.uuid4().hex}"  # fastembed registers a name only once.
@@ -113,9 +111,11 @@ def _weights(folder: Path) -> str:
     return found[0]
 
 
-def _fingerprint(folder: Path) -> str:
-    """Changes with a local model's content, and not with its place."""
-    digest = hashlib.sha256()
+def model_identity(model: str) -> str:
+    """A hub model's name, or a digest of a local one's content, wherever it lies."""
+    folder, digest = Path(model).expanduser(), hashlib.sha256()
+    if not folder.is_dir():
+        return DEFAULT_MODEL if model in _ALIASES else model
     for path in [folder / _weights(folder), *sorted(folder.glob("**/*.json"))]:
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())

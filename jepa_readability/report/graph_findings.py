@@ -44,12 +44,15 @@ def learning(results: Results) -> Iterator[Finding]:
             )
         if max(over_seeds(system, "trained", "queries", "dc_ratio")) > THRESHOLDS.dc_ratio:
             detail += " Its queries are nearly constant, so any score rests on faint differences."
+        share = np.mean(over_seeds(system, "trained", "queries", "aspect_share"))
+        if share > THRESHOLDS.share:
+            detail += f" The aspect takes {share:.2%} of its queries' variance."
         if system["bits"] < THRESHOLDS.bits:
-            share = np.mean(over_seeds(system, "trained", "queries", "aspect_share"))
             verdicts = over_seeds(system, "trained", "scores", split, "verdict")
             fate = "collapsed" if "collapsed" in verdicts else "can't tell papers apart"
-            detail += f" The aspect takes {share:.2%} of its queries' variance."
             yield Finding("bad", f"{name} {fate}.", detail)
+        elif share > THRESHOLDS.share:
+            yield Finding("bad", f"{name} keeps a paper's identity only faintly.", detail)
         elif system["protocol"] != "sealed":
             detail += (
                 " Text crosses between query and target here, so it may match a text with itself."

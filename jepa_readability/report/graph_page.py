@@ -78,7 +78,7 @@ def _scores(results: Results) -> drawing.Plot:
 def _curves(results: Results) -> Iterator[drawing.Plot]:
     if not results["systems"]:
         return
-    figure, axes = drawing.panels(len(_CURVES), sharex=True)
+    figure, axes = drawing.panels(len(_CURVES))
     colours, lines = drawing.colours(results["systems"]), {}
     for name, system in results["systems"].items():
         for run in system["runs"].values():

@@ -1,13 +1,13 @@
 """The whole graph study: read, embed, audit the target, train, measure, report."""
 
 import dataclasses
+import gc
 import hashlib
 import os
 import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import jax
 from tqdm.auto import tqdm
 
 from jepa_readability import devices
@@ -81,7 +81,9 @@ def run_graph(
     print(graph_results.describe(papers), file=sys.stderr)
     identity = {
         "papers": _digest(repr(paper).encode() for paper in papers.papers),
-        "features": _digest(x.data for x in vectors.values()) if vectors else source,
+        "features": _digest(x.data for x in vectors.values())
+        if vectors
+        else text.model_identity(source),
     }
     folder = Workdir.create(workdir)
     _check_folder(folder, identity, chosen)
@@ -156,6 +158,7 @@ def _train_and_measure(
     scaling = fit_scaling(graphs, corpus.splits["train"], setting.config["inputs"])
     examiner = Examiner(setting.objective(graphs.relations()), graphs, corpus.splits, scaling)
     _train(setting, runs, examiner)
+    gc.collect()  # The trainer is in a reference cycle, with each device's copy of the papers.
     for run in tqdm(runs.values(), f"{setting.name}, measuring", unit="seed"):
         if run.failed_at() is not None:
             continue
@@ -168,8 +171,6 @@ def _train_and_measure(
             write_json(run.path / graph_results.MEASURED, found)
         else:
             run.mark_failed(steps["trained"])
-    # Compiled programs keep their arguments' buffers, and no later setting can use them.
-    jax.clear_caches()
 
 
 def _train(setting: GraphSetting, runs: dict[int, RunFolder], examiner: Examiner) -> None:

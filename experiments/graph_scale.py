@@ -1,0 +1,63 @@
+"""The graph study on a synthetic corpus of the published size: peak memory, and time per step.
+
+    python experiments/graph_scale.py memory runs/scale
+    python experiments/graph_scale.py step
+
+The corpus has 384-wide features and the published numbers of claims and evidence per paper, and the
+model has its full width and batch.
+"""
+
+import argparse
+import json
+import resource
+import time
+
+import jax
+import numpy as np
+
+from jepa_readability import devices, run_graph
+from jepa_readability.graph.graphs import build_graphs, sampler
+from jepa_readability.graph.synthetic import Synthetic
+from jepa_readability.study.graph_settings import DEFAULTS, resolve
+from jepa_readability.training import Trainer, default_plan
+from jepa_readability.training.trainer import stack
+
+PAPERS, WIDTH = 57_903, 384
+
+
+def memory(workdir: str) -> dict:
+    overrides = {key: DEFAULTS[key] for key in ("model.width", "train.batch")}
+    overrides |= {"synthetic.papers": PAPERS, "synthetic.width": WIDTH, "train.steps": 100}
+    start = time.perf_counter()
+    results = run_graph(workdir, settings=["sealed"], seeds=[1, 2], overrides=overrides)
+    return {
+        "nodes": results["corpus"]["nodes"],
+        "bits_max": round(results["bits_max"], 3),
+        "seconds": round(time.perf_counter() - start),
+        "peak_gb": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9, 2),
+    }
+
+
+def step() -> dict:
+    """The median milliseconds of one seed's step. The sizes take turns, so drift hits both."""
+    setting, plan, runs = resolve(["repaired"], {}, False)[0][0], default_plan(), {}
+    for papers in (1000, PAPERS):
+        graphs = build_graphs(*Synthetic(papers=papers, width=WIDTH).generate())
+        batches = sampler(graphs, setting.config["train.batch"])
+        trainer = Trainer(setting.objective(graphs.relations()), batches, setting.recipe(), plan)
+        runs[papers] = [trainer, stack([jax.device_get(trainer.init(1))], (1, 1)), []]
+    for _ in range(11):
+        for run in runs.values():
+            start, count = time.perf_counter(), plan.steps_per_dispatch
+            run[1], _ = jax.block_until_ready(run[0].advance(run[1], np.int32([[count]])))
+            run[2].append(1000 * (time.perf_counter() - start) / count)
+    return {f"ms_at_{n}_papers": round(np.median(run[2][1:])) for n, run in runs.items()}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=("memory", "step"))
+    parser.add_argument("workdir", nargs="?", default="runs/scale")
+    arguments = parser.parse_args()
+    devices.set_up()
+    print(json.dumps(memory(arguments.workdir) if arguments.what == "memory" else step()))
