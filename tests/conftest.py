@@ -20,3 +20,28 @@ def shared():
     if not path.is_dir():
         pytest.skip(f"{path} is absent; JEPA_READABILITY_SHARED names the reference folder")
     return path
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs a command line in this process, and returns what it printed."""
+    from jepa_readability.cli.main import main
+
+    def run(*words):
+        main([str(word) for word in words])
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def refusal(command):
+    """Runs a command line that must fail, and returns its one line."""
+
+    def run(*words):
+        with pytest.raises(SystemExit) as stopped:
+            command(*words)
+        assert stopped.value.code.startswith("error: ") and "\n" not in stopped.value.code
+        return stopped.value.code
+
+    return run

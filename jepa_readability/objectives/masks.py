@@ -87,7 +87,10 @@ def longest(masking: Masking, grid: int) -> tuple[int, int]:
         f"On a {grid} × {grid} grid a target block can leave fewer than masks.context_min "
         f"({masking.context_min}) context tokens. Lower it or masks.target_area, or use more cells.",
     )
-    return int(context.max()), int(target.max())
+    # Even in opposite corners, the smallest target and a context block overlap by this much.
+    sides = np.unique(sizes[..., 2])[:, None]
+    overlap = np.maximum(sizes[..., :2].min((0, 1)) + sides - _reach(masking, grid), 0).prod(-1)
+    return int((sides[:, 0] ** 2 - overlap).max()), int(target.max())
 
 
 def sample_masks(key: jax.Array, batch: int, masking: Masking, grid: int) -> Masks:

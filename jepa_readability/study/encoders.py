@@ -33,7 +33,7 @@ def trained_encoder(setting: Setting, run: RunFolder, step: int | None, copy: st
     require(saved, f"{run.path} has no checkpoint yet.")
     require(step is None or step in saved, f"{run.path} has checkpoints at {saved}, not at {step}.")
     state = run.restore(saved[-1] if step is None else step)
-    ema = state["opt_state"]["ema"]["params"]
+    ema = state["opt_state"]["ema"].get("params", {})
     require(copy != "ema" or "encoder" in ema, f"{setting.name} has no EMA copy of its encoder.")
     params = state["params"] if copy == "online" else state["params"] | ema
     return frozen(setting.encoder, params["encoder"])

@@ -8,7 +8,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 import jax
 import numpy as np
-from flax import serialization
 from tqdm.auto import tqdm
 
 from jepa_readability.errors import require, require_range
@@ -122,7 +121,7 @@ class _Wave:
         run.keep(self.keep)
         if saved := run.steps():
             template = jax.eval_shape(lambda: self.trainer.init(seed))
-            state = serialization.from_state_dict(template, run.restore(saved[-1]))
+            state = run.restore_like(saved[-1], template)
             run.rewind_metrics(saved[-1])
             return state
         state = jax.device_get(self.trainer.init(seed))

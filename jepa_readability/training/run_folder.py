@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import jax
 import orbax.checkpoint as ocp
-from flax import serialization
+from flax import traverse_util
 
 from jepa_readability.errors import InputError
 from jepa_readability.files import read_json, write_json, write_text
@@ -72,9 +73,10 @@ class RunFolder:
             return
         for leftover in self.path.glob("checkpoints/*tmp*"):
             shutil.rmtree(leftover)
+        flat = {_names(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
         try:
             with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as writer:
-                writer.save(self._checkpoint(step), serialization.to_state_dict(state))
+                writer.save(self._checkpoint(step), traverse_util.unflatten_dict(flat))
         except ValueError as error:  # How TensorStore reports a failed write.
             raise OSError(f"Can't write {self._checkpoint(step)}: {_gist(error)}") from error
         for old in set(self.steps()[:-2]) - self.keep():
@@ -92,6 +94,11 @@ class RunFolder:
                 f"The checkpoint {self._checkpoint(step)} is damaged ({_gist(error)}). "
                 "Restore it, or delete that folder to go on from the checkpoint before it."
             ) from error
+
+    def restore_like(self, step: int, template: Any) -> Any:
+        """A checkpoint, in the structure of the state that was saved."""
+        flat = traverse_util.flatten_dict(self.restore(step))
+        return jax.tree.map_with_path(lambda path, _: flat[_names(path)], template)
 
     def metrics(self) -> list[dict]:
         """The logged rows, less a last one that is still being written."""
@@ -120,9 +127,14 @@ class RunFolder:
         write_json(self.path / "failed.json", {"step": step, "cause": "The loss is not finite."})
 
 
+def _names(path: tuple) -> tuple[str, ...]:
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
+
+
 def _lines(rows: list[dict]) -> str:
     return "".join(json.dumps(row) + "\n" for row in rows)
 
 
 def _gist(error: Exception) -> str:
-    return str(error).partition("\n")[0].partition(" [")[0][:200]
+    """The last link in TensorStore's chain of causes."""
+    return str(error).partition("\n")[0].partition(" [")[0].rpartition(": ")[2][:200]

@@ -1,0 +1,116 @@
+import jax
+import numpy as np
+import pytest
+import torch
+from flax import traverse_util
+from scipy import special
+
+from experiments.speed.torch_probes import AttentionProbe
+from jepa_readability.models.transformer import normalise
+from jepa_readability.probes import feeding
+from jepa_readability.probes.attention import (
+    READERS,
+    Budget,
+    Fit,
+    attention_probe,
+    loss_and_gradients,
+)
+from jepa_readability.probes.events import Truth
+from jepa_readability.probes.readers import position_features, token_centres
+
+
+def shapes_of(name, width):
+    inputs = np.zeros((1, 16, width), "f"), np.zeros((1, 1, 2), "f")
+    return jax.eval_shape(READERS[name].init, jax.random.key(0), *inputs)
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [("attention", 85_189), ("single", 85_059), ("standardised", 84_997), ("small", 7_811)],
+)
+def test_parameter_counts_are_the_papers(name, count):
+    assert sum(x.size for x in jax.tree.leaves(shapes_of(name, 96))) == count
+
+
+def random_case(name):
+    rng = np.random.default_rng(0)
+    params = jax.tree.map(lambda s: rng.normal(0, 0.2, s.shape).astype("f"), shapes_of(name, 6))
+    live = np.arange(2) < np.array([1, 1, 1, 2])[:, None]
+    position, targets = (rng.uniform(-1, 1, (4, 2, n)).astype("f") for n in (2, 3))
+    return (
+        params,
+        rng.normal(2, 3, (4, 16, 6)).astype("f"),
+        feeding.Rows(np.arange(4), position, targets, live),
+    )
+
+
+def as_torch(params):
+    names = {"kernel": "weight", "scale": "weight", "fc1": "0", "fc2": "2"}
+    flat = traverse_util.flatten_dict(params["params"])
+    return {
+        ".".join(names.get(p, p) for p in k): torch.tensor(np.array(v).T) for k, v in flat.items()
+    }
+
+
+@pytest.mark.parametrize("piece", [0, 2])
+def test_the_folded_probe_is_the_plain_one(piece):
+    params, tokens, rows = random_case("attention")
+    plain = AttentionProbe(6)
+    plain.load_state_dict(as_torch(params))
+    expected = plain(*map(torch.tensor, (tokens, *rows[1:])))
+    expected.backward()
+    ours = jax.jit(loss_and_gradients, static_argnums=(0, 4))
+    loss, gradients = ours(READERS["attention"], params, normalise(tokens), rows, piece)
+    assert loss == pytest.approx(expected.item(), rel=1e-5)
+    for name, gradient in as_torch(gradients).items():
+        np.testing.assert_allclose(gradient, plain.get_parameter(name).grad, rtol=2e-3, atol=2e-7)
+
+
+def test_the_small_probe_matches_numpy():
+    params, tokens, rows = random_case("small")
+    p = params["params"]
+
+    def dense(name, x):
+        return np.asarray(x, float) @ p[name]["kernel"] + p[name]["bias"]
+
+    memory = tokens * p["token_norm"]["scale"] + p["token_norm"]["bias"]
+    memory = memory + dense("places", position_features(token_centres(16), 1))
+    logits = dense("query", position_features(rows.position, 1)) @ dense("key", memory).mT / 8
+    found = jax.jit(READERS["small"].apply)(params, tokens, rows.position)
+    np.testing.assert_allclose(
+        found, dense("head", special.softmax(logits, -1) @ memory), atol=1e-5
+    )
+
+
+@pytest.fixture(scope="module")
+def planted():
+    """Each particle's z₁ is written in the token above it, and nowhere else."""
+    rng = np.random.default_rng(0)
+    tokens, place = rng.standard_normal((1800, 4, 8), "f"), rng.integers(4, size=(1800, 1))
+    targets = rng.standard_normal((1800, 1, 3), "f")
+    targets[..., 0] = np.take_along_axis(tokens[..., 0], place, 1)
+    return tokens, Truth(np.ones((1800, 1), bool), np.asarray(token_centres(4))[place], targets)
+
+
+def test_it_reads_what_is_there_and_stops_when_nothing_improves(planted):
+    fits = attention_probe(*planted, "standardised", Budget(10**6, (0, 1), patience=100))
+    for fit in fits.values():
+        assert fit.scores["z1"].score > 0.4 and abs(fit.scores["z2"].score) < 0.15
+    assert fits[0].scores != fits[1].scores and fits[0].best_step % 100 == 0
+
+
+def test_streamed_tokens_and_other_neighbours_change_nothing(planted):
+    tokens, truth = planted
+    found = []
+    for seeds, limit in (((7,), 2**30), ((1, 2, 3, 4, 7), 0)):
+        fit = Fit(READERS["small"], feeding.scaled(tokens, 1500, False), truth, seeds, limit)
+        fit.advance(5)
+        found.append(fit.predict(slice(1500, 1650)))
+    np.testing.assert_allclose(found[0][0], found[1][4], atol=1e-5)
+    assert not np.allclose(found[1][0], found[1][4], atol=1e-2)
+
+
+def test_standardising_uses_the_fit_set_alone(planted):
+    tokens = planted[0] * 1e6 + np.arange(1800)[:, None, None] * 1e3
+    expected = (tokens - tokens[:900].mean((0, 1))) / tokens[:900].std((0, 1))
+    np.testing.assert_allclose(feeding.scaled(tokens, 900, True), expected, rtol=1e-3, atol=1e-4)

@@ -1,0 +1,88 @@
+import jax
+import numpy as np
+import pytest
+import torch
+
+from experiments.speed import torch_probes
+from jepa_readability.probes import linear
+from jepa_readability.probes.events import Truth, simulate, truth_of
+from jepa_readability.probes.linear import linear_probe
+from jepa_readability.probes.score import readability, score
+from jepa_readability.probes.tokens import encode, raw_patches
+
+
+def test_the_score_of_a_constant_and_of_a_perfect_guess():
+    y = np.random.default_rng(0).normal(size=100_001)
+    assert readability(y, np.full_like(y, np.median(y))) == 0
+    assert readability(y, y) == pytest.approx(0.6745, abs=0.01)
+
+
+def test_the_interval_resamples_events_and_not_particles():
+    y, noise = np.random.default_rng(0).normal(size=(2, 300, 1, 1))
+    (single,) = score(y, y + noise / 2, np.ones((300, 1), bool))
+    (copied,) = score(y.repeat(9, 1), (y + noise / 2).repeat(9, 1), np.ones((300, 9), bool))
+    assert single.low < single.score < single.high and copied == pytest.approx(single)
+
+
+@pytest.fixture(scope="module")
+def planted():
+    """z₁ is loud in every token, z₂ is faint, and energy is absent."""
+    rng = np.random.default_rng(0)
+    tokens = rng.standard_normal((4800, 16, 8), np.float32) * np.float32([0.3, 1e-3, *[0] * 6])
+    targets = rng.standard_normal((4800, 1, 3), np.float32)
+    tokens += np.pad(targets[..., :2] * np.float32([1, 3e-3]), [(0, 0), (0, 0), (0, 6)])
+    tokens[..., 2:] += 3 * rng.standard_normal((16, 6), np.float32)
+    position = rng.uniform(-1, 1, (4800, 4, 2)).astype("f")
+    return tokens, Truth(rng.random((4800, 4)) < 0.8, position, targets.repeat(4, 1))
+
+
+def test_it_matches_a_plain_float64_ridge(planted):
+    tokens, truth = planted
+    tokens = tokens + 100 + 1e-3 * np.random.default_rng(1).standard_normal(tokens.shape, "f")
+    data = (torch.tensor(x, dtype=torch.float64) for x in (tokens, truth.position, truth.targets))
+    expected = torch_probes.linear_probe(*data, torch.tensor(truth.live))
+    found = [s.score for s in linear_probe(tokens, truth, [0, 0.1]).scores[0].values()]
+    np.testing.assert_allclose(found, expected, atol=2e-3)
+
+
+def test_noise_tells_a_faint_factor_from_a_loud_one(planted):
+    tokens, truth = planted
+    reading = linear_probe(tokens, truth, [0, 0.1])
+    clean, noisy = ({k: s.score for k, s in reading.scores[n].items()} for n in (0, 0.1))
+    assert min(clean["z1"], clean["z2"], noisy["z1"]) > 0.4
+    assert max(abs(noisy["z2"]), abs(clean["energy"])) < 0.05
+    x = (tokens - tokens.mean(-1, keepdims=True))[:4000] / tokens.std(-1, keepdims=True)[:4000]
+    share = x.mean(0).var(0).sum() / x.var((0, 1)).sum()
+    assert reading.position_share == pytest.approx(share, abs=1e-3)
+
+
+def test_constant_tokens_score_nothing(planted):
+    tokens, truth = planted
+    found = linear_probe(np.ones_like(tokens), truth, [0, 0.1]).scores
+    assert all(abs(s.score) < 0.05 for scores in found.values() for s in scores.values())
+
+
+def test_shape_is_readable_from_raw_patches_at_the_papers_size():
+    events = simulate(12_000)
+    truth = truth_of(events.mask, events.xy, events.z, events.energy, 10)
+
+    def shape_score(tokens):
+        return linear_probe(tokens, truth, [0]).scores[0]["z1"].score
+
+    raw = encode(raw_patches(4), events.image)
+    assert shape_score(raw) >= 0.34
+    assert abs(shape_score(np.roll(raw, 1, axis=0))) < 0.02
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_every_product_asks_for_the_highest_precision(platform):
+    def products(function, *arguments):
+        text = jax.jit(function).trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
+        return ["HIGHEST" in line for line in text.splitlines() if "dot_general" in line]
+
+    def ridge(x, targets, weight):
+        return linear._predict(linear._solve(linear._accumulate(None, x, targets, weight)), x)
+
+    x = np.ones((2, 9, 5), "f")
+    assert set(products(ridge, x, np.ones((9, 3), "f"), np.ones(9, bool))) == {True}
+    assert products(lambda x: x.mT @ x, x) == [False]

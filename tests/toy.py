@@ -1,0 +1,27 @@
+"""An objective that compiles in a moment, for tests of the loop."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from jepa_readability.objectives import Objective
+from jepa_readability.training import Plan, Recipe, Trainer
+
+
+class Toy(Objective):
+    ema = ("encoder",)
+
+    def setup(self):
+        self.encoder = nn.Dense(3)
+
+    def __call__(self, batch, target):
+        return jnp.square(self.encoder(batch) - 0.5 * target.encoder(batch) - batch).mean()
+
+
+def normal_batch(key):
+    return jax.random.normal(key, (8, 3))
+
+
+def trainer(batch=normal_batch, **plan):
+    plan = {"precision": "float32", "seeds_per_device": 1, "steps_per_dispatch": 4} | plan
+    return Trainer(Toy(), batch, Recipe(steps=20, warmup_steps=2), Plan(**plan))
