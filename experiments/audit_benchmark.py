@@ -2,7 +2,7 @@
 
     python experiments/audit_benchmark.py > experiments/results/audit_benchmark.csv
 
-It takes about 5 minutes on 2 idle cores, and 6 GB of memory. Arguments choose among the cases.
+It takes about 6 minutes on 2 idle cores, and 7 GB of memory. Arguments choose among the cases.
 Each case has a process of its own, so its peak is its own, and includes Python and the inputs.
 """
 
@@ -51,11 +51,16 @@ def bits(query: np.ndarray, candidate: np.ndarray) -> float:
 
 def product(query: np.ndarray, candidate: np.ndarray) -> Timings:
     yield "bits, with compilation", seconds(lambda: bits(query, candidate))
-    yield "bits", seconds(lambda: bits(query, candidate), 3)
     asking = query[sample_rows(len(query))]
-    yield "bare product, NumPy", seconds(lambda: asking @ candidate.T, 3)
     placed = jax.device_put((asking, candidate))
-    yield "bare product, JAX", seconds(lambda: device_product(*placed), 3)
+    works = {
+        "bits": lambda: bits(query, candidate),
+        "bare product, NumPy": lambda: asking @ candidate.T,
+        "bare product, JAX": lambda: device_product(*placed),
+    }
+    # In turns, so that a slow spell of the machine affects all three.
+    rounds = [[seconds(work) for work in works.values()] for _ in range(3)]
+    yield from zip(works, np.median(rounds, axis=0), strict=True)
 
 
 def whole(query: np.ndarray, candidate: np.ndarray, **more: object) -> Timings:
@@ -70,9 +75,10 @@ def controlled(query: np.ndarray, candidate: np.ndarray) -> Timings:
         yield "audit with a control and hard pools", taken
 
 
-def larger(query: np.ndarray, candidate: np.ndarray) -> Timings:
+def scaling(query: np.ndarray, candidate: np.ndarray) -> Timings:
     yield "bits, with compilation", seconds(lambda: bits(query, candidate))
-    yield from whole(query, candidate)
+    for _, taken in whole(query, candidate, queries=500):
+        yield "audit of 500 queries", taken
 
 
 def glances(query: np.ndarray, candidate: np.ndarray) -> Timings:
@@ -97,7 +103,8 @@ CASES = {
     "product": (product, POOL, WIDTH),
     "whole": (whole, POOL, WIDTH),
     "controlled": (controlled, POOL, WIDTH),
-    "larger": (larger, 10 * POOL, WIDTH),
+    "smaller": (scaling, POOL, WIDTH),
+    "larger": (scaling, 10 * POOL, WIDTH),
     "glances": (glances, 128 * 256, 96),
 }
 
