@@ -31,6 +31,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         _dispatch(words)
     except (InputError, flags.Error) as error:
         sys.exit("error: " + " ".join(str(error).splitlines()))
+    except BrokenPipeError:  # The reader, such as `head`, has had enough.
+        sys.exit(141)
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
         sys.exit(f"error: {where}{error.strerror or error}. Mend that and run the command again.")

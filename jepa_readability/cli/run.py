@@ -44,7 +44,7 @@ def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -
     require(values.executor or not (values.jobs or values.sbatch), "Add --executor=slurm.")
     shard = _shard(values.shard)
     require(shard == (0, 1) or not values.executor, "Give --shard or --executor, not both.")
-    arguments = {name: values[name].value for name in _PASSED_ON} | {"overrides": overrides}
+    arguments: dict = {name: values[name].value for name in _PASSED_ON} | {"overrides": overrides}
     from jepa_readability.cli.report import print_results
     from jepa_readability.study import launching, overview, running
 

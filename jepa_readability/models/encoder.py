@@ -21,7 +21,7 @@ def patchify(images: jax.Array, patch: int) -> jax.Array:
 
 
 def take_tokens(tokens: jax.Array, index: jax.Array) -> jax.Array:
-    """Each image's `tokens[index]`: (batch, tokens, width) and (batch, ...) to (batch, ..., width)."""
+    """Each image's `tokens[index]`, from (batch, tokens, width) and (batch, ...)."""
     return jax.vmap(lambda t, i: t[i])(tokens, index)
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import flax.linen as nn
 import jax
@@ -34,7 +34,7 @@ class IJEPA(Objective):
     predictor_depth: int = 3
     masking: Masking = Masking()
 
-    ema = ("encoder",)
+    ema: ClassVar[tuple[str, ...]] = ("encoder",)
     microbatching = "mean"
 
     def setup(self) -> None:

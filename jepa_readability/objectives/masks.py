@@ -85,7 +85,7 @@ def longest(masking: Masking, grid: int) -> tuple[int, int]:
     require(
         context.min() - target.max() >= masking.context_min,
         f"On a {grid} × {grid} grid a target block can leave fewer than masks.context_min "
-        f"({masking.context_min}) context tokens. Lower it or masks.target_area, or use more cells.",
+        f"({masking.context_min}) context tokens. Lower it or masks.target_area.",
     )
     # Even in opposite corners, the smallest target and a context block overlap by this much.
     sides = np.unique(sizes[..., 2])[:, None]

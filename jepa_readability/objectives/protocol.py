@@ -27,8 +27,9 @@ class Pairs(NamedTuple):
     ) -> "Pairs":
         """From tokens (events, ..., width) at the positions `index` (events, ...)."""
         events = jnp.arange(len(index)).repeat(index[0].size)
-        rows = (x.reshape(index.size, -1) for x in (query, candidate))
-        return cls(*rows, index.ravel(), events, jnp.broadcast_to(live, index.shape).ravel())  # type: ignore[arg-type, misc]
+        query, candidate = (x.reshape(index.size, -1) for x in (query, candidate))
+        live = jnp.broadcast_to(live, index.shape).ravel()
+        return cls(query, candidate, index.ravel(), events, live)
 
 
 class Objective(nn.Module):

@@ -43,7 +43,7 @@ def _simulator(world: World) -> jax.stages.Wrapped:
 
 
 def simulate(events: int, spots: int = 1000, seed: int = 0, world: World = World()) -> Events:  # noqa: B008
-    """Events as host arrays. Event i depends on `seed` and i alone, and only its spots on `spots`."""
+    """Events as host arrays. Event i's particles and shapes depend on `seed` and i alone."""
     check_size(events, spots, world)
     require_range("The seed", seed, 0, MAX_SEED)
     numbers = np.arange(jax.local_device_count() * _CHUNK).reshape(-1, _CHUNK)

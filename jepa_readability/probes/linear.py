@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jepa_readability.models.transformer import normalise
 from jepa_readability.probes.events import TARGETS, Truth
@@ -121,7 +122,7 @@ def _position_means(tokens: np.ndarray, fitted: int) -> tuple[np.ndarray, float]
 def _features(rows: _Rows, means: jax.Array, levels: jax.Array) -> jax.Array:
     """(levels, rows, 4 · width). A token has the same noise in every particle that it serves."""
 
-    def noise(event: jax.Array, place: jax.Array) -> jax.Array:
+    def noise(event: ArrayLike, place: ArrayLike) -> jax.Array:
         key = jax.random.fold_in(jax.random.fold_in(jax.random.key(0), event), place)
         return jax.random.normal(key, rows.tokens.shape[-1:])
 
@@ -149,7 +150,7 @@ def _accumulate(sums: _Sums | None, x: jax.Array, targets: jax.Array, weight: ja
 
 @jax.jit
 def _solve(sums: _Sums) -> tuple[jax.Array, jax.Array]:
-    """Means (levels, features + targets) and coefficients (levels, penalties, features, targets)."""
+    """Per level, means (features + targets) and coefficients (penalties, features, targets)."""
 
     def level(sums: _Sums) -> tuple[jax.Array, jax.Array]:
         mean = sums.first / sums.n

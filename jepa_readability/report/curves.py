@@ -73,8 +73,8 @@ def audits(metrics: Mapping[str, Mapping[int, pd.DataFrame]], colours: Mapping) 
     legend_below(figure, axes[1])
     caption = (
         "One line per seed, on one fixed batch. Bits say how well a prediction picks out its own "
-        "target among those of other events at the same position: 0 is chance, and under 1 (dashed) "
-        "is a failure, whatever the loss. Objectives without positions have no shares."
+        "target among those of other events at the same position: 0 is chance, and under 1 "
+        "(dashed) is a failure, whatever the loss. Objectives without positions have no shares."
     )
     yield Plot("audit", "The collapse audit during training", caption, figure)
 

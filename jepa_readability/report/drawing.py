@@ -2,6 +2,7 @@
 
 import base64
 import io
+import itertools
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -59,7 +60,7 @@ def legend_below(figure: Figure, ax: Axes) -> None:
 def colours(settings: Iterable[str]) -> dict[str, object]:
     """One colour per setting, for all the figures of a page."""
     trained = sorted(set(settings) - set(_REFERENCE_COLOURS))
-    return {s: _PALETTE[i % len(_PALETTE)] for i, s in enumerate(trained)} | _REFERENCE_COLOURS
+    return {**dict(zip(trained, itertools.cycle(_PALETTE))), **_REFERENCE_COLOURS}
 
 
 def embed(figure: Figure, path: Path | None = None) -> str:

@@ -50,7 +50,7 @@ def pictures(examples: Mapping[str, np.ndarray]) -> Iterator[Plot]:
             ax.imshow(role.reshape(grid, grid), cmap=palette, vmin=0, vmax=2)
             ax.set(xticks=[], yticks=[])
         caption = (
-            "Masks from one batch. The encoder sees the blue tokens of view 1, and the predictor is "
-            "asked for the orange tokens of view 2. Grey tokens are unused."
+            "Masks from one batch. The encoder sees the blue tokens of view 1, and the predictor "
+            "is asked for the orange tokens of view 2. Grey tokens are unused."
         )
         yield Plot("masks", "I-JEPA's masks", caption, figure)

@@ -72,7 +72,7 @@ def _inert(value: object) -> object:
 
 
 def per_seed(results: pd.DataFrame) -> pd.DataFrame:
-    """Scores averaged over probe seeds, with published values and a `label` for setting and copy."""
+    """Means over probe seeds, with published values and a `label` for setting and copy."""
     keys = ["setting", "seed", "step", "copy", *READER, "noise", "target", "published_as"]
     groups = results.assign(published_as=results.published_as.fillna("")).groupby(keys)
     table = groups.agg(dict.fromkeys(_VALUES, "mean") | {"collapsed": "any"}).reset_index()

@@ -69,7 +69,8 @@ def beside_published(table: pd.DataFrame) -> pd.DataFrame:
 def collapses(table: pd.DataFrame) -> list[str]:
     """A sentence for each collapsed seed."""
     return [
-        f"{label}, seed {seed}, has collapsed at step {', '.join(map(str, sorted(set(rows.step))))}: "
+        f"{label}, seed {seed}, has collapsed at step "
+        f"{', '.join(map(str, sorted(set(rows.step))))}: "
         "its tokens are the same for every event, so its movement is undefined."
         for (label, seed), rows in table[table.collapsed].groupby(["label", "seed"])
     ]

@@ -24,7 +24,7 @@ _NOT_KEYS = ("parent", "name", "encoder", "masking")
 
 def flatten(nested: Any, prefix: str = "") -> Config:
     """A dictionary or `ConfigDict` with dotted keys in place of its nesting."""
-    flat = {}
+    flat: Config = {}
     for key, value in nested.items():
         if hasattr(value, "items"):
             flat |= flatten(value, f"{prefix}{key}.")

@@ -43,8 +43,9 @@ def probe(
     """Scores one encoder, and returns rows like those of `results.csv`.
 
     Args:
-      encoder: `untrained`, `raw`, a run's folder, a released PyTorch checkpoint, or any function from
-        NumPy images (events, x, y, layer) to tokens (events, tokens, width), in row-major order.
+      encoder: `untrained`, `raw`, a run's folder, a released PyTorch checkpoint, or any function
+        from NumPy images (events, x, y, layer) to tokens (events, tokens, width) on a square
+        row-major grid.
       events_file: the output of `simulate`, in place of the fixed events.
       tokens: in place of `encoder`, the tokens of `events_file`, or the `.npy` file of them.
       drop_tokens: how many class and register tokens come before the grid.

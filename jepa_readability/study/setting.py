@@ -66,7 +66,7 @@ class Setting:
             name in _CLASSES,
             f"objective must be one of {', '.join(_CLASSES)}, or FILE.py:Class, not {name!r}.",
         )
-        masking = {"masking": self.masking} if self._family == "ijepa" else {}
+        masking: dict = {"masking": self.masking} if self._family == "ijepa" else {}
         return _CLASSES[name](self.encoder, **section(self.config, self._family), **masking)
 
     @property

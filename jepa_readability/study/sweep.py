@@ -29,7 +29,7 @@ class Sweep:
     seeds: tuple[int, ...]
 
     def share(self, index: int = 0, count: int = 1) -> list[tuple[Setting, list[int]]]:
-        """One of `count` even shares of the runs. A setting's seeds stay together where they can."""
+        """One of `count` even shares of the runs, with a setting's seeds next to each other."""
         require_range("The number of shards", count, 1, 10**6)
         require_range("The shard's index", index, 0, count - 1)
         mine = []
@@ -129,7 +129,7 @@ def _label(name: str, changes: Config) -> str:
 
 
 def _references(setting: Setting, plain: Config) -> list[Setting]:
-    """The references for `setting`, named by how its world, encoder or probe departs from `plain`."""
+    """The references for `setting`, named by how its world, encoder or probe is not `plain`."""
     if not setting.trains:
         return []
     matters = ("world.", "encoder.", "probe.", "measure.spots", "measure.probe")

@@ -39,8 +39,7 @@ def watchers(setting: Setting) -> list[Callback]:
         if found is None:
             return {}
         live = slice(None) if found.live is None else found.live
-        query, candidate, category, instance = (None if x is None else x[live] for x in found[:4])
-        return glance(query, candidate, category, instance)
+        return glance(*jax.tree.map(lambda x: x[live], found[:4]))
 
     every = setting.config["audit.every"]
     return [Callback(every, measure, shown=("bits", "verdict"))] if every else []

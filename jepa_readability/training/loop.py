@@ -99,8 +99,8 @@ class _Wave:
             while (counts := alive * [self._next_stop(step) - step for step in steps]).any():
                 padded = np.zeros(self.layout, np.int32)
                 padded.flat[: len(counts)] = counts
-                states, losses = self.trainer.advance(states, padded)
-                losses = np.asarray(losses).reshape(padded.size, -1)
+                states, stretch = self.trainer.advance(states, padded)
+                losses = np.asarray(stretch).reshape(padded.size, -1)
                 steps += counts
 
                 stop = bool(interrupted)

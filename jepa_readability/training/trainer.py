@@ -132,7 +132,7 @@ class Trainer:
         return lambda states, steps: mapped(states, steps, sources(len(steps)))
 
     def layout(self, seeds: int) -> tuple[int, int]:
-        """Devices, and seeds on each, that train this many seeds in the fewest and evenest waves."""
+        """Devices, and seeds on each, that train these seeds in the fewest and evenest waves."""
         devices = min(seeds, jax.local_device_count())
         waves = -(-seeds // (devices * self.plan.seeds_per_device))
         return devices, -(-seeds // (devices * waves))

@@ -71,7 +71,7 @@ class Workdir:
         return {s: self.run(setting, s) for s in sorted(int(s) for s in seeds if s.isdigit())}
 
     def record_versions(self, **details: Any) -> None:
-        """Adds this software and hardware, with `details`, to the list of those that worked here."""
+        """Adds this software and hardware, with `details`, to those that have worked here."""
         entry = {
             "python": platform.python_version(),
             **{name: importlib.metadata.version(name) for name in _LIBRARIES},

@@ -1,0 +1,14 @@
+"""A healthy I-JEPA beside one with no EMA and no stop-gradient, under the collapse audit.
+
+command: jepa-readability run --config=experiments/collapse_control.py \
+    --stop_at=3000 --stages=train,report --workdir=runs/collapse_control
+cost: about 10 minutes on 2 cores
+"""
+
+
+def get_config() -> dict:
+    return {
+        "preset": "desk",
+        "settings": ["ijepa_shared_default", "ijepa_collapse_control"],
+        "seeds": [1],
+    }

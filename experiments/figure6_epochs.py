@@ -1,0 +1,13 @@
+"""Figure 6: d(z₁) over epochs. In a shared folder run it first, so that its steps are kept.
+
+command: jepa-readability run --config=experiments/figure6_epochs.py --workdir=runs/paper
+cost: 18 runs of 250,000 steps, and 241 attention probes
+"""
+
+
+def get_config() -> dict:
+    return {
+        "preset": "paper",
+        "settings": ["ijepa_shared_default", "ijepa_shared_wider", "simclr_shared"],
+        "measure.probes": ["attention"],
+    }

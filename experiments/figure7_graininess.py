@@ -1,0 +1,22 @@
+"""Figure 7: d(z₁) against the graininess of the probed images.
+
+command: jepa-readability run --config=experiments/figure7_graininess.py --workdir=runs/paper
+cost: figure 3's runs, and 129 attention probes
+"""
+
+
+def get_config() -> dict:
+    return {
+        "preset": "paper",
+        "settings": [
+            "ijepa_shared_default",
+            "ijepa_shared_deeper",
+            "ijepa_shared_wider",
+            "simclr_shared",
+            "byol_shared",
+            "mae_singleview",
+        ],
+        "measure.probes": ["attention"],
+        "measure.spots": [100, 1000, 10000],
+        "measure.steps": [],
+    }

@@ -1,0 +1,79 @@
+"""The page, on made-up measurements."""
+
+import itertools
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from jepa_readability.files import write_json
+from jepa_readability.report import results, tables
+from jepa_readability.report.page import write_report
+from jepa_readability.training.workdir import Workdir
+
+SHARED, REDRAWN = "ijepa_shared_default", "ijepa_redrawn_default"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = Workdir.create(tmp_path_factory.mktemp("study"))
+    for name, level, note in (
+        (SHARED, 0.1, "=1+<b>"),
+        (REDRAWN, 0.2, "=1+<b>"),
+        ("other", 0.3, ""),
+    ):
+        config = {"views.condition": name, "custom.note": note, "ijepa.predictor_width": 48}
+        write_json(folder.setting(name) / "config.json", config)
+        readers = [("attention", 1000), ("attention", 100), ("movement", 1000)]
+        for seed, step, (probe, spots) in itertools.product(range(1, 6), (1234, 250_000), readers):
+            collapsed = (name, seed) == (SHARED, 5)
+            value = 0.0 if collapsed else level + seed / 100
+            row = {"step": step, "copy": "ema", "probe": probe, "probe_spots": spots, "noise": 0.0}
+            row |= {"target": "z1" if probe == "attention" else probe, "collapsed": collapsed}
+            row |= {"published_as": name if note else None, "low": 0, "high": 1}
+            rows = [row | {"probe_seed": i, "score": value * (0.9 + 0.2 * i)} for i in (0, 1)]
+            path = folder.run(name, seed).path / f"measurements/step{step}-ema-{probe}-{spots}.json"
+            write_json(path, rows)
+    return folder
+
+
+def test_collapsed_seeds_are_counted_and_not_averaged_in(folder):
+    table = results.per_seed(results.read_results(folder))
+    row = tables.summary(table).query(f"setting == '{SHARED}' and probe == 'attention'").iloc[0]
+    assert (row["seeds"], row["d(z1)"]) == ("4 + 1 collapsed", "0.125 [0.110, 0.140]")
+
+
+def test_published_values_appear_only_beside_their_like(folder):
+    beside = tables.beside_published(results.per_seed(results.read_results(folder)))
+    assert set(beside.step) == {250_000} and set(beside.spots) == {1000}
+    assert set(beside.setting) == {SHARED, REDRAWN}
+    assert (
+        beside.query(f"setting == '{REDRAWN}' and target == 'z1'")
+        .published.item()
+        .startswith("0.178")
+    )
+
+
+def test_the_page_draws_what_the_results_allow_and_keeps_text_as_text(folder):
+    page = write_report(folder.path).read_text()
+    drawn = {path.stem.partition("_")[0] for path in folder.path.glob("figures/*.png")}
+    assert drawn == {"scores", "condition", "movement", "training", "graininess"}
+    assert "seed 5, has collapsed" in page and "=1+&lt;b&gt;" in page and "=1+<b>" not in page
+    assert "'=1+<b>" in set(pd.read_csv(folder.path / "results.csv")["custom.note"])
+
+
+def test_an_empty_study_has_a_page(tmp_path):
+    assert "No noise-free score" in write_report(Workdir.create(tmp_path).path).read_text()
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "p", "answer"),
+    [
+        ([4, 5, 6], [1, 2, 3], 2 / 20, "too few seeds"),
+        ([5, 6, 7, 8], [1, 2, 3, 4], 2 / 70, "yes"),
+        ([4, 6, 7, 8], [1, 2, 3, 5], 4 / 70, "not shown"),
+    ],
+)
+def test_the_exact_test_counts_orderings(a, b, p, answer):
+    found = tables.compare(np.array(a), np.array(b))
+    assert (found["p"], found["A above B?"]) == (f"{p:.3g}", answer)
