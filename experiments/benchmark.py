@@ -82,7 +82,7 @@ def main(_: Sequence[str]) -> None:
 
 if __name__ == "__main__":
     flags.DEFINE_list("cases", list(CASES), "What to time.")
-    flags.DEFINE_integer("rounds", 12, "Timed I-JEPA steps; others take fewer.", lower_bound=1)
+    flags.DEFINE_integer("rounds", 10, "Timed I-JEPA steps; others take fewer.", lower_bound=1)
     flags.DEFINE_bool("compile", True, "Also try torch.compile, and keep whichever is faster.")
     flags.DEFINE_bool("cache", False, "Use JAX's compilation cache.")
     flags.DEFINE_string("out", "speed.json", "Where the JSON goes.")

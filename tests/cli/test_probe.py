@@ -53,8 +53,12 @@ def test_a_file_of_any_float_type_scores_as_the_function_does(command, words, to
     assert json.loads(command(*words(with_class), "--drop_tokens=5"))["scores"] == expected
 
 
-def test_the_single_target_probe_reads_only_shape(command, words, tokens):
-    found = json.loads(command(*words(tokens), "--probe=single", "--steps=3"))
+def test_the_single_target_probe_reads_only_shape(command, words, tokens, events, tmp_path):
+    # With one particle per event there is less to compile.
+    truth = {name: np.load(events)[name][:, :1] for name in ("mask", "xy", "z", "energy")}
+    np.savez(tmp_path / "first.npz", **truth)
+    flags = f"--events_file={tmp_path}/first.npz", "--probe=single", "--steps=3"
+    found = json.loads(command(*words(tokens), *flags))
     assert list(found["scores"]) == ["z1"] and [r["best_step"] for r in found["rows"]] == [3, 3]
 
 
