@@ -28,12 +28,11 @@ PAPERS, WIDTH = 57_903, 384
 def memory(workdir: str) -> dict:
     overrides = {key: DEFAULTS[key] for key in ("model.width", "train.batch")}
     overrides |= {"synthetic.papers": PAPERS, "synthetic.width": WIDTH, "train.steps": 100}
-    start = time.perf_counter()
     results = run_graph(workdir, settings=["sealed"], seeds=[1, 2], overrides=overrides)
     return {
         "nodes": results["corpus"]["nodes"],
         "bits_max": round(results["bits_max"], 3),
-        "seconds": round(time.perf_counter() - start),
+        "cpu_seconds": round(time.process_time()),
         "peak_gb": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9, 2),
     }
 

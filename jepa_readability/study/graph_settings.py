@@ -72,7 +72,7 @@ SETTINGS: dict[str, Config] = {
     "sealed_baseline": _SEAL,
     "sealed_regression": _REPAIR | _SEAL | _REGRESSION,
     **SEALED_CANDIDATES,
-    "sealed": SEALED_CANDIDATES["sealed_whole_skip"],
+    "sealed": SEALED_CANDIDATES["sealed_whole_skip_whitened"],
 }
 
 
