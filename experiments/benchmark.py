@@ -5,6 +5,7 @@ cost: about 20 minutes on 2 cores, which must be idle
 """
 
 import dataclasses
+import os
 import platform
 import re
 import sys
@@ -22,6 +23,9 @@ from jepa_readability.training import default_plan
 
 CASES = ("starts", "simulator", "ijepa", "simclr", "byol", "mae", "attention", "linear")
 
+# By default JAX takes most of a GPU's memory, which PyTorch has to share.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
 
 def hardware() -> str:
     name, info = jax.local_devices()[0].device_kind, Path("/proc/cpuinfo")
@@ -37,6 +41,8 @@ def benchmark(names: Sequence[str], rounds: int, compiled: bool) -> dict:
     rows = list(starts()) if "starts" in names else []
     from experiments.speed import cases, timing
 
+    if timing.DEVICE == "cpu" and not cases.ON_CPU:
+        raise app.UsageError("PyTorch can't use this accelerator, so there is no fair baseline.")
     full, few = (2 if cases.ON_CPU else 6,), max(rounds // 4, 1)
     work = {
         "simulator": lambda: cases.simulator(max(rounds // 2, 1)),
@@ -57,6 +63,7 @@ def benchmark(names: Sequence[str], rounds: int, compiled: bool) -> dict:
         "plan": dataclasses.asdict(default_plan()),
         "peak_gflops": peak / 1e9,
         "rounds": rounds,
+        "torch_compile_tried": compiled,
         "rows": rows,
     }
 

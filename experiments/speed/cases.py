@@ -76,17 +76,25 @@ def _fastest(
     make: Callable[[], torch.nn.Module], trials: list[tuple], compiled: bool, halves: bool = True
 ) -> tuple[Callable, dict[str, float]]:
     """The quickest of PyTorch's variants on the last trial batch; the others warm it up."""
+    # Past its limit, PyTorch would silently run a block eagerly.
+    torch.compiler.reset()
+    torch._dynamo.config.recompile_limit = 64
+    torch._dynamo.config.fail_on_recompile_limit_hit = True
     steppers, times = {}, {}
-    for bfloat16, compile_it in itertools.product({False, halves}, {False, compiled}):
-        name = ("bfloat16" if bfloat16 else "float32") + (" compiled" if compile_it else " eager")
-        steppers[name] = torch_objectives.stepper(make(), DEVICE, bfloat16, compile_it)
-        for batch in trials:
-            seconds(functools.partial(steppers[name], *batch))
-        times[name] = min(seconds(functools.partial(steppers[name], *trials[-1])) for _ in range(2))
+
+    def attempt(dtype: str, mode: str) -> float:
+        step = torch_objectives.stepper(make(), DEVICE, dtype == "bfloat16", mode == "compiled")
+        taken = [seconds(functools.partial(step, *batch)) for batch in trials + trials[-1:] * 2]
+        steppers[f"{dtype} {mode}"], times[f"{dtype} {mode}"] = step, min(taken[-2:])
+        return min(taken[-2:])
+
+    dtype = min(("float32", "bfloat16")[: 1 + halves], key=lambda dtype: attempt(dtype, "eager"))
+    if compiled:
+        attempt(dtype, "compiled")
     return steppers[min(times, key=times.__getitem__)], times
 
 
-def _our_steps(trainer: Trainer, seeds: int) -> Callable[[], None]:
+def our_steps(trainer: Trainer, seeds: int) -> Callable[[], None]:
     """`STEPS` steps for each seed, in the waves that `run` would use."""
     layout = trainer.layout(seeds)
     states = [jax.device_get(trainer.init(seed + 1)) for seed in range(seeds)]
@@ -126,7 +134,7 @@ def steps(
         for _ in range(STEPS):
             _torch_images(128 if objective == "mae" else 256)
 
-    rivals = {str(seeds): _our_steps(trainer, seeds) for seeds in seed_counts}
+    rivals = {str(seeds): our_steps(trainer, seeds) for seeds in seed_counts}
     times = in_turn(rivals | {"model": model, "simulation": simulation}, rounds)
     for seeds in seed_counts:
         yield {

@@ -36,6 +36,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
         sys.exit(f"error: {where}{error.strerror or error}. Mend that and run the command again.")
+    except RuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        sys.exit(
+            "error: Out of device memory. Lower plan.seeds_per_device, or set plan.microbatch."
+        )
     except KeyboardInterrupt:
         print(
             "Interrupted. A study goes on from where it was if you run it again.", file=sys.stderr

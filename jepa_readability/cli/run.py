@@ -36,6 +36,7 @@ def define(values: flags.FlagValues) -> None:
         "executor", None, "Submit as jobs: slurm, or local to try them here.", values
     )
     flags.DEFINE_integer("jobs", None, "How many; one per setting if unset.", flag_values=values)
+    flags.DEFINE_integer("minutes", 24 * 60, "Each job's time limit.", flag_values=values)
     flags.DEFINE_multi_string("sbatch", [], "NAME=VALUE, such as gres=gpu:1. Repeats.", values)
 
 
@@ -54,7 +55,9 @@ def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -
         print(overview.dry_run(values.workdir, shard, **arguments).to_string(index=False))
     elif values.executor:
         sbatch = dict(map(_option, values.sbatch))
-        jobs = launching.launch(values.workdir, values.executor, values.jobs, sbatch, **arguments)
+        jobs = launching.launch(
+            values.workdir, values.executor, values.jobs, values.minutes, sbatch, **arguments
+        )
         print(f"Submitted jobs {' '.join(jobs)}. `jepa-readability status` shows how they fare.")
     else:
         running.run(values.workdir, shard=shard, **arguments)

@@ -1,5 +1,6 @@
 """Ridge regression on the four tokens around a particle, with one fit per bin of position."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
+from tqdm.auto import tqdm
 
 from jepa_readability.models.transformer import normalise
 from jepa_readability.probes.events import TARGETS, Truth
@@ -67,7 +69,7 @@ def linear_probe(tokens: np.ndarray, truth: Truth, noise: Sequence[float] = NOIS
 
     held_out = truth.targets[fit.stop :]
     guesses = np.zeros((len(levels), len(PENALTIES), *held_out.shape), np.float32)
-    for number in np.unique(bins[event < fit.stop]):
+    for number in tqdm(np.unique(bins[event < fit.stop]), "linear probe", leave=False, delay=5):
         sums = None
         for _, rows, x in features(np.flatnonzero((bins == number) & (event < fit.stop))):
             sums = _accumulate(sums, x, rows.targets, rows.weight)
@@ -133,7 +135,7 @@ def _features(rows: _Rows, means: jax.Array, levels: jax.Array) -> jax.Array:
     return (x * (rows.place >= 0)[..., None]).reshape(*x.shape[:2], -1)
 
 
-@jax.jit
+@functools.partial(jax.jit, donate_argnums=0)
 def _accumulate(sums: _Sums | None, x: jax.Array, targets: jax.Array, weight: jax.Array) -> _Sums:
     def add(sums: _Sums | None, x: jax.Array) -> _Sums:
         rows = jnp.concatenate([x, targets], axis=1)

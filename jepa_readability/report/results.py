@@ -82,8 +82,13 @@ def per_seed(results: pd.DataFrame) -> pd.DataFrame:
 
 
 def final(table: pd.DataFrame) -> pd.DataFrame:
-    """Each setting's rows at the last step that each probe has measured."""
-    return table[table.step == table.groupby(["setting", *READER]).step.transform("max")]
+    """Each setting's rows at its last measured step, which labels give if the steps differ."""
+    last = table[table.step == table.groupby(["setting", *READER]).step.transform("max")]
+    if last.step[last.step > 0].nunique() < 2:
+        return last
+    return last.assign(
+        label=last.label.where(last.step == 0, last.label + " at " + last.step.astype(str))
+    )
 
 
 def shape_scores(table: pd.DataFrame) -> pd.DataFrame:

@@ -50,7 +50,7 @@ def by_factor(table: pd.DataFrame, configs: Mapping[str, dict], colours: Mapping
 
 def against_movement(table: pd.DataFrame, colours: Mapping) -> Iterator[Plot]:
     moves = table[(table.target == "movement") & ~table.collapsed]
-    keys = ["label", "seed", "step", "probe_spots"]
+    keys = ["setting", "copy", "seed", "step", "probe_spots"]
     both = final(shape_scores(table)).merge(moves, on=keys, suffixes=("", "_movement"))
     for (probe, spots), scores in both.groupby(READER):
         figure, (ax,) = panels(1, size=(8, 4))

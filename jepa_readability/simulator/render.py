@@ -31,27 +31,52 @@ def render(
     live_blocks = jet.mask.sum() * blocks
     size = world.cells**2 * world.layers
 
-    def draw_block(number: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def wave_bits(wave: jax.Array | int) -> jax.Array:
+        particle, block = jnp.divmod(wave * _WAVE + jnp.arange(_WAVE), blocks)
+        names = block * world.particles_max + particle
+        return jax.vmap(lambda name: spot_bits(key, name, world.layers))(names)
+
+    def place_block(number: jax.Array, bits: jax.Array) -> tuple[jax.Array, jax.Array]:
         particle, block = jnp.divmod(number, blocks)
-        bits = _bits(jax.random.fold_in(key, block * world.particles_max + particle), world.layers)
         dx, dy = spot_offsets(bits, jax.tree.map(lambda x: x[particle, :, None], deposits))
         cell = _flat_cell(jet.xy[particle, 0] + dx, jet.xy[particle, 1] + dy, world)
         spot = block * _BLOCK + jnp.arange(_BLOCK)
         quanta = share[particle, :, None] + (spot < remainder[particle, :, None])
         return cell, jnp.where((spot < spots) & (number < live_blocks), quanta, 0)
 
-    def add_wave(wave: jax.Array, total: jax.Array) -> jax.Array:
-        cell, quanta = jax.vmap(draw_block)(wave * _WAVE + jnp.arange(_WAVE))
-        return total.at[cell.ravel()].add(quanta.ravel(), mode="drop", wrap_negative_indices=False)
+    # The bits are drawn a pass ahead. Fused with their use, they keep a CPU from vectorising it.
+    def add_wave(
+        wave: jax.Array, carry: tuple[jax.Array, jax.Array]
+    ) -> tuple[jax.Array, jax.Array]:
+        total, bits = carry
+        cell, quanta = jax.vmap(place_block)(wave * _WAVE + jnp.arange(_WAVE), bits)
+        total = total.at[cell.ravel()].add(quanta.ravel(), mode="drop", wrap_negative_indices=False)
+        return total, wave_bits(wave + 1)
 
-    total = jax.lax.fori_loop(0, -(-live_blocks // _WAVE), add_wave, jnp.zeros(size, jnp.int32))
+    start = jnp.zeros(size, jnp.int32), wave_bits(0)
+    total, _ = jax.lax.fori_loop(0, -(-live_blocks // _WAVE), add_wave, start)
     return total.reshape(world.image_shape) * quantum
 
 
-def _bits(key: jax.Array, layers: int) -> jax.Array:
-    """(layers, `_BLOCK`) random words. A new key holds two, at the cost of one `random.bits`."""
-    words = jax.random.key_data(jax.random.split(key, (layers, _BLOCK // 2)))
-    return jnp.concatenate([words[..., 0], words[..., 1]], axis=-1)
+def spot_bits(key: jax.Array, block: jax.Array, layers: int) -> jax.Array:
+    """(layers, `_BLOCK`) random words for one of an image's blocks.
+
+    Each is a keyed hash of the spot's number. Threefry would take half of a CPU's rendering time,
+    where it runs as a loop of small steps.
+    """
+    size = layers * _BLOCK
+    number = block.astype(jnp.uint32) * size + jnp.arange(size, dtype=jnp.uint32).reshape(
+        layers, -1
+    )
+    first, second = jax.random.key_data(key)[:2]
+    return _mix(_mix(number + first) ^ second)
+
+
+def _mix(x: jax.Array) -> jax.Array:
+    """MurmurHash3's finaliser, in which each bit of the input flips half of the output's."""
+    x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
 
 
 def spot_offsets(bits: jax.Array, deposits: Deposits) -> tuple[jax.Array, jax.Array]:

@@ -33,8 +33,12 @@ def fingerprint(name: str) -> dict[str, str]:
     return {"objective": f"{path.name}:{cls}", "objective_source": digest}
 
 
+def load(name: str) -> type[Objective]:
+    return _load(name, fingerprint(name)["objective_source"])
+
+
 def build(name: str, encoder: Encoder, fields: dict) -> Objective:
-    cls = _load(name, fingerprint(name)["objective_source"])
+    cls = load(name)
     known = [f.name for f in dataclasses.fields(cls) if f.name not in ("parent", "name", "encoder")]
     for key in fields:
         require(key in known, f"Unknown config key custom.{key}. {cls.__name__} has {known}.")

@@ -4,11 +4,12 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+import jax
+
 from jepa_readability.errors import InputError, require, require_choice, require_range
 from jepa_readability.files import local_path
 from jepa_readability.study.running import prepare, register, run
 
-_MINUTES = 24 * 60
 _REQUEUES = 100
 
 
@@ -31,6 +32,7 @@ def launch(
     workdir: str | os.PathLike,
     executor: str,
     jobs: int | None = None,
+    minutes: int = 24 * 60,
     sbatch: Mapping[str, str] | None = None,
     **arguments: Any,
 ) -> list[str]:
@@ -45,7 +47,12 @@ def launch(
         raise InputError("Launching jobs needs submitit: pip install submitit.") from error
     on_slurm = executor == "slurm"
     require(not on_slurm or submitit.SlurmExecutor.affinity() > 0, "Slurm is not on this machine.")
+    # submitit tells a time limit from a pre-emption only by the limit that it was given.
+    options = dict(sbatch or {})
+    require("time" not in options, "Give the time limit as --minutes, not through --sbatch.")
+    require_range("The number of minutes", minutes, 5, 10**6)
     sweep, stages = prepare(**arguments)
+    require(on_slurm or jax.default_backend() == "cpu", "Local jobs can't share an accelerator.")
     jobs = max(sum(setting.trains for setting in sweep.settings), 1) if jobs is None else jobs
     require_range("The number of jobs", jobs, 1, 1000)
     path = str(register(workdir, sweep, "measure" in stages).path.absolute())
@@ -55,10 +62,9 @@ def launch(
     queue = submitit.AutoExecutor(
         local_path(path) / "jobs", executor, slurm_max_num_timeout=_REQUEUES
     )
-    options = {"time": _MINUTES, **(sbatch or {})}
 
     def submit(work: list[_Job], **more: str) -> list:
-        queue.update_parameters(name="jepa-readability", timeout_min=_MINUTES)
+        queue.update_parameters(name="jepa-readability", timeout_min=minutes)
         queue.update_parameters(slurm_additional_parameters=options | more)
         try:
             submitted = queue.submit_array(work)

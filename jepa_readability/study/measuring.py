@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jepa_readability.files import write_json
 from jepa_readability.probes.events import Truth, simulate, truth_of
 from jepa_readability.probes.tokens import encode
 from jepa_readability.simulator import World
@@ -59,7 +58,8 @@ def probe_events(world: World, events: int, spots: int) -> tuple[np.ndarray, Tru
     return e.image, truth_of(e.mask, e.xy, e.z, e.energy, world.face)  # type: ignore[arg-type, return-value]
 
 
-def measure(subject: Subject) -> None:
+def measure(subject: Subject) -> Iterator[tuple[str, list[dict]]]:
+    """Each missing probe, with its rows."""
     setting, seed, run, step, copy, spots = subject
     if setting.trains:
         encoder = trained_encoder(setting, run, step, copy)
@@ -75,4 +75,4 @@ def measure(subject: Subject) -> None:
             rows = readings.probe_rows(probe, tokens, truth, setting.method(probe))
         labels = {"step": step, "copy": copy, "probe_spots": spots}
         labels["published_as"] = setting.published_as(probe)
-        write_json(subject.path(probe), [labels | row for row in rows])
+        yield probe, [labels | row for row in rows]

@@ -9,7 +9,7 @@ import pandas as pd
 
 from jepa_readability import devices
 from jepa_readability.arrays import map_npy, read_npz
-from jepa_readability.errors import require, require_range
+from jepa_readability.errors import require, require_choice, require_range
 from jepa_readability.files import local_path
 from jepa_readability.probes.events import Truth, simulate, truth_of
 from jepa_readability.probes.tokens import TokenFunction, check_shape, encode
@@ -18,7 +18,7 @@ from jepa_readability.study.catalogue import REFERENCES
 from jepa_readability.study.encoders import open_run, reference_encoder, trained_encoder
 from jepa_readability.study.readings import movement_rows, probe_rows
 from jepa_readability.study.released import released_encoder
-from jepa_readability.study.setting import Setting
+from jepa_readability.study.setting import PROBES, Setting
 from jepa_readability.study.sweep import make_sweep
 
 _TRUTH = {"mask": (), "xy": (2,), "z": (2,), "energy": ()}
@@ -64,6 +64,7 @@ def probe(
     require(
         tokens is None or events_file, "Tokens need the --events_file that they were made from."
     )
+    require_choice("The probe", probe, PROBES)
     require_range("drop_tokens", drop_tokens, 0, 1024)
     asked = {"measure.probes": probe, "measure.spots": spots, "probe.events": events}
     asked |= {} if steps is None else {"probe.steps": steps}

@@ -1,10 +1,12 @@
 """A whole study: train, measure, report."""
 
+import itertools
 import os
 import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import jax
 import pandas as pd
 from tqdm.auto import tqdm
 
@@ -77,6 +79,11 @@ def prepare(
 ) -> tuple[Sweep, tuple[str, ...]]:
     """The sweep and the stages, once every argument has been checked."""
     devices.set_up()
+    require(
+        jax.process_count() == 1,
+        "JAX has joined several hosts, but each must work alone here. On a TPU slice, set "
+        "TPU_PROCESS_BOUNDS=1,1,1 and give each host its own --shard.",
+    )
     chosen = coerce("A stage", stages, STAGES)
     require(chosen, f"Name at least one stage of {', '.join(STAGES)}.")
     for stage in chosen:
@@ -86,11 +93,17 @@ def prepare(
     sweep = make_sweep(preset, settings, seeds, config, overrides)
     for setting in sweep.settings:
         setting.check()
+    for a, b in itertools.combinations(
+        [(s.name, s.identity) for s in sweep.settings if s.trains], 2
+    ):
+        if a[1] == b[1]:
+            print(f"At this scale {a[0]} and {b[0]} train the same model.", file=sys.stderr)
     return sweep, chosen
 
 
 def agreed_records(folder: Workdir, sweep: Sweep, measures: bool) -> dict:
     """The configs to store, by path, once all are known to agree with the work in the folder."""
+    require(not (folder.path / "corpus.json").exists(), f"{folder.path} holds a graph study.")
     records = {}
     for setting in sweep.settings:
         home, runs = folder.setting(setting.name), folder.runs(setting.name).values()
@@ -98,12 +111,23 @@ def agreed_records(folder: Workdir, sweep: Sweep, measures: bool) -> dict:
             check_unchanged(home / "config.json", setting.identity, "Use a new --workdir.")
         records[home / "config.json"] = setting.identity
         for probe in setting.config["measure.probes"] if measures else ():
-            method = {f"probe.{key}": value for key, value in setting.method(probe).items()}
             if any(run.measurements(probe) for run in runs):
-                old = f"{folder.path}/settings/*/*/measurements/*-{probe}-*"
-                check_unchanged(home / f"{probe}.json", method, f"Keep the values, or delete {old}")
-            records[home / f"{probe}.json"] = method
+                remedy = f"Keep the values, or delete {home}/*/measurements/*-{probe}-*"
+                check_unchanged(home / f"{probe}.json", _method(setting, probe), remedy)
+            records[home / f"{probe}.json"] = _method(setting, probe)
     return records
+
+
+def _method(setting: Setting, probe: str) -> dict:
+    return {f"probe.{key}": value for key, value in setting.method(probe).items()}
+
+
+def _confirm(folder: Workdir, setting: Setting, probes: Iterable[str] = ()) -> None:
+    """A config with no work yet can be replaced, so another process may have done that since."""
+    home, remedy = folder.setting(setting.name), "Another process has changed it."
+    check_unchanged(home / "config.json", setting.identity, remedy)
+    for probe in probes:
+        check_unchanged(home / f"{probe}.json", _method(setting, probe), remedy)
 
 
 def register(workdir: str | os.PathLike, sweep: Sweep, measures: bool) -> Workdir:
@@ -119,6 +143,7 @@ def register(workdir: str | os.PathLike, sweep: Sweep, measures: bool) -> Workdi
 
 
 def _train(folder: Workdir, setting: Setting, seeds: list[int], stop_at: int | None) -> None:
+    _confirm(folder, setting)
     runs = {seed: folder.run(setting.name, seed) for seed in seeds}
     keep = setting.config["measure.steps"]
     train(setting.trainer, runs, stop_at, keep, watchers(setting), setting.recording, setting.name)
@@ -140,6 +165,8 @@ def _measure(folder: Workdir, mine: list[tuple[Setting, list[int]]], stop_at: in
     todo.sort(key=lambda subject: (repr(subject.setting.world), subject.spots))
     try:
         for subject in tqdm(todo, "measuring", unit="encoder", disable=not todo):
-            measuring.measure(subject)
+            for probe, rows in measuring.measure(subject):
+                _confirm(folder, subject.setting, [probe])
+                write_json(subject.path(probe), rows)
     finally:
         measuring.probe_events.cache_clear()

@@ -60,23 +60,26 @@ class Setting:
     @property
     def objective(self) -> Objective:
         name = self.config["objective"]
+        fields = section(self.config, self._family) if self._family else {}
+        fields |= {"masking": self.masking} if self._family == "ijepa" else {}
         if custom.is_custom(name):
-            return custom.build(name, self.encoder, section(self.config, "custom"))
-        require(
-            name in _CLASSES,
-            f"objective must be one of {', '.join(_CLASSES)}, or FILE.py:Class, not {name!r}.",
-        )
-        masking: dict = {"masking": self.masking} if self._family == "ijepa" else {}
-        return _CLASSES[name](self.encoder, **section(self.config, self._family), **masking)
+            return custom.build(name, self.encoder, fields | section(self.config, "custom"))
+        return _CLASSES[name](self.encoder, **fields)
 
     @property
-    def _family(self) -> str:
-        """The section of the config that holds the objective's own keys."""
+    def _family(self) -> str | None:
+        """The built-in objective that this one is or extends, and whose config keys it takes."""
         name = self.config["objective"]
-        return "custom" if custom.is_custom(name) else name.partition("_")[0]
+        require(
+            name in _CLASSES or custom.is_custom(name),
+            f"objective must be one of {', '.join(_CLASSES)}, or FILE.py:Class, not {name!r}.",
+        )
+        cls = _CLASSES.get(name) or custom.load(name)
+        return next((family for family, base in OBJECTIVES.items() if issubclass(cls, base)), None)
 
-    @functools.cached_property
+    @property
     def trainer(self) -> Trainer:
+        """A new one each time, so that its compiled step is freed with it."""
         train, plan = section(self.config, "train"), Plan(**section(self.config, "plan"))
         events = train.pop("batch")
         require_range(
@@ -94,13 +97,22 @@ class Setting:
     @property
     def identity(self) -> Config:
         """The keys that decide the weights. They can't change once a folder holds the setting."""
-        sections = {"world", "encoder", "objective"}
+        sections: set[str | None] = {"world", "encoder", "objective"}
+        name = self.config["objective"]
         if self.trains:
-            sections |= {"views", "train", self._family}
-        if self._family == "ijepa":
-            sections.add("masks")
-        keys = {k: v for k, v in self.config.items() if k.partition(".")[0] in sections}
-        return keys | (custom.fingerprint(keys["objective"]) if self._family == "custom" else {})
+            sections |= {
+                "views",
+                "train",
+                self._family,
+                "masks" if self._family == "ijepa" else None,
+            }
+        own = custom.is_custom(name)
+        keys = {
+            key: value
+            for key, value in self.config.items()
+            if key.partition(".")[0] in sections or (own and key.startswith("custom."))
+        }
+        return keys | (custom.fingerprint(name) if own else {})
 
     def last_step(self, stop_at: int | None) -> int:
         return min(stop_at or 10**9, self.config["train.steps"]) if self.trains else 0

@@ -78,7 +78,9 @@ def make_sweep(
         require_range("A seed", seed, 0, MAX_SEED)
 
     listed = file.get("settings", catalogue.DEFAULT_SETTINGS)
-    own = {k: flatten(v) for k, v in listed.items()} if hasattr(listed, "items") else {}
+    own = dict(listed.items()) if hasattr(listed, "items") else {}
+    for name, part in (*own.items(), ("grid", file.get("grid", {}))):
+        require(hasattr(part, "items"), f"{name} must be a dict of config keys, not {part!r}.")
     names = coerce("A setting", (list(own) or listed) if settings is None else settings, ("",))
     require(names and seeds, "Name at least one setting and one seed.")
     shared = flatten(
@@ -88,9 +90,9 @@ def make_sweep(
     require_range("The number of settings", len(names) * len(grid), 1, _MAX_SETTINGS)
 
     folder = local_path(config).parent if isinstance(config, str | os.PathLike) else Path()
-    chosen = {}
+    chosen: dict[str, Setting] = {}
     for name, point in itertools.product(names, grid):
-        changes = dict(own.get(name, {}))
+        changes = flatten(own.get(name, {}))
         base = changes.pop("base", name if name in _BUILT_IN or name not in own else None)
         if base is not None and base not in _BUILT_IN:
             raise unknown("setting", base, [*_BUILT_IN, *own])
@@ -99,7 +101,8 @@ def make_sweep(
         home = Path() if "objective" in flags else folder
         resolved["objective"] = custom.anchored(resolved["objective"], home.absolute())
         label = _label(name, {key: resolved[key] for key in point})
-        chosen[label] = Setting(label, resolved)
+        earlier = chosen.setdefault(label, Setting(label, resolved))
+        require(earlier.config == resolved, f"Two settings would be named {label}. Rename a class.")
 
     stray = [key for key in shared | flags if key.startswith("custom.")]
     require(

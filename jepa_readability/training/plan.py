@@ -66,9 +66,9 @@ def default_plan() -> Plan:
         )
     if "cuda" not in device.client.platform_version.lower():
         return Plan()
-    # Cards before Ampere, such as Colab's T4, have neither bfloat16 nor fused attention.
+    # Cards before Ampere, such as Colab's T4, lack bfloat16, fused attention and much memory.
     recent = float(device.compute_capability) >= 8
-    return Plan(attention="fused") if recent else Plan(precision="float32")
+    return Plan(attention="fused") if recent else Plan("float32", seeds_per_device=1)
 
 
 def _cpu_has_bfloat16() -> bool:

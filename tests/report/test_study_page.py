@@ -77,3 +77,9 @@ def test_an_empty_study_has_a_page(tmp_path):
 def test_the_exact_test_counts_orderings(a, b, p, answer):
     found = tables.compare(np.array(a), np.array(b))
     assert (found["p"], found["A above B?"]) == (f"{p:.3g}", answer)
+
+
+def test_settings_that_end_at_different_steps_say_so(folder):
+    table = results.per_seed(results.read_results(folder))
+    pairs = tables.comparisons(table[(table.setting != "other") | (table.step == 1234)])
+    assert set(pairs.A) == {"other at 1234", f"{REDRAWN} at 250000"}

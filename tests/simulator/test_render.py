@@ -7,7 +7,7 @@ from jepa_readability.probes.events import simulate
 from jepa_readability.simulator import World
 from jepa_readability.simulator.jets import Jet
 from jepa_readability.simulator.profiles import Deposits
-from jepa_readability.simulator.render import render, render_expected, spot_offsets
+from jepa_readability.simulator.render import render, render_expected, spot_bits, spot_offsets
 
 WORLD = World(cells=16, layers=2, particles_min=1, particles_max=3)
 JET = Jet(np.array([True, True, False]), np.float32([[0.3, -1.1], [4.6, 2.0], [0, 0]]), np.ones(3))
@@ -91,3 +91,18 @@ def test_images_match_the_reference_statistics():
     found = np.c_[found, [np.quantile(x[x > 0], 0.01) for x in samples]]
     reference, deviation = [2708, 0.2125, 1.107, 0.0114], np.array([86, 0.003, 0.009, 0.0005])
     assert (np.abs(found.mean(0) - reference) < 2 * deviation).all(), found.mean(0)
+
+
+def test_the_spots_bits_are_uniform_and_independent():
+    draw = jax.vmap(jax.vmap(lambda key, block: spot_bits(key, block, 4), (None, 0)), (0, None))
+    # Keys that differ in one bit are the hardest case.
+    keys = jax.random.wrap_key_data(np.uint32([[0, 0], [1, 0], [0, 1]]))
+    words = np.asarray(draw(keys, np.arange(1000)))
+    for shift in (0, 7, 14, 27):
+        digit = (words >> shift) & 31
+        neighbours = [np.roll(digit, 1, axis) for axis in range(4)] + [
+            (words >> (shift + 16) % 27) & 31
+        ]
+        for other in neighbours:
+            counts = np.bincount((32 * digit[1] + other[1]).ravel(), minlength=1024)
+            assert stats.chisquare(counts).pvalue > 1e-4

@@ -74,9 +74,26 @@ def test_each_experiment_resolves_and_states_its_command(path):
 
 
 @pytest.mark.parametrize(
-    ("source", "cause"), [("x = 1", "must define get_config"), ("import nothing", "ModuleNotFound")]
+    ("source", "cause"),
+    [
+        ("x = 1", "must define get_config"),
+        ("import nothing", "ModuleNotFound"),
+        ("get_config = lambda: {'grid': [1]}", "grid must be a dict"),
+    ],
 )
 def test_a_broken_config_file_is_named(tmp_path, source, cause):
     (tmp_path / "config.py").write_text(source)
     with pytest.raises(InputError, match=cause):
         make_sweep(config=tmp_path / "config.py")
+
+
+def test_a_subclass_of_a_built_in_objective_takes_its_config(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from jepa_readability.objectives import IJEPA\nclass Mine(IJEPA):\n    weight: float = 1"
+    )
+    setting = first(
+        "desk", overrides={"objective": f"{tmp_path}/mine.py:Mine", "custom.weight": "2"}
+    )
+    mine = setting.objective
+    assert (mine.weight, mine.predictor_width, mine.masking.sampler) == (2, 32, "unbiased")
+    assert {"custom.weight", "masks.sampler", "objective_source"} < set(setting.identity)
