@@ -2,8 +2,8 @@
 
     python experiments/graph_abstracts.py trial_abstracts.jsonl runs/abstracts
 
-It takes about 45 minutes on one core, and resumes if it is stopped. Steps (600), batch (128), seeds
-and the candidates for `sealed` were fixed before any score was seen.
+It resumes if it is stopped. Steps (600), batch (128), seeds and the candidates for `sealed` were
+fixed before any score on this corpus was seen.
 """
 
 import argparse
@@ -15,18 +15,19 @@ from jepa_readability.study.graph_settings import LADDER, SEALED_CANDIDATES, SET
 
 RESULTS = Path(__file__).parent / "results"
 VARIANTS = ("repaired_neither", "repaired_shared", "repaired_both", "repaired_constant_rate")
-ONE_SEED = (*LADDER, *VARIANTS)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus")
     parser.add_argument("workdir")
+    parser.add_argument("--ladder", action="store_true", help="Add the ladder, with one seed.")
     arguments = parser.parse_args()
+    ladder = LADDER if arguments.ladder else ()
 
     # `sealed` is another name for one of its candidates.
-    names = [name for name in SETTINGS if name != "sealed" and name not in ONE_SEED]
-    for settings, seeds in ((names, (1, 2, 3)), (ONE_SEED, (1,))):
+    names = [name for name in SETTINGS if name != "sealed" and name not in (*LADDER, *VARIANTS)]
+    for settings, seeds in ((names, (1, 2, 3)), ([*VARIANTS, *ladder], (1,))):
         results = run_graph(
             arguments.workdir, corpus=arguments.corpus, settings=settings, seeds=seeds
         )

@@ -12,6 +12,7 @@ import numpy as np
 from jepa_readability.graph.corpus import ASPECTS, Corpus
 
 WALK_STEPS = 16
+_HALVED_PAST = 2**28  # Bytes of features.
 
 # Each relation joins a node to children that have no other parent of its type.
 RELATIONS = {
@@ -161,7 +162,11 @@ def sampler(graphs: Graphs, batch: int) -> jax.tree_util.Partial:
 
     A batch has room for three standard deviations over its mean number of nodes, and for the
     largest paper. The rare one that wouldn't fit is drawn again, so no paper is ever cut short.
+    Every device holds a copy of the features, so over 256 MiB of them are kept in bfloat16.
     """
+    if sum(x.nbytes for x in graphs.features.values()) > _HALVED_PAST:
+        halved = {kind: x.astype(jnp.bfloat16) for kind, x in graphs.features.items()}
+        graphs = graphs._replace(features=halved)
     batch, room = min(batch, graphs.papers), {}
     for kind, n in _counts(graphs, np.arange(graphs.papers)).items():
         likely = batch * n.mean() + 3 * math.sqrt(batch) * n.std() + n.max()
@@ -185,4 +190,5 @@ def _sample(graphs: Graphs, key: jax.Array, *, batch: int, room: Mapping[str, in
 
     start = jnp.int32(0), jnp.zeros(batch, jnp.int32)
     _, papers = jax.lax.while_loop(overflows, lambda s: (s[0] + 1, draw(s[0])), start)
-    return take(graphs, papers, room)
+    taken = take(graphs, papers, room)
+    return taken._replace(features={k: x.astype(jnp.float32) for k, x in taken.features.items()})

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import jax
 from tqdm.auto import tqdm
 
 from jepa_readability import devices
@@ -158,7 +159,9 @@ def _train_and_measure(
     scaling = fit_scaling(graphs, corpus.splits["train"], setting.config["inputs"])
     examiner = Examiner(setting.objective(graphs.relations()), graphs, corpus.splits, scaling)
     _train(setting, runs, examiner)
-    gc.collect()  # The trainer is in a reference cycle, with each device's copy of the papers.
+    # JAX's caches, and a reference cycle, hold the trainer with each device's copy of the papers.
+    jax.clear_caches()
+    gc.collect()
     for run in tqdm(runs.values(), f"{setting.name}, measuring", unit="seed"):
         if run.failed_at() is not None:
             continue
@@ -176,6 +179,7 @@ def _train_and_measure(
 def _train(setting: GraphSetting, runs: dict[int, RunFolder], examiner: Examiner) -> None:
     training = examiner.scaling(take(examiner.graphs, examiner.splits["train"]))
     batches, recipe = sampler(training, setting.config["train.batch"]), setting.recipe()
+    del training
     plan = default_plan()
     plan = dataclasses.replace(plan, steps_per_dispatch=max(plan.steps_per_dispatch, 10))
     curves = Callback(

@@ -103,3 +103,12 @@ def test_the_synthetic_corpus_has_the_shares_it_was_given(aspect, paper):
     assert found["aspect_share"] == pytest.approx(aspect, abs=0.01)
     # A paper's mean of three rows keeps a third of their noise.
     assert found["paper_share"] == pytest.approx(paper + (1 - aspect - paper) / 3, abs=0.01)
+
+
+def test_a_large_table_is_stored_at_half_size_and_drawn_in_float32(monkeypatch):
+    monkeypatch.setattr("jepa_readability.graph.graphs._HALVED_PAST", 0)
+    graphs = build_graphs(*Synthetic(papers=30, width=8).generate())
+    batches = sampler(graphs, 4)
+    assert {x.itemsize for x in batches.args[0].features.values()} == {2}
+    drawn = jax.eval_shape(batches, jax.random.key(0)).features
+    assert {x.dtype.name for x in drawn.values()} == {"float32"}
