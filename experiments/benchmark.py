@@ -1,7 +1,7 @@
 """Times this package beside plain PyTorch, at the paper's size. `docs/speed.md` has the method.
 
 command: python -m experiments.benchmark --out=speed.json
-cost: about 20 minutes on 2 cores, which must be idle
+cost: about 13 minutes on 2 cores, which must be idle
 """
 
 import dataclasses
@@ -34,7 +34,9 @@ def hardware() -> str:
     return f"{jax.local_device_count()} × {name}"
 
 
-def benchmark(names: Sequence[str], rounds: int, compiled: bool) -> dict:
+def benchmark(
+    names: Sequence[str], rounds: int, compiled: bool, seeds: Sequence[int] = (2, 1, 6)
+) -> dict:
     from experiments.speed.starts import starts
 
     # Before this process takes hold of an accelerator.
@@ -46,7 +48,7 @@ def benchmark(names: Sequence[str], rounds: int, compiled: bool) -> dict:
     full, few = (2 if cases.ON_CPU else 6,), max(rounds // 4, 1)
     work = {
         "simulator": lambda: cases.simulator(max(rounds // 2, 1)),
-        "ijepa": lambda: cases.steps("ijepa", rounds, compiled, (2, 1, 6)),
+        "ijepa": lambda: cases.steps("ijepa", rounds, compiled, tuple(seeds)),
         **{o: lambda o=o: cases.steps(o, few, compiled, full) for o in ("simclr", "byol", "mae")},
         "attention": lambda: cases.attention_probe(few, compiled),
         "linear": lambda: cases.ridge_probe(few),
@@ -82,7 +84,7 @@ def main(_: Sequence[str]) -> None:
     devices.set_up()
     # A first call then includes compiling.
     jax.config.update("jax_enable_compilation_cache", options.cache)
-    result = benchmark(options.cases, options.rounds, options.compile)
+    result = benchmark(options.cases, options.rounds, options.compile, options.seeds)
     write_json(Path(options.out), result)
     print(table(result))
 
@@ -90,6 +92,7 @@ def main(_: Sequence[str]) -> None:
 if __name__ == "__main__":
     flags.DEFINE_list("cases", list(CASES), "What to time.")
     flags.DEFINE_integer("rounds", 10, "Timed I-JEPA steps; others take fewer.", lower_bound=1)
+    flags.DEFINE_multi_integer("seeds", [2, 1, 6], "Seeds at once, for I-JEPA. Repeats.", 1)
     flags.DEFINE_bool("compile", True, "Also try torch.compile, and keep whichever is faster.")
     flags.DEFINE_bool("cache", False, "Use JAX's compilation cache.")
     flags.DEFINE_string("out", "speed.json", "Where the JSON goes.")

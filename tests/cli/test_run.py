@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+import submitit  # noqa: F401  Imported mid-test, its logging set-up closes pytest's stderr.
 
 import jepa_readability
 from jepa_readability.cli.main import main
