@@ -38,7 +38,7 @@ def memory(workdir: str) -> dict:
 
 
 def step() -> dict:
-    """The median milliseconds of one seed's step. The sizes take turns, so drift hits both."""
+    """The median CPU milliseconds of a step. The sizes take turns, so drift hits both."""
     setting, plan, runs = resolve(["repaired"], {}, False)[0][0], default_plan(), {}
     for papers in (1000, PAPERS):
         graphs = build_graphs(*Synthetic(papers=papers, width=WIDTH).generate())
@@ -47,10 +47,10 @@ def step() -> dict:
         runs[papers] = [trainer, stack([jax.device_get(trainer.init(1))], (1, 1)), []]
     for _ in range(11):
         for run in runs.values():
-            start, count = time.perf_counter(), plan.steps_per_dispatch
+            start, count = time.process_time(), plan.steps_per_dispatch
             run[1], _ = jax.block_until_ready(run[0].advance(run[1], np.int32([[count]])))
-            run[2].append(1000 * (time.perf_counter() - start) / count)
-    return {f"ms_at_{n}_papers": round(np.median(run[2][1:])) for n, run in runs.items()}
+            run[2].append(1000 * (time.process_time() - start) / count)
+    return {f"cpu_ms_at_{n}_papers": round(np.median(run[2][1:])) for n, run in runs.items()}
 
 
 if __name__ == "__main__":

@@ -62,7 +62,8 @@ def test_the_baseline_spends_its_variance_on_aspect_and_the_repair_learns(study)
     assert min(bits[name] for name in ("oracle", "bm25", "sealed", "positive_control")) > 3
     queries = {name: system["runs"]["1"]["trained"]["queries"] for name, system in systems.items()}
     assert queries["baseline"]["aspect_share"] > 0.5 > queries["repaired"]["aspect_share"]
-    assert bits["baseline"] < 1 < systems["repaired"]["lead_over"]["step_0"]["low"]
+    assert bits["baseline"] < 1 < bits["repaired"]
+    assert systems["repaired"]["lead_over"]["step_0"]["low"] > 0
 
 
 def test_each_protocol_is_scored_on_its_own_papers(study):

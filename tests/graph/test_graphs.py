@@ -43,7 +43,7 @@ def test_batches_hold_distinct_whole_papers_at_equal_rates(corpus):
     graphs = numbered(corpus)
     draw = jax.jit(sampler(graphs, 16))
     batches = [jax.device_get(draw(jax.random.key(seed))) for seed in range(1000)]
-    papers = np.stack([batch.features["paper"][:, 0] for batch in batches])
+    papers = np.stack([batch.features["paper"][:, 0] for batch in batches]).astype(int)
     assert all(len(set(row)) == 16 for row in papers)
     np.testing.assert_allclose(np.bincount(papers.ravel()) / 1000, 16 / 50, atol=0.06)
     for i, batch in enumerate(batches[:20]):
