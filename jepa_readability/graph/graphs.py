@@ -165,7 +165,10 @@ def sampler(graphs: Graphs, batch: int) -> jax.tree_util.Partial:
     Every device holds a copy of the features, so over 256 MiB of them are kept in bfloat16.
     """
     if sum(x.nbytes for x in graphs.features.values()) > _HALVED_PAST:
-        halved = {kind: x.astype(jnp.bfloat16) for kind, x in graphs.features.items()}
+        # As integers, or a CPU would widen the whole table before it gathers from it.
+        halved = {
+            kind: x.astype(jnp.bfloat16).view(np.uint16) for kind, x in graphs.features.items()
+        }
         graphs = graphs._replace(features=halved)
     batch, room = min(batch, graphs.papers), {}
     for kind, n in _counts(graphs, np.arange(graphs.papers)).items():
@@ -191,4 +194,8 @@ def _sample(graphs: Graphs, key: jax.Array, *, batch: int, room: Mapping[str, in
     start = jnp.int32(0), jnp.zeros(batch, jnp.int32)
     _, papers = jax.lax.while_loop(overflows, lambda s: (s[0] + 1, draw(s[0])), start)
     taken = take(graphs, papers, room)
-    return taken._replace(features={k: x.astype(jnp.float32) for k, x in taken.features.items()})
+    return taken._replace(features=jax.tree.map(_widen, taken.features))
+
+
+def _widen(x: jax.Array) -> jax.Array:
+    return x.view(jnp.bfloat16).astype(jnp.float32) if x.dtype == jnp.uint16 else x

@@ -110,5 +110,6 @@ def test_a_large_table_is_stored_at_half_size_and_drawn_in_float32(monkeypatch):
     graphs = build_graphs(*Synthetic(papers=30, width=8).generate())
     batches = sampler(graphs, 4)
     assert {x.itemsize for x in batches.args[0].features.values()} == {2}
-    drawn = jax.eval_shape(batches, jax.random.key(0)).features
-    assert {x.dtype.name for x in drawn.values()} == {"float32"}
+    drawn = np.asarray(jax.jit(batches)(jax.random.key(0)).features["method"])
+    assert drawn.dtype == np.float32
+    assert np.abs(drawn[:, None] - graphs.features["method"]).max(2).min(1).max() < 0.005
