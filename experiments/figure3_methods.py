@@ -4,18 +4,13 @@ command: jepa-readability run --config=experiments/figure3_methods.py --workdir=
 cost: 36 runs of 250,000 steps, and 43 attention probes
 """
 
+from jepa_readability.study.catalogue import METHODS
+
 
 def get_config() -> dict:
     return {
         "preset": "paper",
-        "settings": [
-            "ijepa_shared_default",
-            "ijepa_shared_deeper",
-            "ijepa_shared_wider",
-            "simclr_shared",
-            "byol_shared",
-            "mae_singleview",
-        ],
+        "settings": METHODS,
         "measure.probes": ["attention"],
         "measure.steps": [],
     }

@@ -4,18 +4,13 @@ command: jepa-readability run --config=experiments/figure5_movement.py --workdir
 cost: figure 3's runs and probes, and seconds per encoder
 """
 
+from jepa_readability.study.catalogue import METHODS
+
 
 def get_config() -> dict:
     return {
         "preset": "paper",
-        "settings": [
-            "ijepa_shared_default",
-            "ijepa_shared_deeper",
-            "ijepa_shared_wider",
-            "simclr_shared",
-            "byol_shared",
-            "mae_singleview",
-        ],
+        "settings": METHODS,
         "measure.probes": ["attention", "movement"],
         "measure.steps": [],
     }

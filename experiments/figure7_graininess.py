@@ -4,18 +4,13 @@ command: jepa-readability run --config=experiments/figure7_graininess.py --workd
 cost: figure 3's runs, and 129 attention probes
 """
 
+from jepa_readability.study.catalogue import METHODS
+
 
 def get_config() -> dict:
     return {
         "preset": "paper",
-        "settings": [
-            "ijepa_shared_default",
-            "ijepa_shared_deeper",
-            "ijepa_shared_wider",
-            "simclr_shared",
-            "byol_shared",
-            "mae_singleview",
-        ],
+        "settings": METHODS,
         "measure.probes": ["attention"],
         "measure.spots": [100, 1000, 10000],
         "measure.steps": [],

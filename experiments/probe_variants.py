@@ -4,18 +4,13 @@ command: jepa-readability run --config=experiments/probe_variants.py --workdir=r
 cost: figure 3's runs, and 172 attention probes
 """
 
+from jepa_readability.study.catalogue import METHODS
+
 
 def get_config() -> dict:
     return {
         "preset": "paper",
-        "settings": [
-            "ijepa_shared_default",
-            "ijepa_shared_deeper",
-            "ijepa_shared_wider",
-            "simclr_shared",
-            "byol_shared",
-            "mae_singleview",
-        ],
+        "settings": METHODS,
         "measure.probes": ["attention", "single", "standardised", "small"],
         "measure.steps": [],
     }

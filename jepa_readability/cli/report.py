@@ -6,20 +6,16 @@ example:
 
 from absl import flags
 
-from jepa_readability.errors import require
+from jepa_readability.cli import folder_argument
 from jepa_readability.files import local_path
 
 ARGUMENTS = 1
 CONFIGURABLE = False
-
-
-def define(values: flags.FlagValues) -> None:
-    flags.DEFINE_string("workdir", None, "The study's folder, if it isn't the argument.", values)
+define = folder_argument.define
 
 
 def execute(values: flags.FlagValues, arguments: list[str], _: dict[str, str]) -> None:
-    workdir = arguments[0] if arguments else values.workdir
-    require(workdir, "Name the study's folder: jepa-readability report DIR.")
+    workdir = folder_argument.read("report", values, arguments)
     if (local_path(workdir) / "graph.json").exists():
         from jepa_readability.report.graph_page import write_graph_report
 

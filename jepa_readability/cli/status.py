@@ -6,19 +6,15 @@ example:
 
 from absl import flags
 
-from jepa_readability.errors import require
+from jepa_readability.cli import folder_argument
 
 ARGUMENTS = 1
 CONFIGURABLE = False
-
-
-def define(values: flags.FlagValues) -> None:
-    flags.DEFINE_string("workdir", None, "The study's folder, if it isn't the argument.", values)
+define = folder_argument.define
 
 
 def execute(values: flags.FlagValues, arguments: list[str], _: dict[str, str]) -> None:
-    workdir = arguments[0] if arguments else values.workdir
-    require(workdir, "Name the study's folder: jepa-readability status DIR.")
+    workdir = folder_argument.read("status", values, arguments)
     from jepa_readability.study.overview import status
 
     print(status(workdir).to_string(index=False))

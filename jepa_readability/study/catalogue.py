@@ -84,5 +84,14 @@ PRESETS: dict[str, Config] = {
     },
 }
 
+# The settings that the paper's main figures compare.
+METHODS = (
+    "ijepa_shared_default",
+    "ijepa_shared_deeper",
+    "ijepa_shared_wider",
+    "simclr_shared",
+    "byol_shared",
+    "mae_singleview",
+)
 DEFAULT_SETTINGS = ("ijepa_shared_default", "ijepa_shared_wider", "simclr_shared")
 DEFAULT_SEEDS = {"quick": (1, 2), "desk": (1, 2), "paper": (1, 3, 4, 5, 6, 7)}
