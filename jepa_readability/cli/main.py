@@ -62,7 +62,8 @@ def _dispatch(words: list[str]) -> None:
     values.set_gnu_getopt()
     command.define(values)
     if _HELP.intersection(rest):
-        print(f"{command.__doc__}\nflags:\n{values.module_help(command).split(':', 1)[1][1:]}")
+        listed = values.module_help(command.define.__module__).partition(":\n")[2]
+        print(f"{command.__doc__}\nflags:\n{listed}")
         return
 
     rest, overrides = _take_overrides(values.read_flags_from_files(rest))
