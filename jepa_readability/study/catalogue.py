@@ -76,7 +76,8 @@ _SMALL_WORLD: Config = {
 }
 
 PRESETS: dict[str, Config] = {
-    "quick": _SMALL_WORLD | {"train.steps": 300, "probe.events": 3600, "audit.every": 150},
+    "quick": _SMALL_WORLD
+    | {"train.steps": 300, "probe.events": 3600, "audit.every": 150, "audit.events": 64},
     "desk": _SMALL_WORLD | {"train.steps": 8000, "audit.every": 250},
     "paper": {
         "measure.probes": ("linear", "attention", "movement"),

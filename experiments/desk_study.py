@@ -1,0 +1,22 @@
+"""Is shape removed by training, or only hidden? The paper's six methods in the small world.
+
+command: jepa-readability run --config=experiments/desk_study.py --workdir=runs/desk_study
+
+The length is chosen by a rule that sees no probe and no ordering: the shortest of 2,000, 4,000 and
+8,000 steps at which `ijepa_shared_default`, on the pilot seed 9, is off its position-only plateau
+for the second half of training. That is, every audit from the midpoint on says `informative`.
+"""
+
+from jepa_readability.study.catalogue import METHODS
+
+
+def get_config() -> dict:
+    return {
+        "preset": "desk",
+        "settings": METHODS,
+        "seeds": [1, 2, 3],
+        "measure.probes": ["linear", "attention", "movement"],
+        # The paper's trained encoders peak near step 3,000.
+        "probe.steps": 4000,
+        "probe.seeds": [0],
+    }
