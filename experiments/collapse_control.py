@@ -1,8 +1,8 @@
 """A healthy I-JEPA beside one with no EMA and no stop-gradient, under the collapse audit.
 
 command: jepa-readability run --config=experiments/collapse_control.py \
-    --stop_at=2000 --stages=train,report --workdir=runs/collapse_control
-cost: about 5 minutes on 2 cores
+    --stop_at=2500 --stages=train,report --workdir=runs/collapse_control
+cost: about 6 minutes on 2 cores
 """
 
 
