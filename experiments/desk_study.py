@@ -5,6 +5,7 @@ command: jepa-readability run --config=experiments/desk_study.py --workdir=runs/
 The length is chosen by a rule that sees no probe and no ordering: the shortest of 2,000, 4,000 and
 8,000 steps at which `ijepa_shared_default`, on the pilot seed 9, is off its position-only plateau
 for the second half of training. That is, every audit from the midpoint on says `informative`.
+The two shorter pilots never left the plateau, and the longest left it at step 3,250.
 """
 
 from jepa_readability.study.catalogue import METHODS
@@ -15,6 +16,7 @@ def get_config() -> dict:
         "preset": "desk",
         "settings": METHODS,
         "seeds": [1, 2, 3],
+        "train.steps": 8000,
         "measure.probes": ["linear", "attention", "movement"],
         # The paper's trained encoders peak near step 3,000.
         "probe.steps": 4000,
