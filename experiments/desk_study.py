@@ -1,6 +1,7 @@
 """Is shape removed by training, or only hidden? The paper's six methods in the small world.
 
 command: jepa-readability run --config=experiments/desk_study.py --workdir=runs/desk_study
+cost: about 2 hours on 2 cores
 
 The length is chosen by a rule that sees no probe and no ordering: the shortest of 2,000, 4,000 and
 8,000 steps at which `ijepa_shared_default`, on the pilot seed 9, is off its position-only plateau
