@@ -1,5 +1,6 @@
 """Fitting the paper's attention probes, with several probe seeds side by side."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -16,9 +17,11 @@ from jepa_readability.errors import require, require_range
 from jepa_readability.probes import feeding
 from jepa_readability.probes.events import MAX_SEED, TARGETS, Truth
 from jepa_readability.probes.feeding import Feeder, Rows, tokens_of
+from jepa_readability.probes.fit_file import FitFile
 from jepa_readability.probes.readers import AttentionReader, SmallReader
 from jepa_readability.probes.score import Score, score
 from jepa_readability.probes.tokens import check_shape
+from jepa_readability.training import signals
 
 Reader = AttentionReader | SmallReader
 
@@ -53,6 +56,14 @@ class Budget:
 class AttentionReading(NamedTuple):
     scores: dict[str, Score]  # On the test set, at the step that did best on the selection set.
     best_step: int
+
+
+class _Best(NamedTuple):
+    """Each probe seed's best step so far."""
+
+    error: np.ndarray  # On the selection set.
+    step: np.ndarray
+    guesses: np.ndarray  # For the test set.
 
 
 def loss_and_gradients(
@@ -143,6 +154,16 @@ class Fit:
     def _lay_out(self, *per_seed: np.ndarray) -> np.ndarray:
         return np.stack(per_seed).reshape(*self._layout, *per_seed[0].shape)
 
+    def snapshot(self) -> dict:
+        """The step and the seeds' states, as host arrays that suit any number of devices."""
+        states = jax.tree.map(lambda x: np.concatenate(np.asarray(x))[: self._count], self._state)
+        return {"step": self.step, "states": states}
+
+    def restore(self, snapshot: dict) -> None:
+        rows = np.resize(np.arange(self._count), self._layout)
+        self._state = place(jax.tree.map(lambda x: x[rows], snapshot["states"]))
+        self.step = int(snapshot["step"])
+
     def _batch(self, seed: int, step: int) -> np.ndarray:
         fitted = self._truth.splits[0].stop
         events = np.random.default_rng([seed, step]).choice(fitted, BATCH, replace=fitted < BATCH)
@@ -176,37 +197,51 @@ def _init(reader: Reader, shape: tuple[int, ...], seed: jax.Array) -> Any:
 
 
 def attention_probe(
-    tokens: np.ndarray, truth: Truth, variant: str, budget: Budget
+    tokens: np.ndarray, truth: Truth, variant: str, budget: Budget, file: FitFile | None = None
 ) -> dict[int, AttentionReading]:
-    """Each probe seed's test scores of `tokens` (events, tokens, width), which may be mapped."""
+    """Each probe seed's test scores of `tokens` (events, tokens, width), which may be mapped.
+
+    With a `file`, the fit goes on from it, and is saved there when due and before a signal acts.
+    """
     check_shape(tokens.shape, len(truth.live))
     reader, truth = READERS[variant], feeding.live_first(truth)
     fitted, select, test = truth.splits
-    targets = truth.targets[..., : reader.outputs]
+    targets, seeds = truth.targets[..., : reader.outputs], len(budget.seeds)
     fit = Fit(
         reader, feeding.scaled(tokens, fitted.stop, variant == "standardised"), truth, budget.seeds
     )
+    best = _Best(
+        np.full(seeds, np.inf), np.zeros(seeds, int), np.zeros((seeds, *targets[test].shape))
+    )
+    if file and file.path.exists():
+        saved = file.restore_like({"fit": fit.snapshot(), "best": best})
+        fit.restore(saved["fit"])
+        best = saved["best"]
 
-    best_error, best_step = np.full(len(budget.seeds), np.inf), np.zeros(len(budget.seeds), int)
-    guesses = np.zeros((len(budget.seeds), *targets[test].shape))
-    going = np.ones(len(budget.seeds), bool)
-    with tqdm(
-        desc=f"{variant} probe", total=budget.steps, unit="step", leave=False, delay=2
-    ) as bar:
-        while fit.step < budget.steps and going.any():
+    def going() -> np.ndarray:
+        return fit.step - best.step < (budget.patience or np.inf)
+
+    title = f"{variant} probe"
+    bar = tqdm(desc=title, total=budget.steps, initial=fit.step, unit="step", leave=False, delay=2)
+    with bar, signals.holding() if file else contextlib.nullcontext(signals.Held()) as interrupted:
+        while fit.step < budget.steps and (active := going()).any():
             fit.advance(min(STRETCH, budget.steps - fit.step))
             errors = np.abs(fit.predict(select) - targets[select])[:, truth.live[select]]
             error = np.median(errors, axis=1).mean(1)
-            if (better := going & (error < best_error)).any():
-                best_error[better], best_step[better] = error[better], fit.step
-                guesses[better] = fit.predict(test)[better]
-            going &= fit.step - best_step < (budget.patience or np.inf)
-            bar.set_postfix(best_step=best_step.tolist(), refresh=False)
+            if (better := active & (error < best.error)).any():
+                best.error[better], best.step[better] = error[better], fit.step
+                best.guesses[better] = fit.predict(test)[better]
+            bar.set_postfix(best_step=best.step.tolist(), refresh=False)
             bar.update(fit.step - bar.n)
+            stop = bool(interrupted)
+            if file and (stop or file.due):
+                file.save({"fit": fit.snapshot(), "best": best})
+            if stop:
+                interrupted.release()
     return {
         seed: AttentionReading(
             dict(zip(TARGETS, score(targets[test], guess, truth.live[test]), strict=False)),
             int(step),
         )
-        for seed, guess, step in zip(budget.seeds, guesses, best_step, strict=True)
+        for seed, guess, step in zip(budget.seeds, best.guesses, best.step, strict=True)
     }

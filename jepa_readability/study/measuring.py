@@ -1,14 +1,18 @@
 """Measuring a setting's encoders. Each measurement is one file, made once."""
 
 import functools
+import hashlib
 import itertools
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from jepa_readability.files import write_json
 from jepa_readability.probes.events import Truth, simulate, truth_of
+from jepa_readability.probes.fit_file import FitFile
 from jepa_readability.probes.tokens import encode
 from jepa_readability.simulator import World
 from jepa_readability.study import readings
@@ -31,6 +35,19 @@ class Subject(NamedTuple):
     def path(self, probe: str) -> Path:
         name = f"step{self.step}-{self.copy}-{probe}-spots{self.spots}.json"
         return self.run.path / "measurements" / name
+
+    def fit_file(self, probe: str) -> FitFile:
+        """Named for its config, which is free to change until a measurement is made."""
+        config = json.dumps([self.setting.identity, self.setting.method(probe)], sort_keys=True)
+        digest = hashlib.sha256(config.encode()).hexdigest()[:16]
+        path = self.path(probe).with_suffix(f".{digest}.npz")
+        return FitFile(path, self.setting.recording.save_seconds)
+
+    def record(self, probe: str, rows: list[dict]) -> None:
+        path = self.path(probe)
+        write_json(path, rows)
+        for unfinished in path.parent.glob(f"{path.stem}.*.npz"):
+            unfinished.unlink(missing_ok=True)
 
     def missing(self) -> list[str]:
         return [p for p in self.setting.config["measure.probes"] if not self.path(p).exists()]
@@ -72,7 +89,8 @@ def measure(subject: Subject) -> Iterator[tuple[str, list[dict]]]:
         else:
             images, truth = probe_events(setting.world, setting.config["probe.events"], spots)
             tokens = encode(encoder, images) if tokens is None else tokens
-            rows = readings.probe_rows(probe, tokens, truth, setting.method(probe))
+            method, file = setting.method(probe), subject.fit_file(probe)
+            rows = readings.probe_rows(probe, tokens, truth, method, file)
         labels = {"step": step, "copy": copy, "probe_spots": spots}
         labels["published_as"] = setting.published_as(probe)
         yield probe, [labels | row for row in rows]

@@ -7,6 +7,7 @@ import numpy as np
 from jepa_readability.probes import movement
 from jepa_readability.probes.attention import Budget, attention_probe
 from jepa_readability.probes.events import Truth
+from jepa_readability.probes.fit_file import FitFile
 from jepa_readability.probes.linear import linear_probe
 from jepa_readability.probes.tokens import TokenFunction, check_values, encode
 from jepa_readability.simulator import World
@@ -18,7 +19,9 @@ def _collapse(tokens: np.ndarray) -> dict:
     return {"event_distance": distance, "collapsed": distance < movement.COLLAPSED_BELOW}
 
 
-def probe_rows(probe: str, tokens: np.ndarray, truth: Truth, method: Config) -> list[dict]:
+def probe_rows(
+    probe: str, tokens: np.ndarray, truth: Truth, method: Config, file: FitFile | None = None
+) -> list[dict]:
     if probe == "linear":
         reading = linear_probe(tokens, truth, method["noise"])
         found = [
@@ -29,7 +32,7 @@ def probe_rows(probe: str, tokens: np.ndarray, truth: Truth, method: Config) -> 
         budget = Budget(method["steps"], method["seeds"], method["patience"])
         found = [
             ({"probe_seed": seed, "noise": 0.0, "best_step": fit.best_step}, fit.scores)
-            for seed, fit in attention_probe(tokens, truth, probe, budget).items()
+            for seed, fit in attention_probe(tokens, truth, probe, budget, file).items()
         ]
     collapse = _collapse(tokens)
     return [

@@ -167,6 +167,6 @@ def _measure(folder: Workdir, mine: list[tuple[Setting, list[int]]], stop_at: in
         for subject in tqdm(todo, "measuring", unit="encoder", disable=not todo):
             for probe, rows in measuring.measure(subject):
                 _confirm(folder, subject.setting, [probe])
-                write_json(subject.path(probe), rows)
+                subject.record(probe, rows)
     finally:
         measuring.probe_events.cache_clear()
