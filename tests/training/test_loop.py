@@ -54,7 +54,10 @@ def signal_at(step, number):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_and_stops(unbroken, tmp_path, number):
+def test_a_signal_saves_and_stops(unbroken, tmp_path, number, request):
+    # A shell's background job starts with SIGINT ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     runs = runs_in(tmp_path)
     with pytest.raises(KeyboardInterrupt):
         train(TRAINER, runs, callbacks=signal_at(8, number), recording=EVERY_STEP)
