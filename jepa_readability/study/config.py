@@ -21,6 +21,10 @@ OBJECTIVES = {"ijepa": IJEPA, "simclr": SimCLR, "byol": BYOL, "mae": MAE}
 _WARMUP_SHARE = 0.08
 _NOT_KEYS = ("parent", "name", "encoder", "masking")
 
+# A folder that is older than a key is taken to have its default. Where that is not how the older
+# releases behaved, give the key here with the value that is.
+EARLIER: Config = {}
+
 
 def flatten(nested: Any, prefix: str = "") -> Config:
     """A dictionary or `ConfigDict` with dotted keys in place of its nesting."""
@@ -67,6 +71,11 @@ def defaults() -> Config:
             "audit": {"every": 1000, "events": 128},
         }
     )
+
+
+def implied() -> Config:
+    """The value of each key in a stored config that lacks it."""
+    return defaults() | EARLIER
 
 
 def unknown(kind: str, name: str, known: Collection[str]) -> InputError:

@@ -11,6 +11,8 @@ from jepa_readability.files import local_path, read_json
 from jepa_readability.models import Encoder
 from jepa_readability.models.encoder import untrained_params
 from jepa_readability.probes.tokens import TokenFunction, frozen, raw_patches
+from jepa_readability.study.config import implied
+from jepa_readability.study.records import completed
 from jepa_readability.study.released import released_encoder
 from jepa_readability.study.setting import COPIES, Setting
 from jepa_readability.training import RunFolder
@@ -48,7 +50,8 @@ def open_run(path: Path) -> tuple[Setting, RunFolder]:
         f"{path} is not a run. Name a folder of the form WORKDIR/settings/NAME/seedN.",
     )
     Workdir.open(path.parents[2])
-    stored = {k: tuple(v) if isinstance(v, list) else v for k, v in read_json(config).items()}
+    whole = completed(read_json(config), implied())
+    stored = {k: tuple(v) if isinstance(v, list) else v for k, v in whole.items()}
     return Setting(path.parent.name, stored), RunFolder(path)
 
 

@@ -27,9 +27,10 @@ from jepa_readability.graph.target_audits import audit_target
 from jepa_readability.report.graph_page import write_graph_report
 from jepa_readability.study import graph_results
 from jepa_readability.study.config import coerce
-from jepa_readability.study.graph_settings import GraphSetting, resolve
+from jepa_readability.study.graph_settings import IMPLIED, GraphSetting, resolve
+from jepa_readability.study.records import check_unchanged, complete_configs, store
 from jepa_readability.training import Callback, Recording, RunFolder, Trainer, default_plan, train
-from jepa_readability.training.workdir import Workdir, check_unchanged
+from jepa_readability.training.workdir import Workdir
 
 Path = str | os.PathLike
 
@@ -90,6 +91,7 @@ def run_graph(
     _check_folder(folder, identity, chosen)
     graphs = build_graphs(papers, vectors or text.embed_texts(papers.texts(), source))
     write_json(folder.path / "corpus.json", identity)
+    complete_configs(folder, IMPLIED)
     folder.record_versions(plan=dataclasses.asdict(default_plan()))
 
     with fitting_threads(*graphs.features["paper"].shape):
@@ -103,7 +105,7 @@ def run_graph(
             references = _references(papers, graphs, exam, about)
             write_json(folder.path / graph_results.REFERENCES, references)
         for setting in chosen:
-            write_json(folder.setting(setting.name) / "config.json", setting.config)
+            store(folder.setting(setting.name) / "config.json", setting.config, IMPLIED)
             runs = {seed: folder.run(setting.name, seed) for seed in seeds}
             _train_and_measure(setting, runs, papers, graphs, exam)
     write_json(folder.path / "graph.json", graph_results.collect(folder))
@@ -124,11 +126,13 @@ def _check_folder(folder: Workdir, identity: dict, settings: list[GraphSetting])
         marker.exists() or not folder.configs(),
         f"{folder.path} holds a study of showers. {_NEW_FOLDER}",
     )
-    check_unchanged(marker, identity, f"Its results are of other papers or features. {_NEW_FOLDER}")
+    check_unchanged(
+        marker, identity, {}, f"Its results are of other papers or features. {_NEW_FOLDER}"
+    )
     for setting in settings:
         if any(run.steps() for run in folder.runs(setting.name).values()):
             stored = folder.setting(setting.name) / "config.json"
-            check_unchanged(stored, setting.config, _NEW_FOLDER)
+            check_unchanged(stored, setting.config, IMPLIED, _NEW_FOLDER)
 
 
 def _references(corpus: Corpus, graphs: Graphs, exam: Exam, about: dict) -> dict[str, Any]:

@@ -23,6 +23,9 @@ DEFAULTS: Config = flatten(
         "train": {"steps": 600, "batch": 128, "learning_rate": 1e-3, "schedule": "constant"},
     }
 )
+# The value of each key in a stored config that lacks it. Override a new key here if its default is
+# not how the older releases behaved.
+IMPLIED: Config = dict(DEFAULTS)
 # The built-in corpus is a quick demonstration.
 SYNTHETIC_SCALE: Config = {"model.width": 64, "train.steps": 300, "train.batch": 64}
 _WARMUP_SHARE = 0.05

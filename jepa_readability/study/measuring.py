@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jepa_readability.files import write_json
+from jepa_readability.files import read_json, write_json
 from jepa_readability.probes.events import Truth, simulate, truth_of
 from jepa_readability.probes.fit_file import FitFile
 from jepa_readability.probes.tokens import encode
@@ -37,8 +37,11 @@ class Subject(NamedTuple):
         return self.run.path / "measurements" / name
 
     def fit_file(self, probe: str) -> FitFile:
-        """Named for its config, which is free to change until a measurement is made."""
-        config = json.dumps([self.setting.identity, self.setting.method(probe)], sort_keys=True)
+        """Named for the stored config, which is free to change until a measurement is made."""
+        home = self.run.path.parent
+        stored, method = (read_json(home / f"{name}.json") for name in ("config", probe))
+        method = {key.removeprefix("probe."): value for key, value in method.items()}
+        config = json.dumps([stored, method], sort_keys=True)
         digest = hashlib.sha256(config.encode()).hexdigest()[:16]
         path = self.path(probe).with_suffix(f".{digest}.npz")
         return FitFile(path, self.setting.recording.save_seconds)

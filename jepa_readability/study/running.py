@@ -12,17 +12,17 @@ from tqdm.auto import tqdm
 
 from jepa_readability import devices
 from jepa_readability.errors import require, require_choice, require_range
-from jepa_readability.files import write_json
 from jepa_readability.report.page import write_report
 from jepa_readability.report.results import write_results
-from jepa_readability.study import measuring
-from jepa_readability.study.config import coerce, section
+from jepa_readability.study import measuring, records
+from jepa_readability.study.config import coerce, implied, section
 from jepa_readability.study.examples import save_examples
+from jepa_readability.study.records import check_unchanged
 from jepa_readability.study.setting import Setting
 from jepa_readability.study.sweep import ConfigSource, Sweep, make_sweep
 from jepa_readability.study.watching import watchers
 from jepa_readability.training import train
-from jepa_readability.training.workdir import Workdir, check_unchanged
+from jepa_readability.training.workdir import Workdir
 
 STAGES = ("train", "measure", "report")
 
@@ -104,18 +104,20 @@ def prepare(
 def agreed_records(folder: Workdir, sweep: Sweep, measures: bool) -> dict:
     """The configs to store, by path, once all are known to agree with the work in the folder."""
     require(not (folder.path / "corpus.json").exists(), f"{folder.path} holds a graph study.")
-    records = {}
+    agreed = {}
     for setting in sweep.settings:
         home, runs = folder.setting(setting.name), folder.runs(setting.name).values()
         if any(run.measurements() or run.state() != "waiting" for run in runs):
-            check_unchanged(home / "config.json", setting.identity, "Use a new --workdir.")
-        records[home / "config.json"] = setting.identity
+            check_unchanged(
+                home / "config.json", setting.identity, implied(), "Use a new --workdir."
+            )
+        agreed[home / "config.json"] = setting.identity
         for probe in setting.config["measure.probes"] if measures else ():
             if any(run.measurements(probe) for run in runs):
                 remedy = f"Keep the values, or delete {home}/*/measurements/*-{probe}-*"
-                check_unchanged(home / f"{probe}.json", _method(setting, probe), remedy)
-            records[home / f"{probe}.json"] = _method(setting, probe)
-    return records
+                check_unchanged(home / f"{probe}.json", _method(setting, probe), implied(), remedy)
+            agreed[home / f"{probe}.json"] = _method(setting, probe)
+    return agreed
 
 
 def _method(setting: Setting, probe: str) -> dict:
@@ -125,16 +127,17 @@ def _method(setting: Setting, probe: str) -> dict:
 def _confirm(folder: Workdir, setting: Setting, probes: Iterable[str] = ()) -> None:
     """A config with no work yet can be replaced, so another process may have done that since."""
     home, remedy = folder.setting(setting.name), "Another process has changed it."
-    check_unchanged(home / "config.json", setting.identity, remedy)
+    check_unchanged(home / "config.json", setting.identity, implied(), remedy)
     for probe in probes:
-        check_unchanged(home / f"{probe}.json", _method(setting, probe), remedy)
+        check_unchanged(home / f"{probe}.json", _method(setting, probe), implied(), remedy)
 
 
 def register(workdir: str | os.PathLike, sweep: Sweep, measures: bool) -> Workdir:
     """Stores the sweep's configs, and makes a folder for each run, which `status` then lists."""
     folder = Workdir.create(workdir)
     for path, record in agreed_records(folder, sweep, measures).items():
-        write_json(path, record)
+        records.store(path, record, implied())
+    records.complete_configs(folder, implied())
     for setting, seeds in sweep.share():
         for seed in seeds:
             folder.run(setting.name, seed).path.mkdir(exist_ok=True)

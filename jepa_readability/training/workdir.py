@@ -2,11 +2,9 @@
 
 import dataclasses
 import importlib.metadata
-import json
 import os
 import platform
 import tempfile
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -82,17 +80,3 @@ class Workdir:
         entries = read_json(path) if path.exists() else []
         if entry not in entries:
             write_json(path, [*entries, entry])
-
-
-def check_unchanged(path: Path, config: Mapping[str, Any], remedy: str) -> None:
-    """Refuses a flat `config` that differs from the one stored at `path`, if there is one."""
-    if not path.exists():
-        return
-    old, new = read_json(path), json.loads(json.dumps(config))
-    changes = [
-        f"{key} was {old.get(key)} and is now {new.get(key)}"
-        for key in sorted(old.keys() | new.keys())
-        if old.get(key) != new.get(key)
-    ]
-    more = f"; and {len(changes) - 5} more" if len(changes) > 5 else ""
-    require(not changes, f"{path} holds another config: {'; '.join(changes[:5])}{more}. {remedy}")

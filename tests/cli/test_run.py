@@ -132,17 +132,3 @@ def test_an_objective_of_ones_own(tmp_path, command, refusal):
     assert "custom.colour" in refusal(*arguments, "--config.custom.colour=red")
     (own / "vicreg.py").write_text((own / "vicreg.py").read_text().replace("1e-4", "1e-3"))
     assert "objective_source was" in refusal(*arguments)
-
-
-def test_a_folder_of_format_1_opens_and_resumes(tmp_path, command, refusal):
-    old = shutil.copytree(ROOT / "tests/format1", tmp_path / "old")
-    stored = pd.read_csv(old / "results.csv")
-    for path in (old / RUN).glob("measurements/*"):
-        path.unlink()
-    command(*words(old, "--stages=train,measure"))
-    results = pd.read_csv(old / "results.csv")
-    remeasured = results[results.step <= 20].reset_index(drop=True)
-    np.testing.assert_allclose(remeasured.score, stored.score, atol=0.02)
-    assert [row["step"] for row in RunFolder(old / RUN).metrics()] == list(range(41))
-    (old / "format.json").write_text('{"format": 99}')
-    assert "Upgrade" in refusal("report", old)

@@ -1,0 +1,134 @@
+"""Folders written by release 0.1.0, under a release whose config has gained keys."""
+
+import dataclasses
+import hashlib
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import jepa_readability
+from jepa_readability.graph.objective import Switches
+from jepa_readability.models import Encoder
+from jepa_readability.objectives import IJEPA
+from jepa_readability.simulator import World
+from jepa_readability.study import config, graph_settings, measuring, running, setting
+from jepa_readability.training import Plan, RunFolder, default_plan
+from tests import tiny
+
+TESTS = Path(__file__).parents[1]
+HOME = f"settings/{tiny.SETTING}"
+STUDY = ["run", f"--settings={tiny.SETTING}", "--seeds=1,2"]
+STUDY += tiny.flags(**{"measure.steps": 20, "measure.probes": "linear,movement"})
+GRAPH = ["graph", "--settings=baseline", "--steps=6", "--config.train.batch=8"]
+GRAPH += ["--config.model.depth=0", "--config.model.width=4"]
+GRAPH += ["--config.synthetic.papers=30", "--config.synthetic.width=8"]
+
+
+@pytest.fixture
+def study(tmp_path):
+    return shutil.copytree(TESTS / "format1", tmp_path / "study")
+
+
+@pytest.fixture
+def graph(tmp_path):
+    return shutil.copytree(TESTS / "format1_graph", tmp_path / "graph")
+
+
+@pytest.fixture
+def new_fields(monkeypatch):
+    """Gives the encoder, the world, an objective, the plan and the graph's model a field each."""
+
+    class NewEncoder(Encoder):
+        novel: int = 7
+
+    class NewIJEPA(IJEPA):
+        novel: int = 7
+
+    world, plan, switches = (
+        dataclasses.make_dataclass("New", [("novel", int, 7)], bases=(base,), frozen=True)
+        for base in (World, Plan, Switches)
+    )
+    for module in (config, setting):
+        for name, cls in (("Encoder", NewEncoder), ("World", world), ("Plan", plan)):
+            monkeypatch.setattr(module, name, cls)
+    monkeypatch.setattr(config, "default_plan", lambda: plan(**dataclasses.asdict(default_plan())))
+    monkeypatch.setitem(config.OBJECTIVES, "ijepa", NewIJEPA)
+    monkeypatch.setitem(setting._CLASSES, "ijepa", NewIJEPA)
+    monkeypatch.setattr(setting, "_published", setting._published.__wrapped__)
+    monkeypatch.setattr(graph_settings, "Switches", switches)
+    for table in (graph_settings.DEFAULTS, getattr(graph_settings, "IMPLIED", {})):
+        monkeypatch.setitem(table, "model.novel", 7)
+
+
+def test_a_stored_study_opens_and_reports_as_it_did(study, new_fields, command, refusal):
+    stored = pd.read_csv(study / "results.csv")
+    assert "20/40" in command("status", study)
+    command("report", study)
+    pd.testing.assert_frame_equal(pd.read_csv(study / "results.csv")[stored.columns], stored)
+    assert "How views are built" in (study / "report.html").read_text()
+    encoder = jepa_readability.load_encoder(study / HOME / "seed1")
+    assert encoder(np.ones((2, 16, 16, 4))).shape == (2, 16, 8)
+    (study / "format.json").write_text('{"format": 99}')
+    assert "Upgrade" in refusal("report", study)
+
+
+def test_a_stored_study_resumes(study, new_fields, command):
+    stored = pd.read_csv(study / "results.csv")
+    for path in study.glob(f"{HOME}/seed1/measurements/*"):
+        path.unlink()
+    command(*STUDY, f"--workdir={study}", "--stages=train,measure", "--config.plan.novel=8")
+    results = pd.read_csv(study / "results.csv")
+    np.testing.assert_allclose(results.score[results.step <= 20], stored.score, atol=0.02)
+    metrics = RunFolder(study / HOME / "seed1").metrics()
+    assert [row["step"] for row in metrics] == list(range(41))
+    assert metrics[-1]["loss"] == pytest.approx(0.435132, rel=1e-3)  # As 0.1.0 itself goes on.
+
+
+def test_a_new_key_is_held_to_its_earlier_value(study, new_fields, refusal, monkeypatch):
+    words = *STUDY, f"--workdir={study}"
+    assert "encoder.novel was 7 and is now 8" in refusal(*words, "--config.encoder.novel=8")
+    monkeypatch.setitem(config.EARLIER, "world.novel", 0)
+    assert "world.novel was 0 and is now 7" in refusal(*words)
+
+
+def register(study, settings, **changes):
+    sweep, _ = running.prepare(None, None, [1], {"settings": settings}, tiny.CONFIG | changes)
+    return sweep.settings[0], running.register(study, sweep, True)
+
+
+def test_old_and_new_settings_share_a_table(study, new_fields):
+    register(study, {"new": {"base": tiny.SETTING, "ijepa.novel": 8}})
+    results = jepa_readability.report.results.read_results(running.Workdir(study))
+    assert set(results["ijepa.novel"][results.setting == tiny.SETTING]) == {7}
+
+
+def test_an_unfinished_probe_is_still_found(study, new_fields):
+    method = {"events": 240, "steps": 40_000, "seeds": [0, 1], "patience": 0}
+    (study / HOME / "attention.json").write_text(
+        json.dumps({f"probe.{key}": value for key, value in method.items()})
+    )
+    both = [json.loads((study / HOME / "config.json").read_text()), method]
+    digest = hashlib.sha256(json.dumps(both, sort_keys=True).encode()).hexdigest()[:16]
+    path = study / HOME / f"seed1/measurements/step20-ema-attention-spots30.{digest}.npz"
+    path.touch()
+    chosen, folder = register(study, [tiny.SETTING], **{"measure.probes": "attention"})
+    subject = measuring.Subject(chosen, 1, folder.run(tiny.SETTING, 1), 20, "ema", 30)
+    assert subject.fit_file("attention").path == path
+
+
+def test_a_stored_graph_study_reports_and_resumes(graph, new_fields, command, refusal):
+    stored = pd.read_csv(graph / "results.csv")
+    (graph / "results.csv").unlink()
+    command("report", graph)
+    pd.testing.assert_frame_equal(pd.read_csv(graph / "results.csv")[stored.columns], stored)
+    assert "6/6" in command("status", graph)
+    words = *GRAPH, f"--workdir={graph}"
+    assert "model.novel was 7 and is now 8" in refusal(*words, "--config.model.novel=8")
+    (graph / "settings/baseline/seed1/measured.json").unlink()
+    shutil.rmtree(graph / "settings/baseline/seed1/checkpoints/6")
+    command(*words)
+    np.testing.assert_allclose(pd.read_csv(graph / "results.csv").bits, stored.bits, atol=0.05)
