@@ -137,16 +137,20 @@ def buckets(masking: Masking, grid: int, batch: int) -> tuple[tuple[int, int], .
 
     They are chosen on a pilot sample, and change only the speed: the last holds any mask.
     """
-    pilot = _pilot_lengths(masking, grid, batch)
+    alone = _pilot_lengths(masking, grid, batch)
+    # Seeds that share a device share a bucket, which must hold the longest of each length.
+    shared = np.max([np.roll(alone, seed, axis=0) for seed in range(3)], axis=0)
+    pilot = np.concatenate([alone, shared])
     chosen = [longest(masking, grid)]
 
     def cost(options: list[tuple[int, int]]) -> float:
         fits = (pilot[:, None] <= np.array(options)).all(-1)
-        return np.where(fits, np.sum(options, axis=1), math.inf).min(1).mean()
+        # Attention's work grows as the square of a length.
+        return np.where(fits, np.sum(options, axis=1) ** 2, math.inf).min(1).mean()
 
     candidates = [(int(c), int(t)) for c in set(pilot[:, 0]) for t in set(pilot[:, 1])]
-    # Each bucket costs a compilation, so it has to save a twentieth of the tokens.
-    while cost(more := min(([*chosen, c] for c in candidates), key=cost)) < 0.95 * cost(chosen):
+    # Each bucket costs a compilation, so it has to save a tenth of that work.
+    while cost(more := min(([*chosen, c] for c in candidates), key=cost)) < 0.9 * cost(chosen):
         chosen = more
     return (*sorted(chosen[1:], key=sum), chosen[0])
 

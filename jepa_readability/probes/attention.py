@@ -21,7 +21,7 @@ from jepa_readability.probes.fit_file import FitFile
 from jepa_readability.probes.readers import AttentionReader, SmallReader
 from jepa_readability.probes.score import Score, score
 from jepa_readability.probes.tokens import check_shape
-from jepa_readability.training import signals
+from jepa_readability.training import Plan, signals
 
 Reader = AttentionReader | SmallReader
 
@@ -98,7 +98,7 @@ def loss_and_gradients(
 
 
 @functools.cache
-def _programs(reader: Reader, piece: int) -> tuple[Callable, Callable]:
+def programs(reader: Reader, piece: int) -> tuple[Callable, Callable]:
     """`advance` and `predict`, over (devices, seeds per device)."""
 
     def advance(state: Any, pool: jax.Array, rows: Rows, steps: jax.Array) -> Any:
@@ -123,7 +123,8 @@ def _programs(reader: Reader, piece: int) -> tuple[Callable, Callable]:
             def one(own: tuple) -> Any:
                 return function(own[0], pool, own[1], *shared)
 
-            with jax.default_matmul_precision("highest"):
+            # Always in float32, since a probe must read faint directions.
+            with Plan("float32", kernels="cpu" if piece else "accelerator").applied():
                 return jax.lax.map(one, (state, rows)) if piece else jax.vmap(one)((state, rows))
 
         return across_devices(on_device)
@@ -147,8 +148,8 @@ class Fit:
         self._seeds = np.resize(seeds, self._layout)
         self._truth, self._count, self.step = truth, len(seeds), 0
         self._feed = Feeder(tokens, truth, devices, resident_bytes)
-        self._advance, self._predict = _programs(reader, 8 if jax.default_backend() == "cpu" else 0)
-        states = jax.device_get([_init(reader, tokens.shape[1:], s) for s in self._seeds.flat])
+        self._advance, self._predict = programs(reader, 8 if jax.default_backend() == "cpu" else 0)
+        states = jax.device_get([init(reader, tokens.shape[1:], s) for s in self._seeds.flat])
         self._state = place(jax.tree.map(self._lay_out, *states))
 
     def _lay_out(self, *per_seed: np.ndarray) -> np.ndarray:
@@ -191,7 +192,7 @@ class Fit:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _init(reader: Reader, shape: tuple[int, ...], seed: jax.Array) -> Any:
+def init(reader: Reader, shape: tuple[int, ...], seed: jax.Array) -> Any:
     params = reader.init(jax.random.key(seed), jnp.zeros((1, *shape)), jnp.zeros((1, 1, 2)))
     return params, _OPTIMIZER.init(params)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import jax
 
 from jepa_readability.errors import require_choice, require_range
 from jepa_readability.models.kernels import Arithmetic, arithmetic
+from jepa_readability.simulator.render import RENDERERS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Plan:
       seeds_per_device: the most seeds that one device trains at once.
       steps_per_dispatch: the most steps between two visits of the host.
       deterministic: makes a GPU repeat its results bit for bit, as other devices do anyway.
+      kernels: `accelerator`, which passes activations on in `precision`, or `cpu`.
+      renderer: `scatter`, `product` or `waves`, which suit a GPU, a TPU and a CPU.
     """
 
     precision: str = "bfloat16"
@@ -33,6 +37,8 @@ class Plan:
     seeds_per_device: int = 3
     steps_per_dispatch: int = 250
     deterministic: bool = False
+    kernels: str = "accelerator"
+    renderer: str = "scatter"
 
     def __post_init__(self) -> None:
         require_choice("plan.precision", self.precision, ("bfloat16", "float32"))
@@ -41,14 +47,22 @@ class Plan:
         require_range("plan.microbatch", self.microbatch, 0, 65536)
         require_range("plan.seeds_per_device", self.seeds_per_device, 1, 1024)
         require_range("plan.steps_per_dispatch", self.steps_per_dispatch, 1, 100_000)
+        require_choice("plan.kernels", self.kernels, ("accelerator", "cpu"))
+        require_choice("plan.renderer", self.renderer, tuple(RENDERERS))
+
+    def __str__(self) -> str:
+        return " ".join(f"{key}={value}" for key, value in dataclasses.asdict(self).items())
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         """Sets the precision of whatever is traced inside, a user's own layers included."""
         attention = "float32" if self.attention == "float32" else self.precision
-        kernels = Arithmetic(self.precision, attention, self.attention == "fused")
+        fused, cpu = self.attention == "fused", self.kernels == "cpu"
         others = "highest" if self.precision == "float32" else "bfloat16"
-        with arithmetic(kernels), jax.default_matmul_precision(others):
+        with (
+            arithmetic(Arithmetic(self.precision, attention, fused, cpu)),
+            jax.default_matmul_precision(others),
+        ):
             yield
 
 
@@ -63,8 +77,12 @@ def default_plan() -> Plan:
             microbatch=2,
             seeds_per_device=1,
             steps_per_dispatch=5,
+            kernels="cpu",
+            renderer="waves",
         )
-    if "cuda" not in device.client.platform_version.lower():
+    if device.platform == "tpu":
+        return Plan(renderer="product")
+    if not re.search("cuda|nvidia", device.client.platform_version, re.IGNORECASE):
         return Plan()
     # Cards before Ampere, such as Colab's T4, lack bfloat16, fused attention and much memory.
     recent = float(device.compute_capability) >= 8

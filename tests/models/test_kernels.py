@@ -3,7 +3,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jepa_readability.models.kernels import Arithmetic, arithmetic, attend, project
+from jepa_readability.models.kernels import Arithmetic, arithmetic, attend, permute, project
+from jepa_readability.models.transformer import Transformer
 
 
 def assert_same_function(ours, plain, shapes, tolerance):
@@ -21,23 +22,39 @@ def assert_same_function(ours, plain, shapes, tolerance):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 1e-2)])
-@pytest.mark.parametrize("outputs", [5, 40])
-def test_project(dtype, tolerance, outputs):
-    with arithmetic(Arithmetic(linear=dtype)):
+@pytest.mark.parametrize(("outputs", "cpu"), [(5, True), (40, True), (5, False)])
+def test_project(dtype, tolerance, outputs, cpu):
+    with arithmetic(Arithmetic(linear=dtype, cpu=cpu)):
         assert_same_function(project, jnp.matmul, [(3, 7, 16), (16, outputs)], tolerance)
 
 
 @pytest.mark.parametrize(
     ("dtype", "fused", "keys", "tolerance"),
-    [("float32", False, 6, 1e-5), ("bfloat16", False, 6, 2e-2), ("bfloat16", True, 9, 2e-2)],
+    [("float32", False, 6, 1e-5), ("bfloat16", False, 6, 2e-2), ("bfloat16", True, 6, 2e-2)],
 )
-def test_attention_ignores_padding(dtype, fused, keys, tolerance):
+@pytest.mark.parametrize("cpu", [True, False])
+def test_attention_ignores_padding(dtype, fused, keys, tolerance, cpu):
     def plain(q, k, v):
         weights = jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", q, k[:, :keys]) / 8**0.5)
         return jnp.einsum("bhqk,bkhd->bqhd", weights, v[:, :keys])
 
     def ours(q, k, v):
-        return attend(q, k, v, np.arange(9) < keys if keys < 9 else None)
+        return attend(q, k, v, keys).astype("float32")
 
-    with arithmetic(Arithmetic(attention=dtype, fused=fused)):
+    with arithmetic(Arithmetic(attention=dtype, fused=fused, cpu=cpu)):
         assert_same_function(ours, plain, [(2, 5, 3, 8), (2, 9, 3, 8), (2, 9, 3, 8)], tolerance)
+
+
+def test_permute():
+    order = np.array([3, 0, 4, 1, 2])
+    assert_same_function(lambda x: permute(x, order), lambda x: x[:, order], [(2, 5, 3)], 0)
+
+
+@pytest.mark.parametrize("skip", [0, 4])
+def test_padding_may_lie_anywhere(skip):
+    model, valid = Transformer(2, 2), np.array([1, 0, 1, 0, 0, 1, 1, 0, 1], bool)
+    x = np.random.default_rng(0).standard_normal((2, 9, 8), np.float32)
+    params = jax.tree.map(lambda p: 20 * p, jax.jit(model.init)(jax.random.key(0), x))
+    unpadded = jax.jit(model.apply)(params, x[:, valid])[:, valid[:skip].sum() :]
+    padded = jax.jit(model.apply, static_argnums=3)(params, x, valid, skip)[:, valid[skip:]]
+    np.testing.assert_allclose(padded, unpadded, atol=2e-3)
