@@ -3,107 +3,110 @@
 import jax
 import jax.numpy as jnp
 
+from jepa_readability.errors import require_choice
 from jepa_readability.simulator.jets import Jet
 from jepa_readability.simulator.profiles import Deposits
+from jepa_readability.simulator.spots import BLOCK, Spots
 from jepa_readability.simulator.world import World
 
 MAX_SPOTS = 1_000_000
 
-# Spots are keyed by particle and by block, so `_BLOCK` fixes the random numbers. `_WAVE` only
-# says how many blocks one pass of the loop draws.
-_BLOCK = 128
+# Blocks that one pass of a loop draws: in all on a CPU, and per particle elsewhere.
 _WAVE = 16
-_ANGLE_BITS = 11
+_RUN = 8
 _QUANTA = 2.0**30
 
 
 def render(
-    key: jax.Array, jet: Jet, deposits: Deposits, spots: jax.Array | int, world: World
+    key: jax.Array,
+    jet: Jet,
+    deposits: Deposits,
+    spots: jax.Array | int,
+    world: World,
+    renderer: str | None = None,
 ) -> jax.Array:
     """Cell energies (x, y, layer) from `spots` equal spots per live particle and layer.
 
-    `spots` may be traced. Time follows the number of live spots, and memory is constant.
+    `spots` may be traced, and memory doesn't grow with it. Every renderer counts the same spots,
+    and the default is the one that suits this machine.
     """
+    renderer = renderer or {"cpu": "waves", "tpu": "product"}.get(jax.default_backend(), "scatter")
+    require_choice("The renderer", renderer, tuple(RENDERERS))
     # Whole quanta add up in any order, so every device and plan gives the same sums.
     quantum = jnp.maximum(deposits.energy.sum(0), 1e-20) / _QUANTA
     share, remainder = jnp.divmod(jnp.round(deposits.energy / quantum).astype(jnp.int32), spots)
-    blocks = -(-spots // _BLOCK)
-    live_blocks = jet.mask.sum() * blocks
-    size = world.cells**2 * world.layers
+    counts = RENDERERS[renderer](Spots(key, jet, deposits, spots, share, remainder, world))
+    return counts.reshape(world.image_shape) * quantum
 
-    def wave_bits(wave: jax.Array | int) -> jax.Array:
-        particle, block = jnp.divmod(wave * _WAVE + jnp.arange(_WAVE), blocks)
-        names = block * world.particles_max + particle
-        return jax.vmap(lambda name: spot_bits(key, name, world.layers))(names)
 
-    def place_block(number: jax.Array, bits: jax.Array) -> tuple[jax.Array, jax.Array]:
-        particle, block = jnp.divmod(number, blocks)
-        dx, dy = spot_offsets(bits, jax.tree.map(lambda x: x[particle, :, None], deposits))
-        cell = _flat_cell(jet.xy[particle, 0] + dx, jet.xy[particle, 1] + dy, world)
-        spot = block * _BLOCK + jnp.arange(_BLOCK)
-        quanta = share[particle, :, None] + (spot < remainder[particle, :, None])
-        return cell, jnp.where((spot < spots) & (number < live_blocks), quanta, 0)
+def _no_quanta(world: World) -> jax.Array:
+    return jnp.zeros(world.cells**2 * world.layers, jnp.int32)
+
+
+def _add(total: jax.Array, cell: jax.Array, quanta: jax.Array) -> jax.Array:
+    return total.at[cell.ravel()].add(quanta.ravel(), mode="drop", wrap_negative_indices=False)
+
+
+def _waves(spots: Spots) -> jax.Array:
+    """For a CPU: scatters only the live particles' spots, a cache's worth at a time."""
+    blocks = -(-spots.count // BLOCK)
+
+    def numbers(wave: jax.Array | int) -> tuple[jax.Array, jax.Array]:
+        return jnp.divmod(wave * _WAVE + jnp.arange(_WAVE), blocks)
 
     # The bits are drawn a pass ahead. Fused with their use, they keep a CPU from vectorising it.
-    def add_wave(
-        wave: jax.Array, carry: tuple[jax.Array, jax.Array]
-    ) -> tuple[jax.Array, jax.Array]:
+    def add_wave(wave: jax.Array, carry: tuple) -> tuple[jax.Array, jax.Array]:
         total, bits = carry
-        cell, quanta = jax.vmap(place_block)(wave * _WAVE + jnp.arange(_WAVE), bits)
-        total = total.at[cell.ravel()].add(quanta.ravel(), mode="drop", wrap_negative_indices=False)
-        return total, wave_bits(wave + 1)
+        total = _add(total, *jax.vmap(spots.hits)(*numbers(wave), bits))
+        return total, jax.vmap(spots.bits)(*numbers(wave + 1))
 
-    start = jnp.zeros(size, jnp.int32), wave_bits(0)
-    total, _ = jax.lax.fori_loop(0, -(-live_blocks // _WAVE), add_wave, start)
-    return total.reshape(world.image_shape) * quantum
+    start = _no_quanta(spots.world), jax.vmap(spots.bits)(*numbers(0))
+    return jax.lax.fori_loop(0, -(-spots.jet.mask.sum() * blocks // _WAVE), add_wave, start)[0]
 
 
-def spot_bits(key: jax.Array, block: jax.Array, layers: int) -> jax.Array:
-    """(layers, `_BLOCK`) random words for one of an image's blocks.
-
-    Each is a keyed hash of the spot's number. Threefry would take half of a CPU's rendering time,
-    where it runs as a loop of small steps.
-    """
-    size = layers * _BLOCK
-    number = block.astype(jnp.uint32) * size + jnp.arange(size, dtype=jnp.uint32).reshape(
-        layers, -1
-    )
-    first, second = jax.random.key_data(key)[:2]
-    return _mix(_mix(number + first) ^ second)
+def _runs(count: jax.Array | int) -> tuple[jax.Array | int, int]:
+    """The number of runs that hold a particle's spots, and the blocks in each."""
+    blocks = min(_RUN, -(-count // BLOCK)) if isinstance(count, int) else _RUN
+    return -(-count // (blocks * BLOCK)), blocks
 
 
-def _mix(x: jax.Array) -> jax.Array:
-    """MurmurHash3's finaliser, in which each bit of the input flips half of the output's."""
-    x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
-    x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
-    return x ^ (x >> 16)
+def _scatter(spots: Spots) -> jax.Array:
+    """For a GPU: scatters a run of every particle at once, which needs no buffer for the spots."""
+    runs, blocks = _runs(spots.count)
+
+    def add_run(run: jax.Array, total: jax.Array) -> jax.Array:
+        particle, block = jnp.divmod(jnp.arange(len(spots.share) * blocks), blocks)
+        block += run * blocks
+        bits = jax.vmap(spots.bits)(particle, block)
+        cell, quanta = jax.vmap(spots.hits)(particle, block, bits)
+        return _add(total, jnp.where(quanta > 0, cell, total.size), quanta)
+
+    return jax.lax.fori_loop(0, runs, add_run, _no_quanta(spots.world))
 
 
-def spot_offsets(bits: jax.Array, deposits: Deposits) -> tuple[jax.Array, jax.Array]:
-    """Turns 32 random bits into one spot's offset (x, y) from its particle."""
-    # One uniform picks core or tail, and what is left of it is again uniform: v = u / p in the
-    # core and (u − p) / (1 − p) in the tail. The radius is R √(v / (1 − v)).
-    u = ((bits >> _ANGLE_BITS).astype(jnp.int32) + 0.5) / 2 ** (32 - _ANGLE_BITS)
-    p = deposits.core_weight
-    core = u < p
-    odds = jnp.where(core, u, u - p) / jnp.where(core, p - u, 1 - u)
-    radius = jnp.where(core, deposits.core_radius, deposits.tail_radius) * jnp.sqrt(odds)
+def _product(spots: Spots) -> jax.Array:
+    """For a TPU, which scatters slowly: counts a run as its one-hot rows times its columns."""
+    (runs, blocks), cells = _runs(spots.count), jnp.arange(spots.world.cells)
+    # A spot with one more quantum counts this much: exact in bfloat16, and above any plain count.
+    heavy = 2 * _RUN * BLOCK
 
-    # A half turn and a sign cover the circle. On a half turn, these series are good to 4e-6.
-    steps = 2 ** (_ANGLE_BITS - 1)
-    a = ((bits & (steps - 1)).astype(jnp.int32) + 0.5) * (jnp.pi / steps) - jnp.pi / 2
-    s = a * a
-    sin = a * (1 + s * (-1 / 6 + s * (1 / 120 + s * (-1 / 5040 + s / 362880))))
-    cos = 1 + s * (-1 / 2 + s * (1 / 24 + s * (-1 / 720 + s * (1 / 40320 - s / 3628800))))
-    return radius * jnp.where(bits & steps, cos, -cos), radius * sin
+    def add_run(number: jax.Array, total: jax.Array) -> jax.Array:
+        particle, run = jnp.divmod(number, runs)
+        block = run * blocks + jnp.arange(blocks)
+        places = jax.vmap(lambda b: spots.place(particle, spots.bits(particle, b)))(block)
+        rows, columns = (jnp.floor(x)[..., None] == cells for x in places)
+        spot = (block[:, None] * BLOCK + jnp.arange(BLOCK))[:, None]
+        weight = jnp.where(spot < spots.remainder[particle, :, None], heavy, 1)
+        columns *= (weight * (spot < spots.count))[..., None]
+        operands = (x.astype(jnp.bfloat16) for x in (rows, columns))
+        counts = jnp.einsum("blsx,blsy->xyl", *operands, preferred_element_type=jnp.float32)
+        more, plain = jnp.divmod(counts.astype(jnp.int32), heavy)
+        return total + ((more + plain) * spots.share[particle] + more).ravel()
+
+    return jax.lax.fori_loop(0, spots.jet.mask.sum() * runs, add_run, _no_quanta(spots.world))
 
 
-def _flat_cell(x: jax.Array, y: jax.Array, world: World) -> jax.Array:
-    """Index into the flattened image for (layer, spot) positions; past its end if off the face."""
-    row, column = ((v + world.face / 2) * (world.cells / world.face) for v in (x, y))
-    inside = (jnp.minimum(row, column) >= 0) & (jnp.maximum(row, column) < world.cells)
-    cell = jnp.where(inside, jnp.floor(row) * world.cells + jnp.floor(column), world.cells**2)
-    return cell.astype(jnp.int32) * world.layers + jnp.arange(world.layers)[:, None]
+RENDERERS = {"waves": _waves, "scatter": _scatter, "product": _product}
 
 
 def render_expected(jet: Jet, deposits: Deposits, world: World) -> jax.Array:

@@ -79,14 +79,19 @@ def sample_truth(keys: Streams, world: World, constant: bool = False) -> tuple[J
 
 
 def sample_events(
-    keys: Streams, spots: jax.Array | int, world: World, chunk: int = 0, constant: bool = False
+    keys: Streams,
+    spots: jax.Array | int,
+    world: World,
+    chunk: int = 0,
+    constant: bool = False,
+    renderer: str | None = None,
 ) -> Events:
     """One image per event. `chunk` images are rendered at a time, or all at once if it is 0."""
     jets, shapes = jax.vmap(lambda k: sample_truth(k, world, constant))(keys)
     deposits = jax.vmap(lambda e, s: profiles.deposits(e, s, world))(jets.energy, shapes)
 
     def image(event: tuple[jax.Array, Jet, profiles.Deposits]) -> jax.Array:
-        return to_input(render(*event, spots, world), world)
+        return to_input(render(*event, spots, world, renderer), world)
 
     batch = (keys.spots, jets, deposits)
     if chunk == 0:
@@ -107,19 +112,25 @@ def sample_graininess(key: jax.Array, viewing: Viewing) -> jax.Array | int:
 
 
 def sample_views(
-    key: jax.Array, events: int, viewing: Viewing, world: World, chunk: int = 0
+    key: jax.Array,
+    events: int,
+    viewing: Viewing,
+    world: World,
+    chunk: int = 0,
+    renderer: str | None = None,
 ) -> Views:
     """A batch of view pairs, which share particles and never share spots (unless single-view)."""
     events_key, grain_key = jax.random.split(key)
     spots = sample_graininess(grain_key, viewing)
     first = streams(events_key, jnp.arange(events))
     if viewing.condition == "singleview":
-        image = sample_events(first, spots, world, chunk).image
+        image = sample_events(first, spots, world, chunk, renderer=renderer).image
         return Views(image, image)
 
     redraw = jax.vmap(lambda k: jax.random.fold_in(k, 2**31))
     shape = redraw(first.shape) if viewing.condition == "redrawn" else first.shape
     second = Streams(first.event, shape, redraw(first.spots))
     both = jax.tree.map(lambda a, b: jnp.concatenate([a, b]), first, second)
-    images = sample_events(both, spots, world, chunk, viewing.condition == "constant").image
+    constant = viewing.condition == "constant"
+    images = sample_events(both, spots, world, chunk, constant, renderer).image
     return Views(images[:events], images[events:])

@@ -91,6 +91,7 @@ class Setting:
             viewing=self.viewing,
             world=self.world,
             chunk=plan.render_chunk,
+            renderer=plan.renderer,
         )
         return Trainer(self.objective, batch, Recipe(**train), plan)
 

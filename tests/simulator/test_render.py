@@ -7,7 +7,8 @@ from jepa_readability.probes.events import simulate
 from jepa_readability.simulator import World
 from jepa_readability.simulator.jets import Jet
 from jepa_readability.simulator.profiles import Deposits
-from jepa_readability.simulator.render import render, render_expected, spot_bits, spot_offsets
+from jepa_readability.simulator.render import render, render_expected
+from jepa_readability.simulator.spots import spot_bits, spot_offsets
 
 WORLD = World(cells=16, layers=2, particles_min=1, particles_max=3)
 JET = Jet(np.array([True, True, False]), np.float32([[0.3, -1.1], [4.6, 2.0], [0, 0]]), np.ones(3))
@@ -106,3 +107,15 @@ def test_the_spots_bits_are_uniform_and_independent():
         for other in neighbours:
             counts = np.bincount((32 * digit[1] + other[1]).ravel(), minlength=1024)
             assert stats.chisquare(counts).pvalue > 1e-4
+
+
+@pytest.mark.parametrize(("spots", "traced"), [(1, False), (300, False), (2500, True)])
+def test_every_renderer_gives_the_same_image(spots, traced):
+    def draw(renderer):
+        function = jax.jit(render, static_argnums=(4, 5) if traced else (3, 4, 5))
+        return function(jax.random.key(1), JET, DEPOSITS, spots, WORLD, renderer)
+
+    expected = draw("waves")
+    assert expected.sum() > 1000
+    for renderer in ("scatter", "product"):
+        np.testing.assert_array_equal(draw(renderer), expected)
