@@ -16,7 +16,7 @@ TARGETS = ("z1", "z2", "energy")
 MIN_EVENTS = 120
 MAX_SEED = 2**31 - 1
 _MAX_BYTES = 16 * 2**30
-_CHUNK = 50
+CHUNK = 50
 _PURPOSE = 1000  # Apart from the trainer's purposes, so that no probe meets a training event.
 
 
@@ -35,7 +35,7 @@ def render_chunk() -> int:
 
 
 @functools.cache
-def _simulator(world: World) -> jax.stages.Wrapped:
+def simulator(world: World) -> jax.stages.Wrapped:
     def chunk(numbers: jax.Array, seed: jax.Array, spots: jax.Array) -> Events:
         return sample_events(streams(events_key(seed), numbers), spots, world, render_chunk())
 
@@ -46,12 +46,12 @@ def simulate(events: int, spots: int = 1000, seed: int = 0, world: World = World
     """Events as host arrays. Event i's particles and shapes depend on `seed` and i alone."""
     check_size(events, spots, world)
     require_range("The seed", seed, 0, MAX_SEED)
-    numbers = np.arange(jax.local_device_count() * _CHUNK).reshape(-1, _CHUNK)
+    numbers = np.arange(jax.local_device_count() * CHUNK).reshape(-1, CHUNK)
     out: list[np.ndarray] = []
     for start in tqdm(range(0, events, numbers.size), "simulating", leave=False, delay=2):
         chunk = [
             np.concatenate(x)
-            for x in jax.device_get(_simulator(world)(start + numbers, seed, spots))
+            for x in jax.device_get(simulator(world)(start + numbers, seed, spots))
         ]
         out = out or [np.empty((events, *x.shape[1:]), x.dtype) for x in chunk]
         for whole, part in zip(out, chunk, strict=True):

@@ -7,23 +7,30 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.linalg  # noqa: F401  # Loads the LAPACK that JAX calls, so that it can be limited.
 from jax.typing import ArrayLike
+from threadpoolctl import threadpool_limits
 from tqdm.auto import tqdm
 
+from jepa_readability.devices import on_threads
 from jepa_readability.models.transformer import normalise
 from jepa_readability.probes.events import TARGETS, Truth
 from jepa_readability.probes.score import Score, score
-from jepa_readability.probes.tokens import blocks, check_shape
+from jepa_readability.probes.tokens import LARGEST_VALUE, check_shape, checked, spans
 
 NOISE = (0.0, 0.01, 0.03, 0.1, 0.3)
 PENALTIES = (1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1.0)
 _BINS = 4  # Per side. A shower's core is about one cell wide, so one fit can't serve a whole patch.
-_ROWS = 512
+_EPSILON = 1e-5
+_ROWS = 1024
+
+Levels = tuple[float | None, ...]  # Noise on normalised tokens, or None for tokens as they are.
 
 
 class LinearReading(NamedTuple):
     scores: dict[float, dict[str, Score]]  # By noise level, then by target.
     position_share: float  # Of the variance of normalised tokens.
+    curve: dict[float, dict[str, Score]]  # The same, but normalised at noise 0 too.
 
 
 class _Rows(NamedTuple):
@@ -49,46 +56,59 @@ def linear_probe(tokens: np.ndarray, truth: Truth, noise: Sequence[float] = NOIS
     """Test scores of `tokens` (events, tokens, width), which may be mapped from a file.
 
     At noise 0 the tokens are read as they are. At any other level σ they are normalised per token,
-    and Gaussian noise of that size is added.
+    and Gaussian noise of that size is added. Normalising changes a score by itself, so the effect
+    of noise is to be read from `curve`, which is empty if no level is above 0.
     """
     grid = check_shape(tokens.shape, len(truth.live))
     fit, select, test = truth.splits
     means, position_share = _position_means(tokens, fit.stop)
-    levels = np.asarray(noise, np.float32)
+    levels = _levels(noise)
     event, slot = np.nonzero(truth.live)
     place, bins = _neighbourhoods(truth.position[event, slot], grid)
 
-    def features(particles: np.ndarray) -> Iterator[tuple[np.ndarray, _Rows, jax.Array]]:
+    def batches(particles: np.ndarray) -> Iterator[tuple[np.ndarray, _Rows]]:
         for start in range(0, len(particles), _ROWS):
             chosen = particles[start : start + _ROWS]
             i = np.resize(chosen, _ROWS)
             near = np.asarray(tokens[event[i, None], place[i]], np.float32)
             weight = np.arange(_ROWS) < len(chosen)
             rows = _Rows(near, event[i], place[i], truth.targets[event[i], slot[i]], weight)
-            yield chosen, rows, _features(rows, means, levels)
+            yield chosen, rows
 
     held_out = truth.targets[fit.stop :]
     guesses = np.zeros((len(levels), len(PENALTIES), *held_out.shape), np.float32)
-    for number in tqdm(np.unique(bins[event < fit.stop]), "linear probe", leave=False, delay=5):
-        sums = None
-        for _, rows, x in features(np.flatnonzero((bins == number) & (event < fit.stop))):
-            sums = _accumulate(sums, x, rows.targets, rows.weight)
+
+    def fit_bin(number: int) -> None:
+        sums, placed = _no_sums(len(levels), tokens.shape[-1]), jnp.asarray(means)
+        for _, rows in batches(np.flatnonzero((bins == number) & (event < fit.stop))):
+            # Waiting keeps blocks from piling up in memory.
+            sums = _accumulate(levels, jax.block_until_ready(sums), rows, placed)
         model = _solve(sums)
-        for i, _, x in features(np.flatnonzero((bins == number) & (event >= fit.stop))):
-            guesses[:, :, event[i] - fit.stop, slot[i]] = np.asarray(_predict(model, x))[
-                :, :, : len(i)
-            ]
+        for i, rows in batches(np.flatnonzero((bins == number) & (event >= fit.stop))):
+            guess = np.asarray(_predict(levels, model, rows, placed))
+            guesses[:, :, event[i] - fit.stop, slot[i]] = guess[:, :, : len(i)]
+
+    used = np.unique(bins[event < fit.stop]).tolist()
+    # The bins already share out the cores, and LAPACK's own threads would spin beside them.
+    with threadpool_limits(1, "blas"):
+        list(tqdm(on_threads(fit_bin, used), "linear probe", len(used), leave=False, delay=5))
 
     scores = {}
     selecting = select.stop - select.start
-    for level, guess in zip(noise, guesses, strict=True):
+    for level, guess in zip(levels, guesses, strict=True):
         errors = np.abs(guess[:, :selecting] - truth.targets[select])[:, truth.live[select]]
         # A penalty too small for float32 can fail to factorise; it then never wins.
         best = np.nanargmin(np.median(errors, axis=1), axis=0)
         chosen = np.stack([guess[b, selecting:, :, t] for t, b in enumerate(best)], axis=-1)
         found = score(truth.targets[test], chosen, truth.live[test])
-        scores[float(level)] = dict(zip(TARGETS, found, strict=True))
-    return LinearReading(scores, position_share)
+        scores[level] = dict(zip(TARGETS, found, strict=True))
+    curve = {level: found for level, found in scores.items() if level is not None}
+    return LinearReading({float(n): scores[n or None] for n in noise}, position_share, curve)
+
+
+def _levels(noise: Sequence[float]) -> Levels:
+    plain = (None,) if 0 in noise else ()
+    return (*plain, *map(float, noise)) if any(noise) else plain
 
 
 def _neighbourhoods(position: np.ndarray, grid: int) -> tuple[np.ndarray, np.ndarray]:
@@ -101,53 +121,83 @@ def _neighbourhoods(position: np.ndarray, grid: int) -> tuple[np.ndarray, np.nda
 
 
 @jax.jit
-def _block_sums(block: jax.Array, weight: jax.Array) -> tuple[jax.Array, jax.Array]:
-    both = jnp.stack([block, normalise(block)]) * weight[:, None, None]
-    return both.sum(1), jnp.square(both[1]).sum((0, 2))
+def _block_sums(block: jax.Array, weight: jax.Array) -> tuple[jax.Array, ...]:
+    """The first event and sums about it, plain and normalised; power; and if all is in range."""
+    # Sums about zero would lose a faint direction beside a large mean.
+    first = block[0], normalise(block[0], _EPSILON)
+
+    # An event at a time, which stays in a CPU's cache.
+    def add(sums: list, event: tuple) -> tuple[list, tuple[jax.Array, jax.Array]]:
+        x, weight = event
+        mean = x.mean(-1, keepdims=True)
+        variance = jnp.square(x - mean).mean(-1, keepdims=True)
+        both = x, (x - mean) * jax.lax.rsqrt(variance + _EPSILON)
+        return [sums[i] + (both[i] - first[i]) * weight for i in (0, 1)], (mean, variance)
+
+    sums, (mean, variance) = jax.lax.scan(add, [jnp.zeros(block.shape[1:])] * 2, (block, weight))
+    power = (variance / (variance + _EPSILON)).mean((1, 2)) * weight * block.shape[-1]
+    bound = jnp.abs(mean) + jnp.sqrt(variance * block.shape[-1])
+    return jnp.stack(first), jnp.stack(sums), power.sum(), (bound < LARGEST_VALUE).all()
 
 
 def _position_means(tokens: np.ndarray, fitted: int) -> tuple[np.ndarray, float]:
     """Each position's mean token on the fit set, plain and normalised, and the latter's share."""
-    total, squares, seen = np.zeros((2, *tokens.shape[1:])), 0.0, 0
-    for block in blocks(tokens):  # All events, so that all are checked.
-        sums, power = _block_sums(block, np.arange(seen, seen + len(block)) < fitted)
-        total += np.asarray(sums)
-        squares += np.asarray(power, np.float64).mean()
-        seen += len(block)
+
+    def sums(span: slice) -> tuple:
+        with np.errstate(over="ignore"):
+            block = np.asarray(tokens[span], np.float32)
+        weight = span.start + np.arange(len(block)) < fitted
+        first, part, power, usable = jax.device_get(_block_sums(block, weight))
+        if not usable:
+            checked(tokens, span)
+        return first.astype(np.float64) * weight.sum() + part, power
+
+    total, squares = np.zeros((2, *tokens.shape[1:])), 0.0
+    for part, power in on_threads(sums, spans(tokens)):  # All events, so that all are checked.
+        total += part
+        squares += float(power)
     means = total / fitted
     variance = squares / fitted - np.square(means[1].mean(0)).sum()
     share = means[1].var(0).sum() / variance if variance > 1e-6 else 0.0
     return means.astype(np.float32), float(min(share, 1))
 
 
-@jax.jit
-def _features(rows: _Rows, means: jax.Array, levels: jax.Array) -> jax.Array:
+def _features(levels: Levels, rows: _Rows, means: jax.Array) -> jax.Array:
     """(levels, rows, 4 · width). A token has the same noise in every particle that it serves."""
 
     def noise(event: ArrayLike, place: ArrayLike) -> jax.Array:
         key = jax.random.fold_in(jax.random.fold_in(jax.random.key(0), event), place)
         return jax.random.normal(key, rows.tokens.shape[-1:])
 
-    sigma = levels[:, None, None, None]
     draws = jax.vmap(jax.vmap(noise, (None, 0)))(rows.event, rows.place)
-    noisy = normalise(rows.tokens) - means[1, rows.place] + sigma * draws  # type: ignore[arg-type]
-    x = jnp.where(sigma > 0, noisy, rows.tokens - means[0, rows.place])
+    plain = rows.tokens - means[0, rows.place]
+    normalised = normalise(rows.tokens, _EPSILON) - means[1, rows.place]  # type: ignore[arg-type]
+    x = jnp.stack([plain if level is None else normalised + level * draws for level in levels])
     return (x * (rows.place >= 0)[..., None]).reshape(*x.shape[:2], -1)
 
 
-@functools.partial(jax.jit, donate_argnums=0)
-def _accumulate(sums: _Sums | None, x: jax.Array, targets: jax.Array, weight: jax.Array) -> _Sums:
-    def add(sums: _Sums | None, x: jax.Array) -> _Sums:
-        rows = jnp.concatenate([x, targets], axis=1)
-        # Centring on the first block keeps a large mean from swamping faint directions.
-        shift = rows.mean(0) if sums is None else sums.shift
-        rows = (rows - shift) * weight[:, None]
-        n, first, second = weight.sum(), rows.sum(0), jnp.matmul(rows.T, rows, precision="highest")
-        if sums is None:
-            return _Sums(n, shift, first, second)
-        return _Sums(sums.n + n, shift, sums.first + first, sums.second + second)
+def _no_sums(levels: int, width: int) -> _Sums:
+    size = 4 * width + len(TARGETS)
+    shapes = (), (size,), (size,), (size, size)
+    return _Sums(*(np.zeros((levels, *shape), np.float32) for shape in shapes))  # type: ignore[arg-type]
 
-    return jax.vmap(add)(sums, x)
+
+def _column_sums(x: jax.Array) -> jax.Array:
+    return jnp.matmul(jnp.ones(len(x)), x, precision="highest")
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _accumulate(levels: Levels, sums: _Sums, rows: _Rows, means: jax.Array) -> _Sums:
+    def add(sums: _Sums, x: jax.Array) -> _Sums:
+        both = jnp.concatenate([x, rows.targets], axis=1)
+        # Centring on the first block keeps a large mean from swamping faint directions.
+        shift = jnp.where(sums.n > 0, sums.shift, _column_sums(both) / len(both))
+        both = (both - shift) * rows.weight[:, None]
+        second = jnp.matmul(both.T, both, precision="highest")
+        n = sums.n + rows.weight.sum()
+        return _Sums(n, shift, sums.first + _column_sums(both), sums.second + second)
+
+    return jax.lax.map(lambda pair: add(*pair), (sums, _features(levels, rows, means)))
 
 
 @jax.jit
@@ -172,10 +222,25 @@ def _solve(sums: _Sums) -> tuple[jax.Array, jax.Array]:
         return jax.lax.map(level, sums)
 
 
-@jax.jit
-def _predict(model: tuple[jax.Array, jax.Array], x: jax.Array) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=0)
+def _predict(levels: Levels, model: tuple, rows: _Rows, means: jax.Array) -> jax.Array:
     """(levels, penalties, rows, targets)."""
-    mean, coefficients = model
+    (mean, coefficients), x = model, _features(levels, rows, means)
     d = x.shape[-1]
     guess = jnp.einsum("lrd,lpdt->lprt", x - mean[:, None, :d], coefficients, precision="highest")
     return guess + mean[:, None, None, d:]
+
+
+def programs(shape: tuple[int, int], noise: Sequence[float]) -> list[tuple]:
+    """Each compiled part as (name, function, *arguments), for inspecting it on any platform."""
+    levels, width = _levels(noise), shape[1]
+    sums, means = _no_sums(len(levels), width), np.zeros((2, *shape), np.float32)
+    parts = (((4, width), "f"), ((), "i"), ((4,), "i"), ((len(TARGETS),), "f"), ((), "?"))
+    rows = _Rows(*(np.zeros((_ROWS, *sizes), dtype) for sizes, dtype in parts))
+    model = jax.eval_shape(_solve, sums)
+    return [
+        ("means", _block_sums, np.zeros((64, *shape), np.float32), np.ones(64, bool)),
+        ("sums", jax.jit(functools.partial(_accumulate, levels)), sums, rows, means),
+        ("solve", _solve, sums),
+        ("predict", jax.jit(functools.partial(_predict, levels)), model, rows, means),
+    ]

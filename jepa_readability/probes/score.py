@@ -20,8 +20,16 @@ def readability(truth: np.ndarray, prediction: np.ndarray) -> np.ndarray:
 
     It is 0 for the best constant guess, and about 0.67 for a perfect reading of a unit normal.
     """
-    spread = np.median(np.abs(truth - np.median(truth, -1, keepdims=True)), -1)
-    return spread - np.median(np.abs(prediction - truth), -1)
+    spread = _median(np.abs(truth - _median(truth)[..., None]))
+    return spread - _median(np.abs(prediction - truth))
+
+
+def _median(x: np.ndarray) -> np.ndarray:
+    """Over the last axis. NumPy's sort is vectorised, and several times as fast as its median."""
+    x, count = np.sort(x), x.shape[-1]
+    return np.where(
+        np.isnan(x[..., -1]), np.nan, (x[..., (count - 1) // 2] + x[..., count // 2]) / 2
+    )
 
 
 def score(truth: np.ndarray, prediction: np.ndarray, live: np.ndarray) -> list[Score]:
@@ -29,13 +37,14 @@ def score(truth: np.ndarray, prediction: np.ndarray, live: np.ndarray) -> list[S
 
     Particles of one event share an image, so the bootstrap resamples whole events.
     """
-    y, guess = truth[live].T, prediction[live].T
+    y, guess = (np.ascontiguousarray(x[live].T) for x in (truth, prediction))
     event = np.nonzero(live)[0]
     rng = np.random.default_rng(0)
     draws = []
     for _ in range(_RESAMPLES):
         copies = np.bincount(rng.integers(len(live), size=len(live)), minlength=len(live))[event]
         if copies.any():
-            draws.append(readability(y.repeat(copies, 1), guess.repeat(copies, 1)))
+            chosen = np.arange(len(event)).repeat(copies)
+            draws.append(readability(y.take(chosen, 1), guess.take(chosen, 1)))
     low, high = np.quantile(draws, [0.025, 0.975], axis=0)
     return [Score(*map(float, s)) for s in zip(readability(y, guess), low, high, strict=True)]

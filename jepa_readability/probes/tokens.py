@@ -16,9 +16,9 @@ from jepa_readability.models import Encoder
 from jepa_readability.models.encoder import patchify
 
 MAX_WIDTH = 2048
-_LARGEST_VALUE = 1e15  # Its square must fit in float32.
+LARGEST_VALUE = 1e15  # Its square must fit in float32.
 _BLOCK_VALUES = 2**21
-_CHUNK = 100
+CHUNK = 100
 
 # Images (events, x, y, layer) to tokens (events, tokens, width), on a square row-major grid.
 TokenFunction = Callable[[np.ndarray], Any]
@@ -30,7 +30,7 @@ def raw_patches(patch: int) -> TokenFunction:
 
 
 @functools.cache
-def _encode_pieces(encoder: Encoder) -> Callable:
+def encode_pieces(encoder: Encoder) -> Callable:
     def encode(params: dict, pieces: jax.Array) -> jax.Array:
         with jax.default_matmul_precision("highest"):
             return jax.lax.map(lambda images: encoder.apply({"params": params}, images), pieces)
@@ -41,13 +41,13 @@ def _encode_pieces(encoder: Encoder) -> Callable:
 def frozen(encoder: Encoder, params: dict) -> TokenFunction:
     """`encoder` with these parameters, in float32, on all local devices."""
     devices = jax.local_device_count()
-    piece = 2 if jax.default_backend() == "cpu" else _CHUNK
+    piece = 2 if jax.default_backend() == "cpu" else CHUNK
 
     def tokens(images: np.ndarray) -> np.ndarray:
         images = np.asarray(images, np.float32)
         padded = np.pad(images, [(0, -len(images) % (devices * piece)), *[(0, 0)] * 3])
         pieces = padded.reshape(devices, -1, piece, *images.shape[1:])
-        out = np.asarray(_encode_pieces(encoder)(params, pieces))
+        out = np.asarray(encode_pieces(encoder)(params, pieces))
         return out.reshape(-1, *out.shape[3:])[: len(images)]
 
     return tokens
@@ -66,12 +66,12 @@ def encode(function: TokenFunction, images: np.ndarray) -> np.ndarray:
     """The tokens of all images, in float32."""
 
     def chunk(start: int) -> np.ndarray:
-        some = images[start : start + _CHUNK]
+        some = images[start : start + CHUNK]
         tokens = np.asarray(function(some), np.float32)
         check_shape(tokens.shape, len(some))
         return tokens
 
-    return spool(map(chunk, tqdm(range(0, len(images), _CHUNK), "encoding", leave=False, delay=2)))
+    return spool(map(chunk, tqdm(range(0, len(images), CHUNK), "encoding", leave=False, delay=2)))
 
 
 def check_shape(shape: tuple[int, ...], events: int) -> int:
@@ -90,19 +90,27 @@ def check_shape(shape: tuple[int, ...], events: int) -> int:
     return grid
 
 
-def blocks(tokens: np.ndarray) -> Iterator[np.ndarray]:
-    """The events a few at a time, in float32, checked for values that no probe could use."""
+def spans(tokens: np.ndarray) -> list[slice]:
+    """The events, a few at a time."""
     step = max(_BLOCK_VALUES // tokens[0].size, 1)
-    for start in range(0, len(tokens), step):
-        with np.errstate(over="ignore"):
-            block = np.asarray(tokens[start : start + step], np.float32)
-        usable = np.abs(block).max((1, 2)) < _LARGEST_VALUE
-        require(
-            usable.all(),
-            f"The tokens of event {start + usable.argmin()} hold NaN, infinity or a value over "
-            f"{_LARGEST_VALUE:g}. Check the encoder, and that it didn't overflow float16.",
-        )
-        yield block
+    return [slice(start, start + step) for start in range(0, len(tokens), step)]
+
+
+def checked(tokens: np.ndarray, span: slice) -> np.ndarray:
+    """Some events in float32, unless they hold values that no probe could use."""
+    with np.errstate(over="ignore"):
+        block = np.asarray(tokens[span], np.float32)
+    usable = np.abs(block).max((1, 2)) < LARGEST_VALUE
+    require(
+        usable.all(),
+        f"The tokens of event {span.start + usable.argmin()} hold NaN, infinity or a value over "
+        f"{LARGEST_VALUE:g}. Check the encoder, and that it didn't overflow float16.",
+    )
+    return block
+
+
+def blocks(tokens: np.ndarray) -> Iterator[np.ndarray]:
+    return (checked(tokens, span) for span in spans(tokens))
 
 
 def check_values(tokens: np.ndarray) -> None:

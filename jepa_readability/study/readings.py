@@ -9,6 +9,7 @@ from jepa_readability.probes.attention import Budget, attention_probe
 from jepa_readability.probes.events import Truth
 from jepa_readability.probes.fit_file import FitFile
 from jepa_readability.probes.linear import linear_probe
+from jepa_readability.probes.score import Score
 from jepa_readability.probes.tokens import TokenFunction, check_values, encode
 from jepa_readability.simulator import World
 from jepa_readability.study.catalogue import Config
@@ -19,11 +20,17 @@ def _collapse(tokens: np.ndarray) -> dict:
     return {"event_distance": distance, "collapsed": distance < movement.COLLAPSED_BELOW}
 
 
+def _normalised(score: Score) -> dict:
+    return {f"normalised_{name}": value for name, value in score._asdict().items()}
+
+
 def probe_rows(
     probe: str, tokens: np.ndarray, truth: Truth, method: Config, file: FitFile | None = None
 ) -> list[dict]:
+    curve = {}
     if probe == "linear":
         reading = linear_probe(tokens, truth, method["noise"])
+        curve = reading.curve
         found = [
             ({"probe_seed": 0, "noise": noise, "position_share": reading.position_share}, scores)
             for noise, scores in reading.scores.items()
@@ -37,6 +44,7 @@ def probe_rows(
     collapse = _collapse(tokens)
     return [
         {"probe": probe, **labels, "target": target, **score._asdict(), **collapse}
+        | (_normalised(curve[labels["noise"]][target]) if curve else {})
         for labels, scores in found
         for target, score in scores.items()
     ]

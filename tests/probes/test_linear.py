@@ -9,6 +9,7 @@ from jepa_readability.probes.events import Truth, simulate, truth_of
 from jepa_readability.probes.linear import linear_probe
 from jepa_readability.probes.score import readability, score
 from jepa_readability.probes.tokens import encode, raw_patches
+from jepa_readability.study.readings import probe_rows
 
 
 def test_the_score_of_a_constant_and_of_a_perfect_guess():
@@ -56,6 +57,18 @@ def test_noise_tells_a_faint_factor_from_a_loud_one(planted):
     assert reading.position_share == pytest.approx(share, abs=1e-3)
 
 
+def test_only_the_noise_changes_along_the_curve(planted):
+    tokens, truth = planted
+    # Each token's length now holds the energy, which normalising takes away.
+    tokens = tokens * np.exp(0.1 * truth.targets[:, :1, 2:])
+    rows = probe_rows("linear", tokens, truth, {"noise": (0.0, 1e-9)})
+    clean, faint = (row for row in rows if row["target"] == "energy")
+    assert clean["score"] > 0.4 and abs(faint["score"]) < 0.05
+    assert faint["normalised_score"] == faint["score"]
+    assert clean["normalised_score"] == pytest.approx(faint["score"], abs=1e-3)
+    assert "normalised_score" not in probe_rows("linear", tokens, truth, {"noise": (0.0,)})[0]
+
+
 def test_constant_tokens_score_nothing(planted):
     tokens, truth = planted
     found = linear_probe(np.ones_like(tokens), truth, [0, 0.1]).scores
@@ -80,9 +93,6 @@ def test_every_product_asks_for_the_highest_precision(platform):
         text = jax.jit(function).trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
         return ["HIGHEST" in line for line in text.splitlines() if "dot_general" in line]
 
-    def ridge(x, targets, weight):
-        return linear._predict(linear._solve(linear._accumulate(None, x, targets, weight)), x)
-
-    x = np.ones((2, 9, 5), "f")
-    assert set(products(ridge, x, np.ones((9, 3), "f"), np.ones(9, bool))) == {True}
-    assert products(lambda x: x.mT @ x, x) == [False]
+    found = [p for _, *program in linear.programs((4, 5), [0, 0.1]) for p in products(*program)]
+    assert set(found) == {True}
+    assert products(lambda x: x.mT @ x, np.ones((9, 5), "f")) == [False]

@@ -1,0 +1,67 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from jepa_readability import InputError, devices
+
+TPU = {"sys/bus/pci/devices/a/vendor": "0x1ae0\n", "sys/bus/pci/devices/a/device": "0x0063\n"}
+NETWORK_CARD = TPU | {"sys/bus/pci/devices/a/device": "0x0042\n"}
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    def make(files):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+        monkeypatch.setattr(devices, "_ROOT", tmp_path)
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("files", "extra"), [({"dev/nvidia0": ""}, "[cuda]"), (TPU, "[tpu]"), (NETWORK_CARD, None)]
+)
+def test_an_idle_accelerator_gets_a_warning(machine, capsys, files, extra):
+    machine(files)
+    devices.announce("float32")
+    first, *warnings = capsys.readouterr().err.splitlines()
+    assert first == "Device: 4 × cpu. Plan: float32."
+    assert [extra in line for line in warnings] == [True] * bool(extra)
+
+
+def test_a_host_of_a_slice_is_stopped_before_it_would_hang(machine, monkeypatch):
+    machine(TPU)
+    monkeypatch.setenv("TPU_WORKER_HOSTNAMES", "first,second")
+    monkeypatch.setenv("TPU_PROCESS_BOUNDS", "1,1,1")
+    with pytest.raises(InputError, match="TPU_CHIPS_PER_PROCESS_BOUNDS"):
+        devices.set_up()
+    monkeypatch.setenv("TPU_CHIPS_PER_PROCESS_BOUNDS", "2,2,1")
+    devices.set_up()
+
+
+def compile_in_a_new_process(cache):
+    code = "from jepa_readability import devices; devices.set_up(); import jax;"
+    code += "print(jax.jit(lambda x: x + 1)(1))"
+    settings = {"JAX_COMPILATION_CACHE_DIR": str(cache)}
+    settings["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    command = [sys.executable, "-c", code]
+    done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+    assert done.stdout == "2\n"
+    return done.stderr
+
+
+def test_a_truncated_cache_entry_is_written_again(tmp_path):
+    compile_in_a_new_process(tmp_path)
+    (entry,) = tmp_path.glob("*lambda*-cache")
+    entry.write_bytes(entry.read_bytes()[:50])
+    assert "Error reading" not in compile_in_a_new_process(tmp_path)
+    assert entry.stat().st_size > 50
+
+
+def test_an_unwritable_cache_is_turned_off(tmp_path):
+    (tmp_path / "file").touch()
+    (line,) = compile_in_a_new_process(tmp_path / "file" / "cache").splitlines()
+    assert "won't be kept" in line
