@@ -18,6 +18,17 @@ class Toy(Objective):
         return jnp.square(self.encoder(batch) - 0.5 * target.encoder(batch) - batch).mean()
 
 
+class Padded(Toy):
+    def prepare(self, key, data):
+        return data * (jnp.arange(8)[:, None] < jax.random.randint(key, (), 2, 9))
+
+    def trims(self, batch):
+        return jnp.array([~batch[4:].any(), True]), [lambda x: x[:4], lambda x: x]
+
+    def __call__(self, batch, target):
+        return jnp.square(self.encoder(batch) * batch - batch).sum()
+
+
 def normal_batch(key):
     return jax.random.normal(key, (8, 3))
 

@@ -81,6 +81,7 @@ class CollapsingIJEPA(IJEPA):
     """A control that is meant to fail: with no EMA and no stop-gradient, the target gives way."""
 
     ema = ()
+    microbatching = "mean"
 
     def __call__(self, batch: MaskedViews, target: Self) -> jax.Array:
         return super().__call__(batch, self)

@@ -42,11 +42,22 @@ class Objective(nn.Module):
       microbatching: whether the trainer may split a batch, all of whose arrays must then have the
         example as their first axis. `"mean"`: the loss is a mean over examples. `"coupled"`: it is
         `self.couple(self.embed(batch))`, where `embed` treats each example alone. The default is
-        `"off"`, since a wrong claim here would silently give wrong gradients.
+        `"off"`. A subclass that replaces a part of the loss must make the claim again, and the
+        trainer checks it once against an unsplit batch.
     """
 
     ema: ClassVar[tuple[str, ...]] = ()
     microbatching: ClassVar[str] = "off"
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        # A claim is about one loss, so it lapses if any method that it covered is replaced.
+        claimant = next(base for base in cls.__mro__ if "microbatching" in vars(base))
+        later = cls.__mro__[: cls.__mro__.index(claimant)]
+        replaced = {name for base in later for name in vars(base)} - {"pairs"}
+        methods = {n for n in replaced if n[0] != "_" and callable(getattr(claimant, n, None))}
+        if methods or "__call__" in replaced:
+            cls.microbatching = "off"
+        super().__init_subclass__(**options)
 
     @nn.nowrap
     def prepare(self, key: jax.Array, data: Any) -> Batch:

@@ -13,8 +13,12 @@ from tqdm.auto import tqdm
 from jepa_readability.errors import require, require_range
 from jepa_readability.training import signals
 from jepa_readability.training.boards import Boards
+from jepa_readability.training.checks import check_microbatching, fit_memory
 from jepa_readability.training.run_folder import RunFolder
 from jepa_readability.training.trainer import State, Trainer, stack, unstack
+
+# The longest that a held signal should wait for a dispatch to end.
+_DISPATCH_SECONDS = 10.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,31 +58,39 @@ def train(
 
     Checkpoints at the steps in `keep` are written and never deleted. A seed whose loss stops being
     finite is marked failed, and the others go on. A signal first saves, and then takes effect.
+
+    Where a seed trains, and beside which others, changes its rounding. So that depends on `runs`
+    alone, and never on which of them are left: a resumed call gives an unbroken one's bits.
     """
     end = trainer.recipe.steps if stop_at is None else min(stop_at, trainer.recipe.steps)
-    seeds = [
-        seed
-        for seed, run in runs.items()
-        if run.failed_at() is None and max(run.steps(), default=-1) < end
-    ]
-    if not seeds:
+    left = {seed: run for seed, run in runs.items() if _has_work(run, end)}
+    if not left:
         return
-    layout = trainer.layout(len(seeds))
-    size = layout[0] * layout[1]
     with contextlib.ExitStack() as locks:
-        for seed in seeds:
-            locks.enter_context(runs[seed].locked())
+        for run in left.values():
+            locks.enter_context(run.locked())
+        trainer = fit_memory(trainer, len(runs))
+        check_microbatching(trainer)
+        seeds, layout = list(runs), trainer.layout(len(runs))
+        size = layout[0] * layout[1]
         for first in range(0, len(seeds), size):
-            wave = {seed: runs[seed] for seed in seeds[first : first + size]}
-            _Wave(trainer, wave, layout, end, {*keep, end}, callbacks, recording).train(name)
+            places = seeds[first : first + size]
+            if wave := {seed: left[seed] for seed in places if seed in left}:
+                keep = {*keep, end}
+                _Wave(trainer, places, wave, layout, end, keep, callbacks, recording).train(name)
+
+
+def _has_work(run: RunFolder, end: int) -> bool:
+    return run.failed_at() is None and max(run.steps(), default=-1) < end
 
 
 @dataclasses.dataclass
 class _Wave:
-    """Seeds that train side by side. Each has its own step, since each resumes on its own."""
+    """Seeds that train side by side. Each resumes on its own, and those ahead wait for the rest."""
 
     trainer: Trainer
-    runs: Mapping[int, RunFolder]
+    seeds: Sequence[int]
+    runs: Mapping[int, RunFolder]  # Of the seeds that have work left. The others hold a place.
     layout: tuple[int, int]
     end: int
     keep: Collection[int]
@@ -88,34 +100,46 @@ class _Wave:
     boards: Boards = dataclasses.field(default_factory=Boards)
 
     def train(self, name: str) -> None:
-        folders = list(self.runs.values())
-        starts = [self._resume(seed, run) for seed, run in self.runs.items()]
+        resumed = {seed: self._resume(seed, run) for seed, run in self.runs.items()}
+        spare = next(iter(resumed.values()))
+        starts = [resumed.get(s) or spare._replace(seed=np.int32(s)) for s in self.seeds]  # type: ignore[arg-type]
         steps = np.array([int(state.step) for state in starts])
-        alive = np.ones(len(starts), bool)
-        states, saved = stack(starts, self.layout), time.monotonic()
+        alive = np.isin(self.seeds, list(self.runs))
+        # Compiling comes before signals are held, since there is nothing to save yet.
+        states, _ = self._advance(stack(starts, self.layout), np.zeros_like(steps))
+        saved, stride = time.monotonic(), 1
         title = f"{name}, seeds {','.join(map(str, self.runs))}"
-        bar = tqdm(desc=title, total=self.end, initial=int(steps.min()), unit="step", mininterval=1)
+        done = int(steps[alive].min())
+        bar = tqdm(desc=title, total=self.end, initial=done, unit="step", mininterval=1)
         with bar, self.boards, signals.holding() as interrupted:
-            while (counts := alive * [self._next_stop(step) - step for step in steps]).any():
-                padded = np.zeros(self.layout, np.int32)
-                padded.flat[: len(counts)] = counts
-                states, stretch = self.trainer.advance(states, padded)
-                losses = np.asarray(stretch).reshape(padded.size, -1)
+            while done < self.end:
+                counts = alive * np.maximum(self._next_stop(done, stride) - steps, 0)
+                began = time.monotonic()
+                states, losses = self._advance(states, counts)
+                stride = max(int(_DISPATCH_SECONDS * counts.max() / (time.monotonic() - began)), 1)
                 steps += counts
 
                 stop = bool(interrupted)
                 due = stop or time.monotonic() - saved >= self.recording.save_seconds
                 wanted = due or any(self._needs_state(step) for step in steps[counts > 0])
-                hosted = unstack(states, len(folders)) if wanted else [None] * len(folders)
-                for i in np.flatnonzero(counts):
-                    alive[i] = self._log(folders[i], steps[i], losses[i, : counts[i]], hosted[i])
+                hosted = unstack(states, len(steps)) if wanted else [None] * len(steps)
+                for i in np.flatnonzero(counts).tolist():
+                    run = self.runs[self.seeds[i]]
+                    alive[i] = self._log(run, steps[i], losses[i, : counts[i]], hosted[i])
                     if alive[i] and (due or steps[i] in self.keep):
-                        folders[i].save(int(steps[i]), hosted[i])
+                        run.save(int(steps[i]), hosted[i])
                 saved = time.monotonic() if due else saved
                 bar.set_postfix(self.shown, refresh=False)
-                bar.update(max(int(steps[alive].min(initial=self.end)) - bar.n, 0))
+                done = int(steps[alive].min(initial=self.end))
+                bar.update(done - bar.n)
                 if stop:
                     interrupted.release()
+
+    def _advance(self, states: State, counts: np.ndarray) -> tuple[State, np.ndarray]:
+        padded = np.zeros(self.layout, np.int32)
+        padded.flat[: len(counts)] = counts
+        states, losses = self.trainer.advance(states, padded)
+        return states, np.asarray(losses).reshape(padded.size, -1)
 
     def _resume(self, seed: int, run: RunFolder) -> State:
         run.keep(self.keep)
@@ -132,10 +156,10 @@ class _Wave:
             run.save(0, state)
         return state
 
-    def _next_stop(self, step: int) -> int:
+    def _next_stop(self, step: int, stride: int) -> int:
         return min(
-            max(self.end, step),
-            step + self.trainer.plan.steps_per_dispatch,
+            self.end,
+            step + min(stride, self.trainer.plan.steps_per_dispatch),
             *(kept for kept in self.keep if kept > step),
             *((step // c.every + 1) * c.every for c in self.callbacks),
         )

@@ -59,7 +59,8 @@ class Trainer:
         return self.recipe.optimizer(self.objective.ema)
 
     @functools.cached_property
-    def _source(self) -> Partial:
+    def source(self) -> Partial:
+        """The batch function, in a form that a compiled function can take as an argument."""
         function = self.batch_function
         return function if isinstance(function, Partial) else Partial(function)
 
@@ -79,7 +80,7 @@ class Trainer:
             return State(seed, jnp.zeros((), jnp.int32), params, self._optimizer.init(params))
 
         compiled = jax.jit(init)
-        return lambda seed: compiled(np.int32(seed), self._source)
+        return lambda seed: compiled(np.int32(seed), self.source)
 
     def update(
         self, state: State, batch: Any, seeds_axis: str | None = None
@@ -93,43 +94,66 @@ class Trainer:
         params = optax.apply_updates(state.params, updates)
         return State(state.seed, state.step + 1, params, opt_state), loss  # type: ignore[arg-type]
 
-    def _stretch(
-        self, state: State, steps: jax.Array, source: Partial, seeds_axis: str | None = None
-    ) -> tuple[State, jax.Array]:
-        def step(i: jax.Array, carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
-            state, losses = carry
-            batch = self.batch(state.seed, state.step, source)
-            state, loss = self.update(state, batch, seeds_axis)
-            return state, losses.at[i].set(loss)
-
-        return jax.lax.fori_loop(0, steps, step, (state, jnp.zeros(self.plan.steps_per_dispatch)))
-
     def on_device(
         self, states: State, steps: jax.Array, source: Partial
     ) -> tuple[State, jax.Array]:
-        """What one device runs for its seeds between two visits of the host."""
-        if len(steps) > 1:
-            stretch = functools.partial(self._stretch, source=source, seeds_axis=_SEEDS_AXIS)
-            return jax.vmap(stretch, axis_name=_SEEDS_AXIS)(states, steps)
-        state, count = jax.tree.map(lambda x: x[0], (states, steps))
-        return jax.tree.map(lambda x: x[None], self._stretch(state, count, source))
+        """What one device runs for its seeds between two visits of the host.
+
+        Seeds on a device share a trim, which changes their rounding. So all draw their batches for
+        the same step, even those that sit it out, and none depends on how far another has come.
+        """
+        starts, stops = states.step, states.step + steps
+        axis = _SEEDS_AXIS if len(steps) > 1 else None
+
+        def one(at: jax.Array, state: State, moves: jax.Array) -> tuple[State, jax.Array]:
+            new, loss = self.update(state, self.batch(state.seed, at, source), axis)
+            return jax.tree.map(functools.partial(jnp.where, moves), new, state), loss
+
+        def alone(at: jax.Array, states: State, _: jax.Array) -> tuple[State, jax.Array]:
+            state = jax.tree.map(lambda x: x[0], states)
+            return jax.tree.map(lambda x: x[None], one(at, state, jnp.array(True)))
+
+        each = jax.vmap(one, (None, 0, 0), axis_name=axis) if axis else alone
+        slots = jnp.arange(self.plan.steps_per_dispatch)
+
+        def step(at: jax.Array, carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
+            states, loss = each(at, carry[0], (starts <= at) & (at < stops))
+            return states, jnp.where(starts[:, None] + slots == at, loss[:, None], carry[1])
+
+        last = jnp.where(steps > 0, stops, 0).max()
+        first = jnp.where(steps > 0, starts, last).min()
+        return jax.lax.fori_loop(first, last, step, (states, jnp.zeros((len(steps), len(slots)))))
 
     @functools.cached_property
-    def advance(self) -> Callable[[State, np.ndarray], tuple[State, jax.Array]]:
-        """Gives each seed of a `stack` its own number of steps, (devices, seeds per device).
+    def mapped(self) -> Any:
+        """`on_device`, over the devices."""
+        return across_devices(self.on_device, donate=0, deterministic=self.plan.deterministic)
 
-        Returns the new stack, and losses padded to `plan.steps_per_dispatch`. The old stack is
-        donated. Any number of steps up to that limit runs the same compiled program.
-        """
-        mapped = across_devices(self.on_device, donate=0, deterministic=self.plan.deterministic)
-        source = self._source
+    @functools.cached_property
+    def _sources(self) -> Callable[[int], Partial]:
+        source = self.source
 
         @functools.cache
         def sources(devices: int) -> Partial:
             copies = jax.tree.map(lambda x: np.broadcast_to(x, (devices, *np.shape(x))), source)
             return place(copies) if jax.tree.leaves(copies) else copies
 
-        return lambda states, steps: mapped(states, steps, sources(len(steps)))
+        return sources
+
+    def advance(self, states: State, steps: np.ndarray) -> tuple[State, jax.Array]:
+        """Gives each seed of a `stack` its own number of steps, (devices, seeds per device).
+
+        Returns the new stack, and losses padded to `plan.steps_per_dispatch`. The old stack is
+        donated. Any number of steps up to that limit runs the same compiled program.
+        """
+        return self.mapped(states, steps, self._sources(len(steps)))
+
+    def memory(self, layout: tuple[int, int]) -> int:
+        """The bytes that `advance` needs on each device. It reuses the compilation."""
+        states = stack([jax.device_get(self.init(0))], layout)
+        lowered = self.mapped.lower(states, np.zeros(layout, np.int32), self._sources(layout[0]))
+        used = lowered.compile().memory_analysis()
+        return used.temp_size_in_bytes + used.argument_size_in_bytes
 
     def layout(self, seeds: int) -> tuple[int, int]:
         """Devices, and seeds on each, that train these seeds in the fewest and evenest waves."""

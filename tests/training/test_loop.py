@@ -1,3 +1,5 @@
+import dataclasses
+import itertools
 import os
 import resource
 import signal
@@ -8,7 +10,7 @@ import numpy as np
 import pytest
 
 from jepa_readability import InputError
-from jepa_readability.training import Callback, Recording, RunFolder, train
+from jepa_readability.training import Callback, Recording, RunFolder, loop, train
 from tests import toy
 
 TRAINER = toy.trainer()
@@ -37,6 +39,42 @@ def test_seeds_resume_from_different_steps_and_in_several_waves(unbroken, tmp_pa
     train(TRAINER, runs_in(tmp_path, [2]), stop_at=7, recording=EVERY_STEP)
     assert [row["step"] for row in unbroken[1].metrics()] == list(range(1, 21))
     assert_finishes_as(unbroken, runs_in(tmp_path, [3, 4, 5, 1, 2]))
+
+
+class Marked(toy.Padded):
+    """Its loss shows which trim was taken, as rounding would."""
+
+    def __call__(self, batch, target):
+        return super().__call__(batch, target) * len(batch)
+
+
+@pytest.mark.parametrize("ahead", [(20, 20, 7), (3, 11, 20), (9, 0, 9)])
+def test_seeds_that_share_a_device_resume_bit_for_bit(tmp_path, monkeypatch, ahead):
+    monkeypatch.setattr(jax, "local_device_count", lambda: 1)
+    trainer = dataclasses.replace(toy.trainer(seeds_per_device=3), objective=Marked())
+    whole, broken = (runs_in(tmp_path / name, [1, 2, 3]) for name in ("whole", "broken"))
+    train(trainer, whole, keep=ahead, recording=EVERY_STEP)
+    for (seed, run), step in zip(broken.items(), ahead, strict=True):
+        run.path.mkdir(parents=True)
+        run.save(step, whole[seed].restore(step))
+        run.log([row for row in whole[seed].metrics() if row["step"] <= step])
+    train(trainer, broken, recording=EVERY_STEP)
+    for seed, run in broken.items():
+        assert run.metrics() == whole[seed].metrics()
+        jax.tree.map(np.testing.assert_array_equal, run.restore(20), whole[seed].restore(20))
+
+
+@pytest.mark.parametrize(("seconds", "longest"), [(0.001, 19), (100, 1)])
+def test_a_dispatch_is_bounded_by_time(tmp_path, monkeypatch, seconds, longest):
+    clock, counts = itertools.count(0, seconds), []
+    monkeypatch.setattr(loop, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
+    trainer = toy.trainer(steps_per_dispatch=250)
+    advance = type(trainer).advance
+    monkeypatch.setattr(
+        type(trainer), "advance", lambda *a: counts.append(a[2].max()) or advance(*a)
+    )
+    train(trainer, runs_in(tmp_path, [1]), recording=Recording(save_seconds=10**6))
+    assert (max(counts), sum(counts)) == (longest, 20)
 
 
 def test_only_kept_steps_and_the_latest_two_stay(tmp_path):

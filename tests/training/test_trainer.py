@@ -8,6 +8,7 @@ from jax.tree_util import Partial
 
 from jepa_readability.study.sweep import make_sweep
 from jepa_readability.training import Plan
+from jepa_readability.training.gradients import loss_and_gradients
 from jepa_readability.training.trainer import stack
 from tests import tiny, toy
 
@@ -16,6 +17,8 @@ ACCELERATOR = Plan(attention="fused", steps_per_dispatch=20)
 
 def shower_trainer(setting=tiny.SETTING, plan=None):
     plan = {f"plan.{key}": value for key, value in dataclasses.asdict(plan).items()} if plan else {}
+    # Heads of size 8, which the fused attention takes.
+    plan |= {"encoder.heads": 1, "ijepa.predictor_width": 8, "mae.decoder_width": 8}
     return make_sweep("quick", [setting], overrides=tiny.CONFIG | plan).settings[0].trainer
 
 
@@ -66,6 +69,8 @@ def lowered(trainer, platform):
     return traced.lower(lowering_platforms=(platform,)).as_text()
 
 
+# The type of a scatter into anything as large as an image.
+SCATTERED = re.compile(r"stablehlo.scatter.*?\}\) : \(tensor<(?:\d+x)*?(\d{4,}x\w+>)", re.DOTALL)
 HOST_VISIT = re.compile(r"callback|stablehlo\.(send|recv|infeed|outfeed)")
 
 
@@ -73,10 +78,33 @@ HOST_VISIT = re.compile(r"callback|stablehlo\.(send|recv|infeed|outfeed)")
     "setting", ["ijepa_shared_mixed", "simclr_shared", "byol_shared", "mae_singleview"]
 )
 def test_a_stretch_lowers_for_accelerators_and_never_visits_the_host(setting):
-    trainer = shower_trainer(setting, ACCELERATOR)
-    for platform in ("cuda", "tpu"):
-        text = lowered(trainer, platform)
+    for platform, plan in (("cuda", ACCELERATOR), ("tpu", Plan(renderer="product"))):
+        text = lowered(shower_trainer(setting, plan), platform)
         assert re.search(r"dot_general.*xbf16>", text) and not HOST_VISIT.search(text)
+        assert ("xi32>" in " ".join(SCATTERED.findall(text))) == (platform == "cuda")
+
+
+@pytest.mark.parametrize(
+    "setting", ["ijepa_shared_default", "simclr_shared", "byol_shared", "mae_singleview"]
+)
+def test_every_plan_gives_the_same_loss_and_gradients(setting):
+    reference = shower_trainer(setting, Plan("float32", "float32", kernels="cpu"))
+    state, batch = reference.init(1), jax.jit(reference.batch)(1, 0)
+    # Larger weights, so that attention is far from uniform.
+    params = jax.tree.map(lambda p: 10 * p if p.ndim > 1 else p, state.params)
+
+    def under(plan):
+        def work(params, ema, batch):
+            return loss_and_gradients(reference.objective, params, ema, batch, plan.microbatch)
+
+        with plan.applied():
+            loss, gradients = jax.jit(work)(params, state.ema, batch)
+        return loss, np.concatenate(jax.tree.leaves(gradients), axis=None)
+
+    expected = under(reference.plan)
+    for plan, tolerance in ((Plan("float32", microbatch=2), 1e-4), (ACCELERATOR, 0.1)):
+        for a, b in zip(under(plan), expected, strict=True):
+            assert np.linalg.norm(a - b) < tolerance * np.linalg.norm(b)
 
 
 def test_a_visit_to_the_host_would_be_seen():
@@ -88,17 +116,7 @@ def test_a_visit_to_the_host_would_be_seen():
 
 
 def test_seeds_on_one_device_take_a_trim_that_fits_them_all():
-    class Padded(toy.Toy):
-        def prepare(self, key, data):
-            return data * (np.arange(8)[:, None] < jax.random.randint(key, (), 2, 9))
-
-        def trims(self, batch):
-            return jax.numpy.array([~batch[4:].any(), True]), [lambda x: x[:4], lambda x: x]
-
-        def __call__(self, batch, target):
-            return jax.numpy.square(self.encoder(batch) * batch - batch).sum()
-
-    trainer = dataclasses.replace(toy.trainer(), objective=Padded())
+    trainer = dataclasses.replace(toy.trainer(), objective=toy.Padded())
     together, apart = (losses(trainer, [1, 2, 3], layout) for layout in ((1, 3), (3, 1)))
     np.testing.assert_allclose(list(together.values()), list(apart.values()), rtol=1e-5)
 
