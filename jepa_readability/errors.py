@@ -1,8 +1,15 @@
-"""The one exception that means "the user can fix this"."""
+"""The one exception that means "the user can fix this", and warnings."""
+
+import sys
 
 
 class InputError(ValueError):
     """A mistake in a flag, a config or a file. The message names the cause and the remedy."""
+
+
+def warn(message: str) -> None:
+    """Tells the user of something that stops nothing, apart from the results."""
+    print(f"warning: {message}", file=sys.stderr)
 
 
 def require(condition: object, message: str) -> None:

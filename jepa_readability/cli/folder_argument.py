@@ -10,6 +10,8 @@ def define(values: flags.FlagValues) -> None:
 
 
 def read(command: str, values: flags.FlagValues, arguments: list[str]) -> str:
+    twice = arguments and values.workdir is not None
+    require(not twice, "Name the study's folder once: as the argument, or with --workdir.")
     workdir = arguments[0] if arguments else values.workdir
     require(workdir, f"Name the study's folder: jepa-readability {command} DIR.")
     return workdir

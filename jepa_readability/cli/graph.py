@@ -12,6 +12,7 @@ import json
 
 from absl import flags
 
+from jepa_readability.cli import modes
 from jepa_readability.errors import require
 
 ARGUMENTS = 0
@@ -36,15 +37,21 @@ def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -
     pairs = [pair.partition("=") for pair in values.columns or []]
     require(all(theirs for *_, theirs in pairs), "Write --columns as OURS=THEIRS, such as id=doi.")
     columns = {ours.strip(): theirs for ours, _, theirs in pairs}
+    require(len(columns) == len(pairs), "--columns names one of our columns twice. Keep one.")
+    require(values.workdir != "", "Name the study's folder with --workdir=DIR.")
+    modes.refuse_empty(values)
     if values.list:
+        modes.only(values, "list", (), overrides)
         _print_list()
         return
     if values.write_texts:
+        modes.only(values, "write_texts", ("corpus", "columns"), overrides)
         require(values.corpus, "--write_texts needs --corpus=FILE.")
         _write_texts(values.corpus, columns, values.write_texts)
         return
     require(values.workdir, "Name the study's folder with --workdir=DIR.")
-    require(values.corpus != "", "--corpus is empty. Name a file, or leave the flag out.")
+    twice = values.steps is not None and "train.steps" in overrides
+    require(not twice, "--steps is short for --config.train.steps. Give only one of them.")
     from jepa_readability.files import local_path
     from jepa_readability.report.graph_tables import as_text
     from jepa_readability.study.graph_running import run_graph

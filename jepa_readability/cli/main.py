@@ -1,6 +1,7 @@
 """Finds the command, parses its flags, and turns a user's mistake into one line."""
 
 import importlib
+import io
 import sys
 from collections.abc import Sequence
 from types import ModuleType
@@ -23,12 +24,20 @@ COMMANDS = {
 }
 _HELP = {"-h", "-help", "--help", "--helpfull", "--helpshort"}
 _OVERRIDE = "--config."
+_LESS_MEMORY = {
+    "run": "In training, lower plan.seeds_per_device or set plan.microbatch. In measuring, lower "
+    "probe.events or probe.seeds.",
+    "graph": "Give fewer --seeds at once, or lower train.batch or model.width in a new --workdir.",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     words = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Not every encoding has σ or ₁.
     try:
         _dispatch(words)
+        sys.stdout.flush()  # Here, where a full disk still gets its one line.
     except (InputError, flags.Error) as error:
         sys.exit("error: " + " ".join(str(error).splitlines()))
     except BrokenPipeError:  # The reader, such as `head`, has had enough.
@@ -36,12 +45,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
         sys.exit(f"error: {where}{error.strerror or error}. Mend that and run the command again.")
-    except RuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" not in str(error):
             raise
-        sys.exit(
-            "error: Out of device memory. Lower plan.seeds_per_device, or set plan.microbatch."
-        )
+        remedy = _LESS_MEMORY.get(words[0], "Give it less input, or a machine with more memory.")
+        sys.exit(f"error: Out of memory. {remedy}")
     except KeyboardInterrupt:
         print(
             "Interrupted. A study goes on from where it was if you run it again.", file=sys.stderr

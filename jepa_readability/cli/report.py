@@ -7,7 +7,6 @@ example:
 from absl import flags
 
 from jepa_readability.cli import folder_argument
-from jepa_readability.files import local_path
 
 ARGUMENTS = 1
 CONFIGURABLE = False
@@ -16,15 +15,13 @@ define = folder_argument.define
 
 def execute(values: flags.FlagValues, arguments: list[str], _: dict[str, str]) -> None:
     workdir = folder_argument.read("report", values, arguments)
-    if (local_path(workdir) / "graph.json").exists():
-        from jepa_readability.report.graph_page import write_graph_report
+    from jepa_readability.report.page import is_graph_study, write_report
 
-        print(f"Report: {write_graph_report(workdir)}")
-        return
-    from jepa_readability.report.page import write_report
-
-    write_report(workdir)
-    print_results(workdir, with_page=True)
+    page = write_report(workdir)
+    if is_graph_study(workdir):
+        print(f"Report: {page}")
+    else:
+        print_results(workdir, with_page=True)
 
 
 def print_results(workdir: str, with_page: bool) -> int:

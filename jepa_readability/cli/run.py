@@ -12,11 +12,13 @@ from typing import Any
 
 from absl import flags
 
-from jepa_readability.errors import InputError, require
+from jepa_readability.cli import modes
+from jepa_readability.errors import InputError, require, require_choice
 
 ARGUMENTS = 0
 CONFIGURABLE = True
 _PASSED_ON = ("preset", "settings", "seeds", "config", "stop_at", "stages")
+_RETRY = "Try a lower train.learning_rate in a new --workdir."
 
 
 def define(values: flags.FlagValues) -> None:
@@ -42,7 +44,8 @@ def define(values: flags.FlagValues) -> None:
 
 def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -> None:
     require(values.workdir or values.list, "Name the study's folder with --workdir=DIR.")
-    require(values.executor or not (values.jobs or values.sbatch), "Add --executor=slurm.")
+    _refuse_idle_flags(values)
+    sbatch = dict(map(_option, values.sbatch))
     shard = _shard(values.shard)
     require(shard == (0, 1) or not values.executor, "Give --shard or --executor, not both.")
     arguments: dict = {name: values[name].value for name in _PASSED_ON} | {"overrides": overrides}
@@ -53,8 +56,11 @@ def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -
         _list(arguments)
     elif values.dry_run:
         print(overview.dry_run(values.workdir, shard, **arguments).to_string(index=False))
+        if values.executor:
+            jobs_text = "a job per setting" if values.jobs is None else f"{values.jobs} jobs"
+            asks = [f"{values.minutes} minutes", *values.sbatch]
+            print(f"\n{values.executor} would get {jobs_text}, each with {', '.join(asks)}.")
     elif values.executor:
-        sbatch = dict(map(_option, values.sbatch))
         jobs = launching.launch(
             values.workdir, values.executor, values.jobs, values.minutes, sbatch, **arguments
         )
@@ -62,7 +68,26 @@ def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -
     else:
         running.run(values.workdir, shard=shard, **arguments)
         failures = print_results(values.workdir, "report" in values.stages)
-        require(not failures, f"{failures} of the runs failed. Try a lower train.learning_rate.")
+        require(not failures, f"{failures} of the runs failed. {_RETRY}")
+
+
+def _refuse_idle_flags(values: flags.FlagValues) -> None:
+    modes.refuse_empty(values)
+    if values.list:
+        modes.only(values, "list", ("preset", "settings", "config"), {})
+    if values.executor:
+        require_choice("The executor", values.executor, ("slurm", "local"))
+    works = set(values.stages) != {"report"}
+    needs = {
+        "jobs": (values.executor, "--executor=slurm or --executor=local"),
+        "minutes": (values.executor, "--executor=slurm or --executor=local"),
+        "sbatch": (values.executor == "slurm", "--executor=slurm"),
+        "stop_at": (works, "the train or measure stage"),
+        "shard": (works, "the train or measure stage"),
+    }
+    for name in modes.given(values):
+        met, need = needs.get(name, (True, ""))
+        require(met, f"--{name} needs {need}. Add that, or leave it out.")
 
 
 def _shard(text: str) -> tuple[int, int]:

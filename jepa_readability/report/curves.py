@@ -12,10 +12,14 @@ _AUDITED = {
     "loss": "loss",
     "bits": "bits",
     "category_share": "position's share of query variance",
-    "instance_share": "event's share of query variance",
     "query_rank": "effective rank of queries",
     "candidate_rank": "effective rank of candidates",
 }
+
+
+def verdict_word(verdict: str) -> str:
+    """The audit's verdict in a study, where `collapsed` means an encoder's constant tokens."""
+    return "degenerate" if verdict == "collapsed" else verdict
 
 
 def read_metrics(folder: Workdir) -> dict[str, dict[int, pd.DataFrame]]:
@@ -74,7 +78,7 @@ def audits(metrics: Mapping[str, Mapping[int, pd.DataFrame]], colours: Mapping) 
     caption = (
         "One line per seed, on one fixed batch. Bits say how well a prediction picks out its own "
         "target among those of other events at the same position: 0 is chance, and under 1 "
-        "(dashed) is a failure, whatever the loss. Objectives without positions have no shares."
+        "(dashed) is a failure, whatever the loss. Objectives without positions have no share."
     )
     yield Plot("audit", "The collapse audit during training", caption, figure)
 
@@ -85,5 +89,5 @@ def verdicts(metrics: Mapping[str, Mapping[int, pd.DataFrame]]) -> pd.DataFrame:
     for name, seed, table in _audited(metrics):
         last = table.iloc[-1]
         bits = "-" if pd.isna(last.bits) else f"{last.bits:.2f} of {last.bits_max:.2f}"
-        rows.append((name, seed, table.index[-1], bits, last.verdict))
+        rows.append((name, seed, table.index[-1], bits, verdict_word(last.verdict)))
     return pd.DataFrame(rows, columns=["setting", "seed", "step", "bits", "verdict"])

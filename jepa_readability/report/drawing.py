@@ -12,7 +12,7 @@ import matplotlib as mpl
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from jepa_readability.files import replacing
+from jepa_readability.files import write_bytes
 
 _REFERENCE_COLOURS = {"untrained": "black", "raw": "darkgrey"}
 _PALETTE = [c for i, c in enumerate(mpl.color_sequences["tab10"]) if i != 7]
@@ -68,8 +68,9 @@ def embed(figure: Figure, path: Path | None = None) -> str:
     png = io.BytesIO()
     figure.savefig(png, format="png", dpi=130)
     if path:
-        with replacing(path.with_name(f"{path.name}.png")) as file:
-            file.write(png.getvalue())
-        with replacing(path.with_name(f"{path.name}.pdf")) as file:
-            figure.savefig(file, format="pdf")
+        # In memory first, since Matplotlib's PDF writer hides a failed write behind other errors.
+        pdf = io.BytesIO()
+        figure.savefig(pdf, format="pdf")
+        write_bytes(path.with_name(f"{path.name}.png"), png.getvalue())
+        write_bytes(path.with_name(f"{path.name}.pdf"), pdf.getvalue())
     return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jepa_readability.audit.verdict import THRESHOLDS
-from jepa_readability.report.graph_tables import SPLIT_NAMES, Results, over_seeds
+from jepa_readability.report.graph_tables import SPLIT_NAMES, Results, bound, over_seeds
 
 _TEMPLATED = 0.5  # The index halfway from chance to certainty.
 
@@ -26,7 +26,8 @@ def _bits(system: dict, stage: str, split: str) -> float:
 
 
 def _lead(lead: dict) -> str:
-    return f"{lead['value']:+z.2f} bits (95% interval {lead['low']:+z.2f} to {lead['high']:+z.2f})"
+    value, low, high = (bound(lead[key], "+") for key in ("value", "low", "high"))
+    return f"{value} bits (95% interval {low} to {high})"
 
 
 def learning(results: Results) -> Iterator[Finding]:

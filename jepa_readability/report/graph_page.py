@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from jepa_readability.errors import require
+from jepa_readability.errors import require, warn
 from jepa_readability.files import local_path, read_json, write_text
 from jepa_readability.report import drawing, graph_findings, graph_tables
 from jepa_readability.report.graph_tables import FORMAT, SPLIT_NAMES, Results, over_seeds
+from jepa_readability.training.workdir import Workdir
 
 _SHOWN_SPLITS = ("train", "held_out")
 _CURVES = {
@@ -26,22 +27,28 @@ _CURVES = {
 def write_graph_report(workdir: str | os.PathLike) -> Path:
     """Rewrites `results.csv`, `report.html` and `figures/` from the folder's `graph.json`."""
     folder = local_path(workdir)
-    require((folder / "graph.json").is_file(), f"{folder} has no graph.json. Run `graph` first.")
-    results = read_json(folder / "graph.json")
+    path, remedy = folder / "graph.json", "run its `graph` command again, which keeps all work."
+    require(path.is_file(), f"{folder} is a graph study with no graph.json yet, so {remedy}")
+    results = read_json(path, f"If it is a study's, {remedy}", dict)
+    require({"format", "systems"} <= results.keys(), f"{path} is not one that `graph` wrote.")
     require(
-        isinstance(results, dict) and results.get("format") == FORMAT,
-        f"{folder / 'graph.json'} is not of format {FORMAT}, which this release reads. Upgrade it.",
+        results["format"] == FORMAT,
+        f"{path} is not of format {FORMAT}, which this release reads. Upgrade it.",
     )
+    study = Workdir.create(folder, adopted=[path.name])
+    warnings = list(dict.fromkeys(results.get("warnings", []) + study.lost_rows()))
+    for line in warnings:
+        warn(line)
     write_text(folder / "results.csv", graph_tables.long_table(results).to_csv(index=False))
     plots = [_scores(results), *_curves(results)]
-    versions = folder / "versions.json"
     page = drawing.templates.get_template("graph.html").render(
         results=results,
         tables=graph_tables,
         findings=graph_findings,
         splits={split: SPLIT_NAMES[split] for split in _SHOWN_SPLITS},
         plots=[(p, drawing.embed(p.figure, folder / "figures" / p.name)) for p in plots],
-        versions=read_json(versions) if versions.exists() else [],
+        versions=study.versions(),
+        warnings=warnings,
     )
     write_text(folder / "report.html", page)
     return folder / "report.html"

@@ -24,6 +24,13 @@ def _mean(values: Sequence[float | None], form: str = "z.2f") -> str:
     return "" if None in values else format(np.mean(np.array(values)), form)
 
 
+def bound(value: float, sign: str = "") -> str:
+    """An end of an interval, with the digits to show on which side of 0 it lies."""
+    if value == 0:
+        return "0.00"
+    return format(value, f"{sign}.1g" if abs(value) < 0.005 else f"{sign}.2f")
+
+
 def _spread(values: Sequence[float]) -> str:
     span = f" [{min(values):z.2f}, {max(values):z.2f}]" if len(values) > 1 else ""
     return _mean(values) + span
@@ -51,7 +58,8 @@ def models(results: Results) -> pd.DataFrame:
 
 def controls(results: Results) -> pd.DataFrame:
     def cell(score: dict) -> str:
-        return f"{score['bits']:z.2f} ({score['bits_low']:z.2f} to {score['bits_high']:z.2f})"
+        low, high = bound(score["bits_low"]), bound(score["bits_high"])
+        return f"{score['bits']:z.2f} ({low} to {high})"
 
     return pd.DataFrame(
         {"system": name, **{SPLIT_NAMES[s]: cell(scores[s]) for s in ("train", "held_out")}}

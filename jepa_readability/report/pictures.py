@@ -1,14 +1,30 @@
 """Pictures of what the models see."""
 
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 
+from jepa_readability.arrays import read_npz
+from jepa_readability.errors import InputError
 from jepa_readability.report.drawing import Plot, panels
 
 _VIEWS = {"first": "view 1", "shared": "view 2,\nshape shared", "redrawn": "view 2,\nshape redrawn"}
+
+
+def read_examples(path: Path) -> dict[str, np.ndarray]:
+    """The arrays that `pictures` draws, or none if they were never saved."""
+    if not path.exists():
+        return {}
+    try:
+        return read_npz(path, [*_VIEWS, "grainy", "graininess"], ["grid", "context", "targets"])
+    except InputError as error:
+        raise InputError(
+            f"{path.name} is damaged, so the page has no example images. Delete it, and `run` "
+            "draws them again."
+        ) from error
 
 
 def show_image(ax: Axes, image: np.ndarray) -> None:

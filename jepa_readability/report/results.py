@@ -1,9 +1,11 @@
 """The results table of a study's folder."""
 
 import json
+from pathlib import Path
 
 import pandas as pd
 
+from jepa_readability.errors import require
 from jepa_readability.files import read_json, write_text
 from jepa_readability.report.published import with_published
 from jepa_readability.training.workdir import Workdir
@@ -26,10 +28,15 @@ COLUMNS = (
     "position_share",
     "best_step",
     "published_as",
+    "normalised_score",
+    "normalised_low",
+    "normalised_high",
 )
 # What must agree for two scores to be of the same kind.
 READER = ["probe", "probe_spots"]
-_VALUES = ["score", "low", "high", "position_share"]
+_SCORES = ("score", "low", "high")
+_VALUES = [*_SCORES, *(f"normalised_{key}" for key in _SCORES), "position_share"]
+_REQUIRED = {*COLUMNS[2:10], "collapsed"}
 
 
 def read_results(folder: Workdir) -> pd.DataFrame:
@@ -41,10 +48,21 @@ def read_results(folder: Workdir) -> pd.DataFrame:
         for name, config in configs.items()
         for seed, run in folder.runs(name).items()
         for path in run.measurements()
-        for row in read_json(path)
+        for row in _read_rows(path)
     ]
     table = pd.DataFrame(rows, columns=[*COLUMNS, *varying]).astype(dict.fromkeys(_VALUES, float))
     return table.sort_values(list(COLUMNS[:9]), ignore_index=True)
+
+
+def _read_rows(path: Path) -> list[dict]:
+    remedy = "Restore it, or delete it and `run` measures it again."
+    rows = read_json(path, remedy, list)
+    whole = rows and all(isinstance(row, dict) and row.keys() >= _REQUIRED for row in rows)
+    require(whole, f"{path} is damaged (it lacks rows or columns). {remedy}")
+    # Release 0.1.0 has no such columns, but it did normalise the tokens that it added noise to.
+    return [
+        {f"normalised_{key}": row.get(key) for key in _SCORES if row["noise"]} | row for row in rows
+    ]
 
 
 def _varying_keys(configs: dict[str, dict]) -> list[str]:
@@ -79,6 +97,12 @@ def per_seed(results: pd.DataFrame) -> pd.DataFrame:
     several = table.groupby("setting")["copy"].transform("nunique") > 1
     label = table.setting.where(~several, table.setting + " (" + table["copy"] + ")")
     return with_published(table.assign(label=label))
+
+
+def naming_copies(table: pd.DataFrame) -> pd.DataFrame:
+    """`per_seed` rows with the copy in each trained encoder's label, where no column gives it."""
+    named = table.setting.astype(str) + " (" + table["copy"].astype(str) + ")"
+    return table.assign(label=named.where(table["copy"] != "none", table.setting))
 
 
 def final(table: pd.DataFrame) -> pd.DataFrame:

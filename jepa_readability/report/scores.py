@@ -58,20 +58,28 @@ def noise_curves(table: pd.DataFrame, colours: Mapping) -> Iterator[Plot]:
         figure, axes = panels(len(AXIS_LABELS), size=(3.6, 3.1))
         for ax, (target, axis_label) in zip(axes, AXIS_LABELS.items(), strict=True):
             for label, seeds in scores[scores.target == target].groupby("label"):
-                by_level = seeds.groupby("noise").score
+                # A point is drawn only if it is of the same seeds as the rest of its curve.
+                lacking = seeds.noise[seeds.normalised_score.isna()]
+                by_level = seeds[~seeds.noise.isin(lacking)].groupby("noise").normalised_score
                 x = [levels.index(level) for level in by_level.groups]
                 colour = colours[seeds.setting.iloc[0]]
                 legend = f"{label} (position {seeds.position_share.median():.1%})"
                 ax.plot(x, by_level.median(), "o-", color=colour, ms=4, label=legend)
                 ax.fill_between(x, by_level.min(), by_level.max(), color=colour, alpha=0.15, lw=0)
             ax.set_xticks(range(len(levels)), [f"{level:g}" for level in levels])
-            ax.set(xlabel="noise σ", ylabel=axis_label)
+            ax.set(xlim=(-0.2, len(levels) - 0.8), xlabel="noise σ", ylabel=axis_label)
         legend_below(figure, axes[0])
         caption = (
-            "The linear probe again, with noise added to normalised tokens: median and range over "
-            "seeds that haven't collapsed. A factor that scores without noise and vanishes at "
+            "The linear probe on normalised tokens with added noise, so σ = 0 need not match the "
+            "table, which reads tokens as they are. Median and range over seeds that haven't "
+            "collapsed. A factor that scores without noise and vanishes at "
             "small σ is faint; one that never scores is gone for a linear reader. The legend gives "
             "the position's share of token variance, since a large share alone makes every factor "
             "faint."
         )
+        if scores.normalised_score.isna().any():
+            caption += (
+                " A curve has no point at σ = 0 if release 0.1.0 measured it, since that did not "
+                "normalise there. To add it, delete the linear measurements and run again."
+            )
         yield Plot(f"noise_{spots}", f"Noise curves: {spots:,} spots", caption, figure)

@@ -8,7 +8,7 @@ import pandas as pd
 from scipy import stats
 
 from jepa_readability.probes.events import TARGETS
-from jepa_readability.report.results import READER, final, shape_scores
+from jepa_readability.report.results import READER, final, naming_copies, shape_scores
 
 _LEVEL = 0.05
 
@@ -31,14 +31,18 @@ def _seeds(rows: pd.DataFrame) -> str:
     return f"{rows.seed.nunique() - collapsed}" + (f" + {collapsed} collapsed" if collapsed else "")
 
 
+def _copy(rows: pd.DataFrame) -> str:
+    return rows["copy"].iloc[0].replace("none", "-")
+
+
 def summary(table: pd.DataFrame) -> pd.DataFrame:
     """Final noise-free scores from `per_seed` rows: the median over seeds, and their range."""
     scores = final(table[table.noise == 0])
     columns = {target: f"d({target})" for target in TARGETS} | {"movement": "movement"}
     columns = {target: name for target, name in columns.items() if target in set(scores.target)}
     return pd.DataFrame(
-        {"setting": label, "step": rows.step.max(), "probe": probe, "spots": spots}
-        | {"seeds": _seeds(rows)}
+        {"setting": label, "copy": _copy(rows), "step": rows.step.max()}
+        | {"probe": probe, "spots": spots, "seeds": _seeds(rows)}
         | {name: _ours(rows[rows.target == target]) for target, name in columns.items()}
         for (probe, spots, label), rows in scores.groupby([*READER, "label"])
     )
@@ -49,7 +53,8 @@ def variants(table: pd.DataFrame) -> pd.DataFrame:
     scores = final(shape_scores(table))
     probes = sorted(set(scores.probe))
     return pd.DataFrame(
-        {"setting": label, "spots": spots} | {p: _ours(rows[rows.probe == p]) for p in probes}
+        {"setting": label, "copy": _copy(rows), "spots": spots}
+        | {p: _ours(rows[rows.probe == p]) for p in probes}
         for (spots, label), rows in scores.groupby(["probe_spots", "label"])
         if len(probes) > 1
     )
@@ -60,7 +65,7 @@ def beside_published(table: pd.DataFrame) -> pd.DataFrame:
     groups = table.dropna(subset="published").groupby(["label", "step", *READER, "target"])
     return pd.DataFrame(
         dict(zip(("setting", "step", "probe", "spots", "target"), key, strict=True))
-        | {"seeds": _seeds(rows), "ours": _ours(rows)}
+        | {"copy": _copy(rows), "seeds": _seeds(rows), "ours": _ours(rows)}
         | {"published": _spread(*rows[["published", "published_min", "published_max"]].iloc[0])}
         for key, rows in groups
     )
@@ -72,7 +77,7 @@ def collapses(table: pd.DataFrame) -> list[str]:
         f"{label}, seed {seed}, has collapsed at step "
         f"{', '.join(map(str, sorted(set(rows.step))))}: "
         "its tokens are the same for every event, so its movement is undefined."
-        for (label, seed), rows in table[table.collapsed].groupby(["label", "seed"])
+        for (label, seed), rows in naming_copies(table[table.collapsed]).groupby(["label", "seed"])
     ]
 
 
@@ -96,7 +101,9 @@ def comparisons(table: pd.DataFrame) -> pd.DataFrame:
     found = []
     for (probe, spots), rows in scores[~scores.collapsed].groupby(READER):
         seeds = {label: group.to_numpy() for label, group in rows.groupby("label").score}
+        copies = {label: _copy(group) for label, group in rows.groupby("label")}
         for a, b in itertools.combinations(sorted(seeds, key=lambda s: -np.median(seeds[s])), 2):
-            pair = {"probe": probe, "spots": spots, "A": a, "B": b}
+            pair = {"probe": probe, "spots": spots, "A": a, "copy of A": copies[a]}
+            pair |= {"B": b, "copy of B": copies[b]}
             found.append(pair | compare(seeds[a], seeds[b]))
     return pd.DataFrame(found)

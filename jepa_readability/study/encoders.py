@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 
 from jepa_readability.errors import require, require_choice
-from jepa_readability.files import local_path, read_json
+from jepa_readability.files import local_path
 from jepa_readability.models import Encoder
 from jepa_readability.models.encoder import untrained_params
 from jepa_readability.probes.tokens import TokenFunction, frozen, raw_patches
@@ -44,13 +44,13 @@ def trained_encoder(setting: Setting, run: RunFolder, step: int | None, copy: st
 def open_run(path: Path) -> tuple[Setting, RunFolder]:
     """The run in a folder `WORKDIR/settings/NAME/seedN`."""
     path = path.resolve()
-    config = path.parent / "config.json"
     require(
-        re.fullmatch(r"seed\d+", path.name) and path.is_dir() and config.is_file(),
+        re.fullmatch(r"seed\d+", path.name) and path.is_dir() and path.match("settings/*/*"),
         f"{path} is not a run. Name a folder of the form WORKDIR/settings/NAME/seedN.",
     )
-    Workdir.open(path.parents[2])
-    whole = completed(read_json(config), implied())
+    config = Workdir.open(path.parents[2]).config(path.parent.name) or {}
+    require("objective" in config, f"{path} holds no encoder of images. Name a run of `run`.")
+    whole = completed(config, implied())
     stored = {k: tuple(v) if isinstance(v, list) else v for k, v in whole.items()}
     return Setting(path.parent.name, stored), RunFolder(path)
 

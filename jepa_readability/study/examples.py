@@ -1,11 +1,12 @@
 """A few view pairs and masks, saved for the report to draw."""
 
+import io
 from pathlib import Path
 
 import jax
 import numpy as np
 
-from jepa_readability.files import replacing
+from jepa_readability.files import write_bytes
 from jepa_readability.objectives.masks import sample_masks
 from jepa_readability.probes.events import render_chunk
 from jepa_readability.simulator import Streams, sample_events, streams
@@ -33,5 +34,6 @@ def save_examples(path: Path, setting: Setting) -> None:
         masks = jax.device_get(sample(key, batch, setting.masking, grid))
         masks = masks.trim(masks.context_length[0], masks.target_length[0])
         arrays |= {"grid": grid, "context": masks.context[:4], "targets": masks.targets[:4]}
-    with replacing(path) as file:
-        np.savez_compressed(file, **arrays)  # type: ignore[arg-type]
+    file = io.BytesIO()
+    np.savez_compressed(file, **arrays)  # type: ignore[arg-type]
+    write_bytes(path, file.getvalue())

@@ -9,10 +9,11 @@ from jepa_readability.files import read_json
 from jepa_readability.graph.corpus import Corpus
 from jepa_readability.report.graph_tables import FORMAT
 from jepa_readability.study.graph_settings import SETTINGS
+from jepa_readability.training.run_folder import MEASURED
 from jepa_readability.training.workdir import Workdir
 
 REFERENCES = "references.json"
-MEASURED = "measured.json"
+_REDO = "Delete it, and `graph` makes it again."
 
 _PROTOCOLS = {"both": "published", "context": "context leak", "target": "target leak"}
 
@@ -25,7 +26,7 @@ def describe(corpus: Corpus) -> str:
 
 def collect(folder: Workdir) -> dict[str, Any]:
     """Every setting measured in the folder, with the references. `docs/graph.md` lists the keys."""
-    references = read_json(folder.path / REFERENCES)
+    references = read_json(folder.path / REFERENCES, _REDO, dict)
     controls, configs = references["controls"], folder.configs()
     order = [*(name for name in SETTINGS if name in configs), *sorted(configs.keys() - SETTINGS)]
     systems = {name: _system(folder, name, configs[name], controls) for name in order}
@@ -45,6 +46,7 @@ def collect(folder: Workdir) -> dict[str, Any]:
         "bits": bits,
         "systems": systems,
         "failures": failures,
+        "warnings": folder.lost_rows(),
         **references,
     }
     return _without(results, "by_paper")
@@ -52,7 +54,7 @@ def collect(folder: Workdir) -> dict[str, Any]:
 
 def _system(folder: Workdir, name: str, config: dict, controls: dict) -> dict[str, Any]:
     runs = {
-        str(seed): read_json(run.path / MEASURED)
+        str(seed): read_json(run.path / MEASURED, _REDO, dict)
         | {"curve": [row for row in run.metrics() if row.get("bits") is not None]}
         for seed, run in folder.runs(name).items()
         if (run.path / MEASURED).exists()

@@ -25,17 +25,16 @@ from jepa_readability.graph.inputs import fit_scaling
 from jepa_readability.graph.measuring import Examiner, Weights, allocation
 from jepa_readability.graph.target_audits import audit_target
 from jepa_readability.report.graph_page import write_graph_report
-from jepa_readability.study import graph_results
+from jepa_readability.study import graph_folder, graph_results
 from jepa_readability.study.config import coerce
-from jepa_readability.study.graph_settings import IMPLIED, GraphSetting, resolve
-from jepa_readability.study.records import check_unchanged, complete_configs, store
+from jepa_readability.study.graph_settings import GraphSetting, resolve
 from jepa_readability.training import Callback, Recording, RunFolder, Trainer, default_plan, train
+from jepa_readability.training.run_folder import MEASURED
 from jepa_readability.training.workdir import Workdir
 
 Path = str | os.PathLike
 
 _CURVE_POINTS = 6
-_NEW_FOLDER = "Use a new --workdir."
 
 
 def run_graph(
@@ -88,11 +87,10 @@ def run_graph(
         else text.model_identity(source),
     }
     folder = Workdir.create(workdir)
-    _check_folder(folder, identity, chosen)
-    graphs = build_graphs(papers, vectors or text.embed_texts(papers.texts(), source))
-    write_json(folder.path / "corpus.json", identity)
-    complete_configs(folder, IMPLIED)
-    folder.record_versions(plan=dataclasses.asdict(default_plan()))
+    with graph_folder.reserving(folder, identity, chosen):
+        graphs = build_graphs(papers, vectors or text.embed_texts(papers.texts(), source))
+    with folder.locked():
+        folder.record_versions(plan=dataclasses.asdict(default_plan()))
 
     with fitting_threads(*graphs.features["paper"].shape):
         self_test()
@@ -105,10 +103,11 @@ def run_graph(
             references = _references(papers, graphs, exam, about)
             write_json(folder.path / graph_results.REFERENCES, references)
         for setting in chosen:
-            store(folder.setting(setting.name) / "config.json", setting.config, IMPLIED)
-            runs = {seed: folder.run(setting.name, seed) for seed in seeds}
+            graph_folder.confirm(folder, setting)
+            runs = {seed: graph_folder.guarded_run(folder, setting, seed) for seed in seeds}
             _train_and_measure(setting, runs, papers, graphs, exam)
-    write_json(folder.path / "graph.json", graph_results.collect(folder))
+    with folder.locked():
+        write_json(folder.path / "graph.json", graph_results.collect(folder))
     write_graph_report(folder.path)
     return read_json(folder.path / "graph.json")
 
@@ -118,21 +117,6 @@ def _digest(parts: Iterable[Any]) -> str:
     for part in parts:
         digest.update(part)
     return digest.hexdigest()[:16]
-
-
-def _check_folder(folder: Workdir, identity: dict, settings: list[GraphSetting]) -> None:
-    marker = folder.path / "corpus.json"
-    require(
-        marker.exists() or not folder.configs(),
-        f"{folder.path} holds a study of showers. {_NEW_FOLDER}",
-    )
-    check_unchanged(
-        marker, identity, {}, f"Its results are of other papers or features. {_NEW_FOLDER}"
-    )
-    for setting in settings:
-        if any(run.steps() for run in folder.runs(setting.name).values()):
-            stored = folder.setting(setting.name) / "config.json"
-            check_unchanged(stored, setting.config, IMPLIED, _NEW_FOLDER)
 
 
 def _references(corpus: Corpus, graphs: Graphs, exam: Exam, about: dict) -> dict[str, Any]:
@@ -157,7 +141,7 @@ def _references(corpus: Corpus, graphs: Graphs, exam: Exam, about: dict) -> dict
 def _train_and_measure(
     setting: GraphSetting, runs: dict[int, RunFolder], corpus: Corpus, graphs: Graphs, exam: Exam
 ) -> None:
-    runs = {s: run for s, run in runs.items() if not (run.path / graph_results.MEASURED).exists()}
+    runs = {s: run for s, run in runs.items() if not (run.path / MEASURED).exists()}
     if not runs:
         return
     scaling = fit_scaling(graphs, corpus.splits["train"], setting.config["inputs"])
@@ -169,13 +153,14 @@ def _train_and_measure(
     for run in tqdm(runs.values(), f"{setting.name}, measuring", unit="seed"):
         if run.failed_at() is not None:
             continue
+        run.guard()  # Another process may have trained it, on a config of its own.
         steps = {"untrained": 0, "trained": setting.config["train.steps"]}
         found = {
             stage: examiner.measure(_restore(run, step), exam, trained=step > 0)
             for stage, step in steps.items()
         }
         if all(found.values()):
-            write_json(run.path / graph_results.MEASURED, found)
+            write_json(run.path / MEASURED, found)
         else:
             run.mark_failed(steps["trained"])
 

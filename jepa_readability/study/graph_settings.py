@@ -29,6 +29,10 @@ IMPLIED: Config = dict(DEFAULTS)
 # The built-in corpus is a quick demonstration.
 SYNTHETIC_SCALE: Config = {"model.width": 64, "train.steps": 300, "train.batch": 64}
 _WARMUP_SHARE = 0.05
+_LOSSES_THAT_READ = {
+    "model.anchors": ("hyperbolic",),
+    "model.temperature": ("infonce", "mixed_infonce"),
+}
 
 _REPAIR = {
     "inputs": "standardised",
@@ -123,6 +127,11 @@ def resolve(
     base = DEFAULTS | (SYNTHETIC_SCALE if synthetic else {})
     chosen = {key: value for key, value in chosen.items() if key in base}
     settings = [GraphSetting(n, base | SETTINGS[n] | chosen) for n in dict.fromkeys(names)]
+    for key, losses in _LOSSES_THAT_READ.items():
+        require(
+            key not in chosen or any(s.config["model.loss"] in losses for s in settings),
+            f"{key} needs a setting whose model.loss is {' or '.join(losses)}. Leave it out.",
+        )
     # The control gets as much training as the models, and none of their other choices.
     control = {k: v for k, v in (base | _REPAIR).items() if not k.startswith("model.")}
     control |= {key: chosen[key] for key in ("train.steps", "train.batch") if key in chosen}

@@ -4,12 +4,13 @@ import functools
 import hashlib
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from jepa_readability.errors import warn
 from jepa_readability.files import read_json, write_json
 from jepa_readability.probes.events import Truth, simulate, truth_of
 from jepa_readability.probes.fit_file import FitFile
@@ -71,6 +72,26 @@ def subjects(setting: Setting, seed: int, run: RunFolder, stop_at: int | None) -
             yield subject
 
 
+def passed_steps(setting: Setting, seed: int, run: RunFolder, stop_at: int | None) -> list[int]:
+    """The steps still to be measured that the run has trained past, and kept no checkpoint of."""
+    saved = run.steps()
+    wanted = {subject.step for subject in subjects(setting, seed, run, stop_at)}
+    return sorted(step for step in wanted - set(saved) if step < max(saved, default=0))
+
+
+def measurable(
+    setting: Setting, seed: int, run: RunFolder, stop_at: int | None, once_trained: bool = False
+) -> list[Subject]:
+    """The `subjects` that have a checkpoint, or will have. A warning names the others."""
+    wanted, failed = list(subjects(setting, seed, run, stop_at)), run.failed_at() is not None
+    if not setting.trains or (once_trained and not failed):
+        return wanted
+    absent = {subject.step for subject in wanted} - set(run.steps())
+    if absent and not failed:
+        warn(f"{run.path} has no checkpoint to measure at {sorted(absent)}. Add the train stage.")
+    return [subject for subject in wanted if subject.step not in absent]
+
+
 @functools.lru_cache(maxsize=1)
 def probe_events(world: World, events: int, spots: int) -> tuple[np.ndarray, Truth]:
     """The fixed events that every encoder is probed on."""
@@ -78,8 +99,10 @@ def probe_events(world: World, events: int, spots: int) -> tuple[np.ndarray, Tru
     return e.image, truth_of(e.mask, e.xy, e.z, e.energy, world.face)  # type: ignore[arg-type, return-value]
 
 
-def measure(subject: Subject) -> Iterator[tuple[str, list[dict]]]:
-    """Each missing probe, with its rows."""
+def measure(
+    subject: Subject, confirm: Callable[[Setting, list[str]], None]
+) -> Iterator[tuple[str, list[dict]]]:
+    """Each missing probe, with its rows. `confirm` refuses if the stored configs are others."""
     setting, seed, run, step, copy, spots = subject
     if setting.trains:
         encoder = trained_encoder(setting, run, step, copy)
@@ -93,6 +116,7 @@ def measure(subject: Subject) -> Iterator[tuple[str, list[dict]]]:
             images, truth = probe_events(setting.world, setting.config["probe.events"], spots)
             tokens = encode(encoder, images) if tokens is None else tokens
             method, file = setting.method(probe), subject.fit_file(probe)
+            confirm(setting, [probe])  # Or this fit would be saved as another config's.
             rows = readings.probe_rows(probe, tokens, truth, method, file)
         labels = {"step": step, "copy": copy, "probe_spots": spots}
         labels["published_as"] = setting.published_as(probe)

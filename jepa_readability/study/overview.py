@@ -5,9 +5,9 @@ from typing import Any
 
 import pandas as pd
 
-from jepa_readability.files import local_path
-from jepa_readability.study import measuring
-from jepa_readability.study.running import agreed_records, prepare
+from jepa_readability.errors import warn
+from jepa_readability.study import measuring, registering
+from jepa_readability.study.running import prepare
 from jepa_readability.training.workdir import Workdir
 
 
@@ -18,7 +18,7 @@ def status(workdir: str | os.PathLike) -> pd.DataFrame:
     for name, config in folder.configs().items():
         for seed, run in folder.runs(name).items():
             steps, state = config.get("train.steps"), run.state()
-            step, measured = max(run.steps(), default=0), len(run.measurements())
+            step, measured = max(run.steps(), default=0), run.measured()
             if state == "running":
                 step = max([step, *(row["step"] for row in run.metrics())])
             elif state == "failed":
@@ -27,21 +27,23 @@ def status(workdir: str | os.PathLike) -> pd.DataFrame:
                 state = "done"
             progress = f"{step}/{steps}" if steps else "-"
             rows.append((name, seed, state, progress, measured))
+    for line in folder.lost_rows():
+        warn(line)
     return pd.DataFrame(rows, columns=["setting", "seed", "training", "step", "measurements"])
 
 
 def dry_run(workdir: str | os.PathLike, shard: tuple[int, int], **arguments: Any) -> pd.DataFrame:
     """A row per run, with the work that `run` would do on it. Nothing is written."""
     sweep, stages = prepare(**arguments)
-    folder, stop_at = Workdir(local_path(workdir)), arguments.get("stop_at")
-    agreed_records(folder, sweep, "measure" in stages)
+    folder, stop_at = Workdir.peek(workdir), arguments.get("stop_at")
+    trains, measures = "train" in stages, "measure" in stages
+    registering.check(folder, sweep, measures, stop_at)
     rows = []
     for setting, seeds in sweep.share(*shard):
         for seed in seeds:
             run = folder.run(setting.name, seed)
             steps = max(setting.last_step(stop_at) - max(run.steps(), default=0), 0)
-            probes = sum(len(s.missing()) for s in measuring.subjects(setting, seed, run, stop_at))
-            alive = run.failed_at() is None
-            steps, probes = steps * ("train" in stages), probes * ("measure" in stages)
-            rows.append((setting.name, seed, steps * alive, probes * alive))
+            todo = measuring.measurable(setting, seed, run, stop_at, trains) if measures else []
+            probes = sum(len(subject.missing()) for subject in todo)
+            rows.append((setting.name, seed, steps * (trains and run.failed_at() is None), probes))
     return pd.DataFrame(rows, columns=["setting", "seed", "steps to train", "measurements to make"])

@@ -1,5 +1,6 @@
 """A whole study: train, measure, report."""
 
+import functools
 import itertools
 import os
 import sys
@@ -11,13 +12,13 @@ import pandas as pd
 from tqdm.auto import tqdm
 
 from jepa_readability import devices
-from jepa_readability.errors import require, require_choice, require_range
+from jepa_readability.errors import require, require_choice, require_range, warn
 from jepa_readability.report.page import write_report
 from jepa_readability.report.results import write_results
-from jepa_readability.study import measuring, records
-from jepa_readability.study.config import coerce, implied, section
+from jepa_readability.study import idle_keys, measuring
+from jepa_readability.study.config import coerce
 from jepa_readability.study.examples import save_examples
-from jepa_readability.study.records import check_unchanged
+from jepa_readability.study.registering import confirm, guarded_run, register
 from jepa_readability.study.setting import Setting
 from jepa_readability.study.sweep import ConfigSource, Sweep, make_sweep
 from jepa_readability.study.watching import watchers
@@ -54,7 +55,7 @@ def run(
     """
     sweep, stages = prepare(preset, settings, seeds, config, overrides, stop_at, stages)
     mine = sweep.share(*shard)
-    folder = register(workdir, sweep, "measure" in stages)
+    folder = register(workdir, sweep, "measure" in stages, stop_at)
     if "train" in stages:
         for setting, own_seeds in mine:
             if setting.trains:
@@ -65,6 +66,9 @@ def run(
         if not (folder.path / "examples.npz").exists():
             save_examples(folder.path / "examples.npz", sweep.settings[0])
         write_report(folder.path)
+    else:
+        for line in folder.lost_rows():
+            warn(line)
     return write_results(folder)
 
 
@@ -93,6 +97,7 @@ def prepare(
     sweep = make_sweep(preset, settings, seeds, config, overrides)
     for setting in sweep.settings:
         setting.check()
+    idle_keys.check(sweep)
     for a, b in itertools.combinations(
         [(s.name, s.identity) for s in sweep.settings if s.trains], 2
     ):
@@ -101,75 +106,26 @@ def prepare(
     return sweep, chosen
 
 
-def agreed_records(folder: Workdir, sweep: Sweep, measures: bool) -> dict:
-    """The configs to store, by path, once all are known to agree with the work in the folder."""
-    require(not (folder.path / "corpus.json").exists(), f"{folder.path} holds a graph study.")
-    agreed = {}
-    for setting in sweep.settings:
-        home, runs = folder.setting(setting.name), folder.runs(setting.name).values()
-        if any(run.measurements() or run.state() != "waiting" for run in runs):
-            check_unchanged(
-                home / "config.json", setting.identity, implied(), "Use a new --workdir."
-            )
-        agreed[home / "config.json"] = setting.identity
-        for probe in setting.config["measure.probes"] if measures else ():
-            if any(run.measurements(probe) for run in runs):
-                remedy = f"Keep the values, or delete {home}/*/measurements/*-{probe}-*"
-                check_unchanged(home / f"{probe}.json", _method(setting, probe), implied(), remedy)
-            agreed[home / f"{probe}.json"] = _method(setting, probe)
-    return agreed
-
-
-def _method(setting: Setting, probe: str) -> dict:
-    return {f"probe.{key}": value for key, value in setting.method(probe).items()}
-
-
-def _confirm(folder: Workdir, setting: Setting, probes: Iterable[str] = ()) -> None:
-    """A config with no work yet can be replaced, so another process may have done that since."""
-    home, remedy = folder.setting(setting.name), "Another process has changed it."
-    check_unchanged(home / "config.json", setting.identity, implied(), remedy)
-    for probe in probes:
-        check_unchanged(home / f"{probe}.json", _method(setting, probe), implied(), remedy)
-
-
-def register(workdir: str | os.PathLike, sweep: Sweep, measures: bool) -> Workdir:
-    """Stores the sweep's configs, and makes a folder for each run, which `status` then lists."""
-    folder = Workdir.create(workdir)
-    for path, record in agreed_records(folder, sweep, measures).items():
-        records.store(path, record, implied())
-    records.complete_configs(folder, implied())
-    for setting, seeds in sweep.share():
-        for seed in seeds:
-            folder.run(setting.name, seed).path.mkdir(exist_ok=True)
-    folder.record_versions(preset=sweep.preset, plan=section(sweep.settings[0].config, "plan"))
-    return folder
-
-
 def _train(folder: Workdir, setting: Setting, seeds: list[int], stop_at: int | None) -> None:
-    _confirm(folder, setting)
-    runs = {seed: folder.run(setting.name, seed) for seed in seeds}
+    runs = {seed: guarded_run(folder, setting, seed) for seed in seeds}
     keep = setting.config["measure.steps"]
     train(setting.trainer, runs, stop_at, keep, watchers(setting), setting.recording, setting.name)
 
 
 def _measure(folder: Workdir, mine: list[tuple[Setting, list[int]]], stop_at: int | None) -> None:
-    todo: list[measuring.Subject] = []
-    for setting, seeds in mine:
-        for seed in seeds:
-            run = folder.run(setting.name, seed)
-            wanted = list(measuring.subjects(setting, seed, run, stop_at))
-            absent = {s.step for s in wanted if setting.trains and s.step not in run.steps()}
-            todo += [subject for subject in wanted if subject.step not in absent]
-            if absent and run.failed_at() is None:
-                print(
-                    f"{run.path} has no checkpoint to measure at {sorted(absent)}.", file=sys.stderr
-                )
+    todo = [
+        subject
+        for setting, seeds in mine
+        for seed in seeds
+        for subject in measuring.measurable(setting, seed, folder.run(setting.name, seed), stop_at)
+    ]
     # In this order each set of events is simulated once.
     todo.sort(key=lambda subject: (repr(subject.setting.world), subject.spots))
     try:
         for subject in tqdm(todo, "measuring", unit="encoder", disable=not todo):
-            for probe, rows in measuring.measure(subject):
-                _confirm(folder, subject.setting, [probe])
-                subject.record(probe, rows)
+            for probe, rows in measuring.measure(subject, functools.partial(confirm, folder)):
+                with folder.locked():
+                    confirm(folder, subject.setting, [probe])
+                    subject.record(probe, rows)
     finally:
         measuring.probe_events.cache_clear()

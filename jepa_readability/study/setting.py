@@ -157,7 +157,11 @@ class Setting:
         _ = self.recording, self.viewing, self.masking
         if self.trains:
             # Tracing meets every check of sizes in the modules, and computes nothing.
-            jax.eval_shape(lambda: self.trainer.init(0))
+            state = jax.eval_shape(lambda: self.trainer.init(0))
+            require(
+                "encoder" in state.params,
+                f"{self.config['objective']} never calls self.encoder, which is what is probed.",
+            )
 
 
 @functools.cache

@@ -27,6 +27,8 @@ class Sweep:
     preset: str
     settings: list[Setting]  # The references come last.
     seeds: tuple[int, ...]
+    given: tuple[str, ...] = ()  # The config keys that the user set, anywhere.
+    flags: tuple[str, ...] = ()  # Those of them that are overrides.
 
     def share(self, index: int = 0, count: int = 1) -> list[tuple[Setting, list[int]]]:
         """One of `count` even shares of the runs, with a setting's seeds next to each other."""
@@ -70,7 +72,7 @@ def make_sweep(
 ) -> Sweep:
     """Arguments beat the config, which beats the setting, which beats the preset."""
     file, flags = read_config(config), flatten(overrides or {})
-    preset = preset or file.get("preset", "quick")
+    preset = file.get("preset", "quick") if preset is None else preset
     require_choice("The preset", preset, tuple(PRESETS))
     seeds = file.get("seeds", catalogue.DEFAULT_SEEDS[preset]) if seeds is None else seeds
     seeds = tuple(dict.fromkeys(coerce("A seed", seeds, (0,))))
@@ -91,15 +93,16 @@ def make_sweep(
 
     folder = local_path(config).parent if isinstance(config, str | os.PathLike) else Path()
     chosen: dict[str, Setting] = {}
+    given = dict(flags)
     for name, point in itertools.product(names, grid):
         changes = flatten(own.get(name, {}))
         base = changes.pop("base", name if name in _BUILT_IN or name not in own else None)
         if base is not None and base not in _BUILT_IN:
             raise unknown("setting", base, [*_BUILT_IN, *own])
-        built_in = PRESETS[preset] | _BUILT_IN.get(base, {})
-        resolved = resolve(built_in, shared | changes | point | flags)
         home = Path() if "objective" in flags else folder
-        resolved["objective"] = custom.anchored(resolved["objective"], home.absolute())
+        keys = shared | changes | point | flags
+        resolved = _resolve(PRESETS[preset], _BUILT_IN.get(base, {}), keys, home)
+        given |= keys
         label = _label(name, {key: resolved[key] for key in point})
         earlier = chosen.setdefault(label, Setting(label, resolved))
         require(earlier.config == resolved, f"Two settings would be named {label}. Rename a class.")
@@ -113,7 +116,17 @@ def make_sweep(
     for setting in list(chosen.values()):
         for reference in _references(setting, plain):
             chosen.setdefault(reference.name, reference)
-    return Sweep(preset, list(chosen.values()), seeds)
+    return Sweep(preset, list(chosen.values()), seeds, tuple(given), tuple(flags))
+
+
+def _resolve(preset: Config, setting: Config, keys: Config, home: Path) -> Config:
+    """One setting's config. The defaults that one's own objective declares beat the preset's."""
+    config = resolve(preset | setting, keys)
+    name = custom.anchored(config["objective"], home.absolute())
+    if custom.is_custom(name):
+        declared = {k: v for k, v in custom.declared(str(name)).items() if k not in setting}
+        config = resolve(preset | setting, declared | keys)
+    return config | {"objective": name}
 
 
 def _grid_points(grid: Config) -> list[Config]:

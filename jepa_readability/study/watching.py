@@ -6,8 +6,10 @@ import jax
 import numpy as np
 
 from jepa_readability.audit.glance import glance
+from jepa_readability.errors import warn
 from jepa_readability.objectives.protocol import Batch, Pairs, apply
 from jepa_readability.probes.events import events_key, render_chunk
+from jepa_readability.report.curves import verdict_word
 from jepa_readability.simulator import Viewing, Views, World, sample_views
 from jepa_readability.study.setting import Setting
 from jepa_readability.training import Callback, State
@@ -34,12 +36,21 @@ def watchers(setting: Setting) -> list[Callback]:
         with jax.default_matmul_precision("highest"):
             return apply(objective, params, ema, batch, "pairs")
 
+    @functools.cache
+    def warn_once() -> None:
+        warn(
+            f"The audit is off for {setting.name}: its `pairs` returns None, as the default does "
+            "once `prepare` changes the batch's type. Define `pairs`, or set audit.every=0."
+        )
+
     def measure(state: State) -> dict:
         found = jax.device_get(pairs(state.params, state.ema, batch()))
         if found is None:
+            warn_once()
             return {}
         live = slice(None) if found.live is None else found.live
-        return glance(*jax.tree.map(lambda x: x[live], found[:4]))
+        row = glance(*jax.tree.map(lambda x: x[live], found[:4]))
+        return row | {"audit": verdict_word(row["verdict"])}
 
     every = setting.config["audit.every"]
-    return [Callback(every, measure, shown=("bits", "verdict"))] if every else []
+    return [Callback(every, measure, shown=("bits", "audit"))] if every else []

@@ -2,58 +2,58 @@
 
 import contextlib
 import dataclasses
-import json
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
 from flax import traverse_util
 
-from jepa_readability.errors import InputError
-from jepa_readability.files import read_json, write_json, write_text
+from jepa_readability.errors import InputError, require
+from jepa_readability.files import read_json, require_room, write_json
+from jepa_readability.training import locks, metrics_file
+
+MEASURED = "measured.json"  # A graph run's one measurement.
+_LOGGED = "logged.json"  # In a checkpoint: the last step that had a row of metrics.
 
 
 @dataclasses.dataclass(frozen=True)
 class RunFolder:
+    """`guard` is called once the run is locked, and may refuse to let it train."""
+
     path: Path
+    guard: Callable[[], None] = dataclasses.field(default=lambda: None, compare=False, repr=False)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Holds the run for this process. The system frees the lock if the process dies."""
+        """Holds the run for this process."""
         self.path.mkdir(parents=True, exist_ok=True)
         # The short wait outlasts a look by `state`.
-        lock = filelock.FileLock(self.path / "lock", timeout=0.5)
-        try:
-            lock.acquire()
-        except filelock.Timeout:
-            raise InputError(f"Another process is training {self.path}. Wait for it.") from None
-        try:
+        with locks.holding(self.path / "lock", 0.5, "training"):
+            self.guard()
             yield
-        finally:
-            lock.release()
 
     def state(self) -> str:
         """`failed`, `running`, `stopped`, or `waiting` if nothing has been saved."""
         if self.failed_at() is not None:
             return "failed"
-        if (self.path / "lock").exists():
-            try:
-                with filelock.FileLock(self.path / "lock", blocking=False):
-                    pass
-            except filelock.Timeout:
-                return "running"
+        if locks.is_held(self.path / "lock"):
+            return "running"
         return "stopped" if self.steps() else "waiting"
+
+    def measured(self) -> int:
+        """How many measurements the run holds."""
+        return len(self.measurements()) + (self.path / MEASURED).exists()
 
     def measurements(self, probe: str = "*") -> list[Path]:
         return sorted(self.path.glob(f"measurements/step*-{probe}-*.json"))
 
     def steps(self) -> list[int]:
-        """The steps that have a checkpoint. Orbax gives one its name only once it is whole."""
-        return sorted(int(p.name) for p in self.path.glob("checkpoints/*") if p.name.isdigit())
+        """The steps that have a checkpoint. One gets its name only once it is whole."""
+        return sorted(int(p.name) for p in self.path.glob("checkpoints/*") if p.name.isdecimal())
 
     def _checkpoint(self, step: int) -> Path:
         return (self.path / "checkpoints" / str(step)).absolute()
@@ -61,8 +61,12 @@ class RunFolder:
     def keep(self, steps: Collection[int] = ()) -> set[int]:
         """Adds to the steps whose checkpoints are never deleted, and returns them all."""
         record = self.path / "kept_steps.json"
-        kept = set(read_json(record)) if record.exists() else set()
-        if not kept.issuperset(steps):
+        # Without the record, any checkpoint may have been one to keep.
+        remedy = "Delete it, and every checkpoint that is there now will be kept."
+        listed = read_json(record, remedy, list) if record.exists() else self.steps()
+        require(all(type(step) is int for step in listed), f"{record} must list steps. {remedy}")
+        kept = set(listed)
+        if not (record.exists() and kept.issuperset(steps)):
             kept.update(steps)
             write_json(record, sorted(kept))
         return kept
@@ -74,18 +78,30 @@ class RunFolder:
         for leftover in self.path.glob("checkpoints/*tmp*"):
             shutil.rmtree(leftover)
         flat = {_names(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
+        kept, partial = self.keep(), self._checkpoint(step).with_suffix(".tmp")
+        metrics_file.flush(self._metrics)
+        logged = metrics_file.last_step([row for row in self.metrics() if row["step"] <= step])
+        # On a full disk Orbax's threads print pages of tracebacks. It stores small arrays twice.
+        require_room(self.path, sum(2 * np.asarray(x).nbytes + 2048 for x in flat.values()) + 2**16)
         try:
             with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as writer:
-                writer.save(self._checkpoint(step), traverse_util.unflatten_dict(flat))
+                writer.save(partial, traverse_util.unflatten_dict(flat))
         except ValueError as error:  # How TensorStore reports a failed write.
             raise OSError(f"Can't write {self._checkpoint(step)}: {_gist(error)}") from error
-        for old in set(self.steps()[:-2]) - self.keep():
+        write_json(partial / _LOGGED, logged)
+        partial.rename(self._checkpoint(step))
+        for old in set(self.steps()[:-2]) - kept:
             # Renamed first, so that a half-deleted checkpoint is never taken for a whole one.
             path = self._checkpoint(old)
             shutil.rmtree(path.rename(path.with_suffix(".tmp")))
 
     def restore(self, step: int) -> dict:
         """A checkpoint, as nested dictionaries of host arrays."""
+        require(
+            step in self.steps(),
+            f"The checkpoint {self._checkpoint(step)} is missing. Restore it, or delete "
+            f"{self.path} to train that seed anew.",
+        )
         try:
             with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as reader:
                 return reader.restore(self._checkpoint(step))
@@ -100,28 +116,38 @@ class RunFolder:
         flat = traverse_util.flatten_dict(self.restore(step))
         return jax.tree.map_with_path(lambda path, _: flat[_names(path)], template)
 
+    @property
+    def _metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
     def metrics(self) -> list[dict]:
         """The logged rows, less a last one that is still being written."""
-        path = self.path / "metrics.jsonl"
-        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-        try:
-            return [json.loads(line) for line in lines]
-        except ValueError as error:
-            raise InputError(f"{path} is damaged ({error}). Restore it, or delete it.") from error
+        return metrics_file.read(self._metrics)
 
     def log(self, rows: list[dict]) -> None:
-        with (self.path / "metrics.jsonl").open("a") as file:
-            file.write(_lines(rows))
+        metrics_file.append(self._metrics, rows)
 
     def rewind_metrics(self, step: int) -> None:
         """Forgets the rows after `step`, which a resumed run is about to log again."""
-        rows = [row for row in self.metrics() if row["step"] <= step]
-        write_text(self.path / "metrics.jsonl", _lines(rows))
+        metrics_file.rewind(self._metrics, step, self._logged(step))
+
+    def lost_rows(self, end: int | None = None) -> list[tuple[int, int]]:
+        """The first and last step of each stretch whose rows are gone. `end` always gets a row."""
+        step = max(self.steps(), default=-1)
+        return metrics_file.losses(self._metrics, step, end if step == end else self._logged(step))
+
+    def _logged(self, step: int) -> int | None:
+        path = self._checkpoint(step) / _LOGGED
+        return read_json(path, "Delete it.", int) if path.exists() else None
 
     def failed_at(self) -> int | None:
         """The step at which the loss stopped being finite, if it did."""
-        path = self.path / "failed.json"
-        return read_json(path)["step"] if path.exists() else None
+        path, remedy = self.path / "failed.json", "Delete it, and that seed is tried again."
+        if not path.exists():
+            return None
+        step = read_json(path, remedy, dict).get("step")
+        require(isinstance(step, int), f"{path} names no step. {remedy}")
+        return step
 
     def mark_failed(self, step: int) -> None:
         write_json(self.path / "failed.json", {"step": step, "cause": "The loss is not finite."})
@@ -129,10 +155,6 @@ class RunFolder:
 
 def _names(path: tuple) -> tuple[str, ...]:
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
-
-
-def _lines(rows: list[dict]) -> str:
-    return "".join(json.dumps(row) + "\n" for row in rows)
 
 
 def _gist(error: Exception) -> str:

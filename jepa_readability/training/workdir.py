@@ -1,10 +1,12 @@
 """The layout of a study's folder, which `docs/folders.md` describes."""
 
+import contextlib
 import dataclasses
 import importlib.metadata
 import os
 import platform
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +14,14 @@ import jax
 
 from jepa_readability.errors import InputError, require
 from jepa_readability.files import local_path, read_json, write_json
+from jepa_readability.training import locks
 from jepa_readability.training.run_folder import RunFolder
 
 FORMAT = 1
+GRAPH_FILES = ("corpus.json", "references.json", "graph.json")
+_OURS = ("results.csv", "report.html", "versions.json", "examples.npz", "figures", "settings")
 _LIBRARIES = ("jepa_readability", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+_MEND_FORMAT = f'Restore it, or write {{"format": {FORMAT}}} in it if no later release worked here.'
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,9 +29,24 @@ class Workdir:
     path: Path
 
     @classmethod
-    def create(cls, path: str | os.PathLike) -> "Workdir":
-        """Opens a folder for writing, and makes it if need be."""
+    def peek(cls, path: str | os.PathLike, adopted: Collection[str] = ()) -> "Workdir":
+        """A study's folder, or one that could become it with no file lost. Nothing is written."""
         folder = local_path(path)
+        # Listed before the marker is sought, since another process may be making the study now.
+        taken = [n for n in (*_OURS, *GRAPH_FILES) if n not in adopted and _in_use(folder / n)]
+        if (folder / "format.json").exists() or _has_runs(folder):
+            return cls.open(folder)
+        require(
+            not taken,
+            f"{folder} has someone else's {' and '.join(taken)}, which a study would write over. "
+            "Choose another --workdir.",
+        )
+        return cls(folder)
+
+    @classmethod
+    def create(cls, path: str | os.PathLike, adopted: Collection[str] = ()) -> "Workdir":
+        """Opens a folder for writing, and makes it if need be. It may hold `adopted` files."""
+        folder = cls.peek(path, adopted).path
         try:
             folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=folder).close()
@@ -34,24 +55,40 @@ class Workdir:
                 f"Can't write to the folder {folder} ({error.strerror}). Choose another --workdir."
             ) from error
         if not (folder / "format.json").exists():
-            taken = [name for name in ("results.csv", "report.html") if (folder / name).exists()]
-            require(
-                not taken, f"{folder} has someone else's {' and '.join(taken)}. Choose another."
-            )
             write_json(folder / "format.json", {"format": FORMAT})
-        return cls.open(folder)
+        return cls(folder)
 
     @classmethod
     def open(cls, path: str | os.PathLike) -> "Workdir":
         folder = local_path(path)
         marker = folder / "format.json"
-        require(marker.is_file(), f"{folder} is not a study's folder. Name a --workdir of `run`.")
-        found = read_json(marker)["format"]
+        has_runs = _has_runs(folder)
+        require(
+            marker.is_file() or has_runs,
+            f"{folder} is not a study's folder. Name a --workdir of `run` or `graph`.",
+        )
+        require(
+            marker.is_file(),
+            f"{folder} holds a study of showers or of graphs, but no format.json. {_MEND_FORMAT}",
+        )
+        remedy = _MEND_FORMAT if has_runs else "If it is your own, choose another folder."
+        found = read_json(marker, remedy, dict).get("format")
+        require(type(found) is int, f"{marker} names no format of a study. {remedy}")
         require(
             found <= FORMAT,
             f"{folder} has format {found}, and this release reads up to {FORMAT}. Upgrade it.",
         )
         return cls(folder)
+
+    def locked(self) -> contextlib.AbstractContextManager:
+        """Makes a check of the stored configs, and the write that rests on it, one step."""
+        return locks.holding(self.path / ".lock", 60, "writing to")
+
+    def kind(self) -> str | None:
+        """`showers` or `graph`, or None while the folder holds neither."""
+        if configs := self.configs():
+            return "graph" if any("inputs" in c for c in configs.values()) else "showers"
+        return "graph" if any((self.path / name).exists() for name in GRAPH_FILES) else None
 
     def setting(self, name: str) -> Path:
         return self.path / "settings" / name
@@ -59,24 +96,59 @@ class Workdir:
     def run(self, setting: str, seed: int) -> RunFolder:
         return RunFolder(self.setting(setting) / f"seed{seed}")
 
-    def configs(self) -> dict[str, dict]:
-        """The resolved config of every setting here, by name."""
-        paths = sorted(self.path.glob("settings/*/config.json"))
-        return {path.parent.name: read_json(path) for path in paths}
-
     def runs(self, setting: str) -> dict[int, RunFolder]:
         seeds = [p.name.removeprefix("seed") for p in self.setting(setting).glob("seed*")]
-        return {s: self.run(setting, s) for s in sorted(int(s) for s in seeds if s.isdigit())}
+        return {s: self.run(setting, s) for s in sorted(int(s) for s in seeds if s.isdecimal())}
+
+    def has_work(self, setting: str) -> bool:
+        """Whether anything rests on the setting's config, which is then fixed."""
+        runs = self.runs(setting).values()
+        return any(run.measured() or run.state() != "waiting" for run in runs)
+
+    def config(self, setting: str) -> dict | None:
+        """The setting's resolved config, or None if it has neither that nor any work."""
+        home = self.setting(setting)
+        path = home / "config.json"
+        remedy = f"Restore it, or move {home} out of the study, to start that setting anew."
+        if path.exists() or not self.has_work(setting):
+            return read_json(path, remedy, dict) if path.exists() else None
+        raise InputError(f"{path} is missing, so nothing says what made its results. {remedy}")
+
+    def configs(self) -> dict[str, dict]:
+        """The resolved config of every setting here, by name."""
+        names = sorted(path.name for path in self.path.glob("settings/*/"))
+        return {name: config for name in names if (config := self.config(name)) is not None}
+
+    def lost_rows(self) -> list[str]:
+        """A warning for each stretch of a run's metrics that is gone."""
+        return [
+            f"{(run.path / 'metrics.jsonl').relative_to(self.path)} is truncated: its rows for "
+            f"steps {first} to {last} are missing from the curves. No score depends on them."
+            for name, config in self.configs().items()
+            for run in self.runs(name).values()
+            for first, last in run.lost_rows(config.get("train.steps"))
+        ]
+
+    def versions(self) -> list[dict]:
+        """The software and hardware that have worked here."""
+        path, remedy = self.path / "versions.json", "Restore it, or delete it: no score needs it."
+        return read_json(path, remedy, list) if path.exists() else []
 
     def record_versions(self, **details: Any) -> None:
-        """Adds this software and hardware, with `details`, to those that have worked here."""
+        """Adds this software and hardware, with `details`, to `versions`."""
         entry = {
             "python": platform.python_version(),
             **{name: importlib.metadata.version(name) for name in _LIBRARIES},
             "devices": f"{jax.local_device_count()} × {jax.local_devices()[0].device_kind}",
             **details,
         }
-        path = self.path / "versions.json"
-        entries = read_json(path) if path.exists() else []
-        if entry not in entries:
-            write_json(path, [*entries, entry])
+        if entry not in (entries := self.versions()):
+            write_json(self.path / "versions.json", [*entries, entry])
+
+
+def _has_runs(folder: Path) -> bool:
+    return any(folder.glob("settings/*/seed[0-9]*/"))
+
+
+def _in_use(path: Path) -> bool:
+    return any(path.iterdir()) if path.is_dir() and not path.suffix else os.path.lexists(path)

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from jepa_readability.files import write_json
-from jepa_readability.report import results, tables
+from jepa_readability.report import curves, drawing, results, scores, tables
 from jepa_readability.report.page import write_report
 from jepa_readability.training.workdir import Workdir
 
@@ -83,3 +83,44 @@ def test_settings_that_end_at_different_steps_say_so(folder):
     table = results.per_seed(results.read_results(folder))
     pairs = tables.comparisons(table[(table.setting != "other") | (table.step == 1234)])
     assert set(pairs.A) == {"other at 1234", f"{REDRAWN} at 250000"}
+
+
+def noise_curve(tmp_path, *normalised_at_zero):
+    """Scores of 0.3 as they are, and 0.15 and 0.1 with noise. A seed of None is of 0.1.0."""
+    folder = Workdir.create(tmp_path)
+    write_json(folder.setting("mine") / "config.json", {})
+    for seed, zero in enumerate(normalised_at_zero):
+        labels = {"step": 9, "copy": "ema", "probe": "linear", "probe_spots": 30, "probe_seed": 0}
+        rows = [
+            labels
+            | {"noise": noise, "target": "z1", "score": score, "collapsed": False}
+            | {"published_as": None}
+            | ({} if zero is None else {"normalised_score": score if noise else zero})
+            for noise, score in ((0.0, 0.3), (0.01, 0.15), (0.1, 0.1))
+        ]
+        write_json(folder.run("mine", seed).path / "measurements/step9-ema-linear-30.json", rows)
+    table = results.per_seed(results.write_results(folder))
+    (plot,) = scores.noise_curves(table, drawing.colours(["mine"]))
+    return plot.figure.axes[0].lines[0].get_xydata().tolist(), plot.caption
+
+
+def test_only_the_noise_changes_along_a_noise_curve(tmp_path):
+    points, caption = noise_curve(tmp_path, 0.16)
+    assert points == [[0, 0.16], [1, 0.15], [2, 0.1]] and "no point" not in caption
+    stored = pd.read_csv(tmp_path / "results.csv")
+    assert list(stored.score) == [0.3, 0.15, 0.1]
+    assert list(stored.normalised_score) == [0.16, 0.15, 0.1]
+    assert {"normalised_low", "normalised_high"} < set(stored)
+
+
+@pytest.mark.parametrize("seeds", [[None], [None, 0.16]])
+def test_a_point_that_was_not_normalised_is_on_no_curve(tmp_path, seeds):
+    points, caption = noise_curve(tmp_path, *seeds)
+    assert points == [[1, 0.15], [2, 0.1]] and "no point at σ = 0" in caption
+
+
+def test_no_panel_takes_an_event_s_positions_for_its_identity():
+    row = {"loss": 1.0, "category_share": 0.9999, "instance_share": 0.12, "verdict": "collapsed"}
+    (plot,) = curves.audits({"mine": {1: pd.DataFrame([row])}}, drawing.colours(["mine"]))
+    drawn = {float(line.get_ydata()[0]) for ax in plot.figure.axes for line in ax.lines}
+    assert 0.9999 in drawn and 0.12 not in drawn

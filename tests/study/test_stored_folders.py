@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -18,24 +17,7 @@ from jepa_readability.simulator import World
 from jepa_readability.study import config, graph_settings, measuring, running, setting
 from jepa_readability.training import Plan, RunFolder, default_plan
 from tests import tiny
-
-TESTS = Path(__file__).parents[1]
-HOME = f"settings/{tiny.SETTING}"
-STUDY = ["run", f"--settings={tiny.SETTING}", "--seeds=1,2"]
-STUDY += tiny.flags(**{"measure.steps": 20, "measure.probes": "linear,movement"})
-GRAPH = ["graph", "--settings=baseline", "--steps=6", "--config.train.batch=8"]
-GRAPH += ["--config.model.depth=0", "--config.model.width=4"]
-GRAPH += ["--config.synthetic.papers=30", "--config.synthetic.width=8"]
-
-
-@pytest.fixture
-def study(tmp_path):
-    return shutil.copytree(TESTS / "format1", tmp_path / "study")
-
-
-@pytest.fixture
-def graph(tmp_path):
-    return shutil.copytree(TESTS / "format1_graph", tmp_path / "graph")
+from tests.study.stored import GRAPH, HOME, STUDY
 
 
 @pytest.fixture
