@@ -48,6 +48,24 @@ def _reading(path: Path) -> Iterator[None]:
         raise InputError(f"Can't read {path}: {cause}") from error
 
 
+def _open(file: Path) -> np.memmap | np.lib.npyio.NpzFile:
+    """`numpy.load`, which by itself would read one part of a file that was saved to repeatedly."""
+    loaded = np.load(file, mmap_mode="r", allow_pickle=False)
+    if isinstance(loaded, np.memmap):
+        whole = loaded.offset + loaded.nbytes == file.stat().st_size
+    else:
+        start = min((member.header_offset for member in loaded.zip.infolist()), default=0)
+        whole = start == 0 and len(set(loaded.files)) == len(loaded.files)
+        if not whole:
+            loaded.close()
+    require(
+        whole,
+        f"{file} holds several saves, one after another. Join batches with numpy.concatenate and "
+        "save them once, or give each array its own file or key.",
+    )
+    return loaded
+
+
 def _typed(array: np.ndarray) -> np.ndarray:
     """NumPy saves bfloat16 as two bytes of no type."""
     return array.view(ml_dtypes.bfloat16) if array.dtype == np.dtype("V2") else array
@@ -68,10 +86,10 @@ def map_npy(path: str | os.PathLike) -> np.ndarray:
     """The array in a `.npy` file, memory-mapped."""
     file = local_path(path)
     with _reading(file):
-        array = np.load(file, mmap_mode="r", allow_pickle=False)
-    require(
-        isinstance(array, np.ndarray), f"{file} is an .npz archive. Save one array with numpy.save."
-    )
+        array = _open(file)
+    if not isinstance(array, np.ndarray):
+        array.close()
+        raise InputError(f"{file} is an .npz archive. Save one array with numpy.save.")
     return _typed(array)
 
 
@@ -81,8 +99,9 @@ def read_npz(
     """The named arrays of an `.npz` file. Its other arrays are not read."""
     file = local_path(path)
     with _reading(file):
-        archive = np.load(file, mmap_mode="r", allow_pickle=False)
-        require(not isinstance(archive, np.ndarray), f"{file} is one array, not an .npz archive.")
+        archive = _open(file)
+        if isinstance(archive, np.ndarray):
+            raise InputError(f"{file} is one array, not an .npz archive. Save with numpy.savez.")
         with archive:
             _require_keys(file, required, archive.files)
             found = {key: archive[key] for key in (*required, *optional) if key in archive}
@@ -102,7 +121,7 @@ def array_names(path: str | os.PathLike) -> list[str] | None:
         if _is_safetensors(file):
             with safetensors.safe_open(file, "numpy") as tensors:
                 return tensors.keys()
-        archive = np.load(file, mmap_mode="r", allow_pickle=False)
+        archive = _open(file)
         if isinstance(archive, np.ndarray):
             return None
         with archive:

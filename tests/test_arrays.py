@@ -1,4 +1,5 @@
 import pickle
+import zipfile
 
 import ml_dtypes
 import numpy as np
@@ -43,6 +44,24 @@ def test_a_file_cut_anywhere_is_refused(path):
         path.write_bytes(whole[:length])
         with pytest.raises(InputError, match="empty" if length == 0 else "Can't read"):
             read(path)
+
+
+@pytest.mark.parametrize("saver", [np.save, np.savez])
+def test_batches_saved_to_one_open_file_are_refused(tmp_path, saver):
+    with (tmp_path / "batches").open("wb") as file:
+        for batch in np.split(VALUES, 4):
+            saver(file, **{"arr" if saver is np.save else "x": batch})
+    with pytest.raises(InputError, match=r"several saves.*numpy\.concatenate"):
+        read(tmp_path / "batches")
+
+
+@pytest.mark.filterwarnings("ignore:Duplicate name")
+def test_batches_appended_under_one_key_are_refused(tmp_path):
+    for batch in np.split(VALUES, 2):
+        with zipfile.ZipFile(tmp_path / "a.npz", "a") as file, file.open("x.npy", "w") as member:
+            np.save(member, batch)
+    with pytest.raises(InputError, match="several saves"):
+        read_npz(tmp_path / "a.npz", ["x"])
 
 
 def test_eight_bit_floats_are_refused(tmp_path):
