@@ -24,20 +24,22 @@ def mapped_ranks(
 ) -> Ranks | None:
     """The ranks of those `rows` whose instances the fit didn't see, or None if there are too few.
 
-    Both sides lose their category's mean, and one map serves all categories.
+    Both sides lose their category's mean, and one map serves all categories. The means are part of
+    the fit: rows that were centred together sum to zero, so the others would give a test row away.
     """
     count = len(candidate)
     owner, codes = encode(instance, np.arange(count)), encode(category, np.zeros(count))
     test = held_out(owner, seed)
-    fit, asking = np.flatnonzero(~test), rows[test[rows]]
+    fit = np.flatnonzero(~test)
+    asking = rows[test[rows] & np.isin(codes[rows], codes[fit])]
     if len(fit) < 2 or not len(asking):
         return None
     fit = fit[sample_rows(len(fit), _MOST_ROWS, seed)]
-    pools = members(codes, count)
+    fitted = [pool[~test[pool]] for pool in members(codes, count)]
 
     def centred(matrix: np.ndarray, index: np.ndarray) -> np.ndarray:
         present, local = np.unique(codes[index], return_inverse=True)
-        means = np.array([mean_row(matrix, pools[code]) for code in present])
+        means = np.array([mean_row(matrix, fitted[code]) for code in present])
         return matrix[index].astype(np.float64) - means[local]
 
     x, x_test = np.split(centred(context, np.concatenate([fit, asking])), [len(fit)])
@@ -51,7 +53,7 @@ def mapped_ranks(
     found = []
     for at, pool in by_category(asking, codes, count):
         # The mean goes back in, so that a prediction of rounding noise is seen to be one.
-        mean = mean_row(candidate, pool)
+        mean = mean_row(candidate, fitted[codes[pool[0]]])
         frame = Rescaling(mean, np.zeros((0, len(mean))), np.zeros(0), 1.0)
         comparison = Comparison(predicted[at] + mean, candidate, asking[at], pool, owner, frame)
         found.append((at, pool_ranks(comparison, owner)))
