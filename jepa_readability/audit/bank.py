@@ -12,6 +12,7 @@ from jepa_readability.errors import InputError, require
 MOST_ROWS = 20_000_000
 MOST_WIDTH = 8192
 _LENGTHS = (1e-30, 1e30)
+_NO_NAME = {"-1", "-100"}  # As scikit-learn and PyTorch mark a missing label.
 
 
 class Bank(NamedTuple):
@@ -21,11 +22,14 @@ class Bank(NamedTuple):
     candidate: np.ndarray  # Or the only matrix.
     category: np.ndarray | None = None
     instance: np.ndarray | None = None
-    label: np.ndarray | None = None
+    label: np.ndarray | None = None  # −1 on unlabelled rows.
     group: np.ndarray | None = None
     reference: np.ndarray | None = None
     context: np.ndarray | None = None
     category_names: tuple[str, ...] = ()  # By code.
+    unnamed: tuple[
+        tuple[str, int], ...
+    ] = ()  # Each role with rows marked as missing, and how many.
 
 
 def make_bank(query: Any, candidate: Any, names: dict[str, Any], matrices: dict[str, Any]) -> Bank:
@@ -43,9 +47,15 @@ def make_bank(query: Any, candidate: Any, names: dict[str, Any], matrices: dict[
     given = {role: value for role, value in names.items() if value is not None}
     if len(layout) == 2:
         given = {"instance": np.arange(layout[0]), "category": np.arange(layout[1])} | given
-    fields: dict[str, Any] = {"query": queries, "candidate": rows}
+    fields: dict[str, Any] = {"query": queries, "candidate": rows, "unnamed": ()}
     for role, value in given.items():
-        distinct, fields[role] = _codes(role, value, layout)
+        distinct, codes = _codes(role, value, layout)
+        marks = _marks_missing(distinct)
+        if marks.any():
+            fields["unnamed"] += ((role, int(marks[codes].sum())),)
+        fields[role] = (
+            np.where(marks, -1, np.cumsum(~marks) - 1)[codes] if role == "label" else codes
+        )
         if role == "category":
             fields["category_names"] = tuple(map(str, distinct.tolist()))
     fields |= {role: _matrix(role, m, layout) for role, m in matrices.items() if m is not None}
@@ -157,6 +167,19 @@ def _codes(name: str, value: Any, layout: tuple[int, ...]) -> tuple[np.ndarray, 
         f"{name} has shape {array.shape}, but there are {_size(layout)} rows. Give one per row.",
     )
     return distinct, codes.ravel().astype(np.int32)
+
+
+def _marks_missing(distinct: np.ndarray) -> np.ndarray:
+    """Which names stand for none. In ±1, or beside other negative numbers, −1 is a class."""
+    if distinct.dtype.kind in "UT":
+        empty, negative = distinct == "", np.strings.startswith(distinct, "-")
+    elif distinct.dtype.kind == "i":
+        empty, negative = np.zeros(len(distinct), bool), distinct < 0
+    else:
+        return np.zeros(len(distinct), bool)
+    signed = set(map(str, distinct[negative].tolist())) - _NO_NAME
+    binary = list(map(str, distinct[~empty][:3].tolist())) == ["-1", "1"]
+    return empty if signed or binary else empty | negative
 
 
 def _names(name: str, array: np.ndarray) -> np.ndarray:

@@ -22,7 +22,7 @@ def explain(result: _Result) -> _Result:
         "finding": _finding(result),
         "missed_by": list(_missed_by(result)) if failed else [],
         "advice": list(_advice(result, failed)),
-        "warnings": [*_warnings(result), *_control_warnings(result)],
+        "warnings": [*_name_warnings(result), *_warnings(result), *_control_warnings(result)],
     }
 
 
@@ -104,6 +104,15 @@ def _advice(result: _Result, failed: bool) -> Iterator[str]:
         yield f"The frozen inputs recover {control['bits']:.2f} bits, so the model loses identity."
 
 
+def _name_warnings(result: _Result) -> Iterator[str]:
+    for role, count in result["unnamed"].items():
+        marked = f"The {role} of {count:,} of {result['rows']:,} rows is -1, -100 or empty"
+        if role == "label":
+            yield f"{marked}. The probe skips them as unlabelled. If that is a class, rename it."
+        else:
+            yield f"{marked}, which counts as one more {role}. If it means unknown, drop them."
+
+
 def _warnings(result: _Result) -> Iterator[str]:
     paired = result["query"] is not None
     for side, plural in (("query", "queries"), ("candidate", "candidates" if paired else "rows")):
@@ -119,7 +128,7 @@ def _warnings(result: _Result) -> Iterator[str]:
         share = found["category_share"] or 0
         if share > THRESHOLDS.share and result["verdict"] != "collapsed":
             yield f"The category takes {share:.2%} of the variance of the {plural}."
-    if result["labels"] and result["probe"] is None:
+    if result["labels"] is not None and result["probe"] is None:
         yield (
             f"There is no linear probe. It needs 2 to {MOST_CLASSES:,} classes, among both the "
             "training and the held-out instances."

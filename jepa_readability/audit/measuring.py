@@ -22,7 +22,7 @@ from jepa_readability.audit.verdict import THRESHOLDS, verdict
 from jepa_readability.errors import require, require_range
 
 FORMAT = 1
-MOST_QUERIES = 100_000
+QUERIES, MOST_QUERIES = 4000, 100_000
 _SCATTERED = 600
 _PARTS = (
     "query",
@@ -51,7 +51,7 @@ def audit(
     reference: Any = None,
     context: Any = None,
     control: Any = None,
-    queries: int = 4000,
+    queries: int | None = None,
     seed: int = 0,
 ) -> dict[str, Any]:
     """Audits embeddings for collapse. Arrays may come from NumPy, JAX or PyTorch.
@@ -63,13 +63,14 @@ def audit(
         category: integers or strings per row. A query competes within its category.
         instance: per row. An instance's other rows are no distractors, and stay on one side of
             every split.
-        label: per row, what the linear probe reads; by default the category.
+        label: per row, what the linear probe reads; by default the category. Rows with −1, −100 or
+            an empty string are unlabelled.
         group: per row. Hard pools are drawn from the gold item's group first.
         reference: (rows, any width), in which hard pools are nearest; by default the control.
         context: (rows, any width), what the queries were predicted from. A linear map tests
             whether it holds identity.
         control: the frozen inputs, as a (query, candidate) pair or as one matrix.
-        queries: how many rows are sampled as queries. Every row is a candidate.
+        queries: how many rows are sampled as queries; 4,000 by default. Every row is a candidate.
         seed: of that sample, the splits and the bootstraps.
 
     Returns:
@@ -78,13 +79,16 @@ def audit(
     Raises:
         InputError: for arrays that can't be audited.
     """
-    whole = isinstance(queries, int | np.integer) and isinstance(seed, int | np.integer)
+    asking = QUERIES if queries is None else queries
+    whole = isinstance(asking, int | np.integer) and isinstance(seed, int | np.integer)
     require(whole, "queries and seed must be integers.")
-    require_range("queries", queries, THRESHOLDS.pool, MOST_QUERIES)
+    require_range("queries", asking, THRESHOLDS.pool, MOST_QUERIES)
     require_range("seed", seed, 0, 2**32)
     names = {"category": category, "instance": instance, "label": label, "group": group}
     bank = make_bank(query, candidate, names, {"reference": reference, "context": context})
     frozen = None if control is None else control_bank(bank, control)
+    if bank.query is None:
+        _refuse_unused(bank, frozen, queries)
     if frozen and bank.reference is None:
         bank = bank._replace(reference=frozen.candidate)
     require(
@@ -101,15 +105,28 @@ def audit(
         "categories": len(bank.category_names) or None,
         "instances": None if bank.instance is None else int(bank.instance.max()) + 1,
         "labels": None if bank.label is None else int(bank.label.max()) + 1,
+        "unnamed": dict(bank.unnamed),
         "seed": int(seed),
         "thresholds": THRESHOLDS._asdict(),
         **dict.fromkeys((*summaries.KEYS, *_PARTS)),
     }
     threads = fitting_threads(count // (result["categories"] or 1), width)
     with threads, tqdm(bar_format="{desc}", disable=None, leave=False) as bar:
-        for step in _measure(bank, frozen, sample_rows(count, queries, seed), seed, result):
+        for step in _measure(bank, frozen, sample_rows(count, asking, seed), seed, result):
             bar.set_description_str(f"Auditing: {step}")
     return result | findings.explain(result)
+
+
+def _refuse_unused(bank: Bank, frozen: Bank | None, queries: int | None) -> None:
+    """One matrix has no retrieval, unless a context or a paired control asks in its place."""
+    asks = bank.context is not None or (frozen and frozen.query is not None)
+    given = {"reference": bank.reference, "group": bank.group, "queries": None if asks else queries}
+    for name, value in given.items():
+        require(
+            value is None,
+            f"`{name}` only shapes retrieval, which needs both a query and a candidate matrix. "
+            f"Add the other matrix, or leave `{name}` out.",
+        )
 
 
 def _measure(
@@ -148,7 +165,9 @@ def _measure(
     target = bank.category if bank.label is None else bank.label
     if target is not None:
         yield "linear probe"
-        reading = linear_probe(bank.candidate, target, instance=bank.instance, seed=seed)
+        reading = linear_probe(
+            bank.candidate, target, instance=bank.instance, labelled=target >= 0, seed=seed
+        )
         name = "category" if bank.label is None else "label"
         result["probe"] = reading and {"target": name, **reading._asdict()}
     if bank.category is not None and len(bank.category_names) > 1:

@@ -49,17 +49,23 @@ def held_out(instance: np.ndarray, seed: int = 0) -> np.ndarray:
 
 
 def linear_probe(
-    features: np.ndarray, label: ArrayLike, *, instance: ArrayLike | None = None, seed: int = 0
+    features: np.ndarray,
+    label: ArrayLike,
+    *,
+    instance: ArrayLike | None = None,
+    labelled: np.ndarray | None = None,
+    seed: int = 0,
 ) -> Reading | None:
     """Logistic regression on standardised (N, width) features, split 70/30 by instance.
 
-    It uses at most 10,000 rows. The result is None if a side of the split has only one class, or
-    there are over 1,024.
+    It uses at most 10,000 rows, of those under the mask `labelled`. The result is None if a side of
+    the split has only one class, or there are over 1,024.
     """
-    rows = sample_rows(len(features), MOST_ROWS, seed)
+    rows = np.arange(len(features)) if labelled is None else np.flatnonzero(labelled)
+    rows = rows[sample_rows(len(rows), MOST_ROWS, seed)]
     y = encode(np.asarray(label)[rows], rows)
     test = held_out(encode(instance, np.arange(len(features))), seed)[rows]
-    if y.max() >= MOST_CLASSES or min(len(np.unique(y[side])) for side in (test, ~test)) < 2:
+    if min(len(np.unique(y[side])) for side in (test, ~test)) < 2 or y.max() >= MOST_CLASSES:
         return None
     x = features[rows].astype(np.float64)
     x -= x[~test].mean(0)

@@ -25,7 +25,7 @@ _SOURCES = {
     "candidate": "Their targets, of the same shape.",
     "category": "Integers or strings per row. Queries compete within their category.",
     "instance": "Per row. An instance's other rows are no distractors.",
-    "label": "Per row, what the linear probe reads, if not the category.",
+    "label": "Per row, what the linear probe reads, if not the category. -1 is unlabelled.",
     "control": "The frozen inputs: a file with their query and candidate, or one matrix.",
     "reference": "The matrix in which hard pools are nearest, if not the control.",
     "group": "Per row. Hard pools are drawn from the gold item's group first.",
@@ -36,7 +36,7 @@ _SOURCES = {
 def define(values: flags.FlagValues) -> None:
     for name, purpose in _SOURCES.items():
         flags.DEFINE_string(name, None, purpose, values)
-    flags.DEFINE_integer("queries", 4000, "How many rows are sampled to ask.", flag_values=values)
+    flags.DEFINE_integer("queries", None, "How many rows ask; 4,000 if unset.", flag_values=values)
     flags.DEFINE_integer("seed", 0, "Of that sample, splits and bootstraps.", flag_values=values)
     flags.DEFINE_bool("json", False, "Print JSON, not text.", values)
     flags.DEFINE_string("html", None, "Also write a page with figures to this .html file.", values)
@@ -59,6 +59,11 @@ def execute(values: flags.FlagValues, arguments: list[str], _: dict[str, str]) -
     from jepa_readability.audit import SelfTestError, audit, describe, load
 
     arrays = load(arguments[0] if len(arguments) == 1 else None, **sources)
+    require(
+        not values.fail_on_collapse or {"query", "candidate"} <= arrays.keys(),
+        "--fail_on_collapse could never fail on one matrix, whose verdict is always undecided. "
+        "Give both a query and a candidate, or leave the flag out.",
+    )
     try:
         result = audit(**arrays, queries=values.queries, seed=values.seed)
     except SelfTestError as error:

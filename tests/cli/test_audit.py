@@ -92,6 +92,10 @@ def test_names_cannot_steer_the_terminal(capsys):
         ("all.npz --label=topic", "neither a file nor a key of all.npz, which holds query"),
         ("query.npy --candidate=renamed.npz", "--candidate=renamed.npz:KEY"),
         ("query.npy candidate.npy --query=all.npz", "not both"),
+        ("query.npy --reference=candidate.npy", "`reference` only shapes retrieval"),
+        ("query.npy --control=all.npz --group=category.npy", "`group` only shapes retrieval"),
+        ("query.npy --queries=20", "`queries` only shapes retrieval"),
+        ("query.npy --fail_on_collapse", "could never fail on one matrix"),
         ("query.npy --html all.npz", "must name an .html file"),
     ],
 )
