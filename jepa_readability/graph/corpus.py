@@ -7,16 +7,19 @@ import hashlib
 import io
 import itertools
 import json
+import logging
 import os
 import re
 import tokenize
 import unicodedata
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jepa_readability.arrays import list_names
 from jepa_readability.errors import InputError, require, require_choice
 from jepa_readability.files import local_path
 from jepa_readability.graph.records import column_key, read_records
@@ -38,9 +41,11 @@ COLUMNS = {
 }
 _REQUIRED = ("id", "method", "result", "claims")
 _CLAIM_LISTS = ("supporting_evidence", "contradicting_evidence", "implications")
+_CLAIM_KEYS = ("description", *_CLAIM_LISTS)
 _NULLS = {"", "null", "none", "nan", "na", "n/a", "#n/a", "<na>", "\\n"}
 # "[18F]FDG uptake fell" is a sentence, but these can only start a list or an object.
 _STRUCTURED = re.compile(r"""\[\s*(["'{\]]|null\b|None\b)|\{\s*["']""")
+_INDEX = re.compile(r"|unnamed_\d+|index_level_\d+")  # The keys of pandas' row numbers.
 
 
 class Claim(NamedTuple):
@@ -103,14 +108,16 @@ def read_corpus(path: str | os.PathLike, *, columns: Mapping[str, str] | None = 
     places: dict[str, str] = {}
     seen: dict[str, None] = {}
     lacking: Counter[str] = Counter()
-    for place, record in read_records(file, set(itertools.chain(*names.values()))):
+    known = set(itertools.chain(*names.values()))
+    unused: dict[str, None] = {}  # Keys of claims.
+    for place, record in read_records(file, known, names["id"]):
         try:
             require(isinstance(record, dict), "a paper must be an object with named fields.")
-            cells = {_key(name): value for name, value in record.items()}
+            cells = _by_key(record, known)
             if not seen and not cells.keys() & names["id"]:
                 _check_columns(cells, names, ["id"])
             seen |= dict.fromkeys(cells)
-            paper = _paper({ours: _first(cells, theirs) for ours, theirs in names.items()})
+            paper = _paper({ours: _first(cells, theirs) for ours, theirs in names.items()}, unused)
             first = places.get(paper.id)
             require(not first, f"the id {paper.id!r} is also on {first}. Keep one of the two.")
         except InputError as error:
@@ -129,10 +136,36 @@ def read_corpus(path: str | os.PathLike, *, columns: Mapping[str, str] | None = 
         f"{file} has {len(papers)} papers with a claim, a method and a result, of {len(places)} "
         f"in all. The study needs at least {FEWEST_PAPERS}.",
     )
+    _note_unused(file, [key for key in seen if key not in known], list(unused))
     return Corpus(file.name, tuple(papers), len(places) - len(papers), dict(lacking))
 
 
-_key = functools.lru_cache(1024)(column_key)
+def _note_unused(file: Path, columns: list[str], claim_keys: list[str]) -> None:
+    warn = logging.getLogger(__name__).warning
+    if columns := [key for key in columns if not _INDEX.fullmatch(key)]:
+        warn(
+            f"Not used from {file}: {list_names(columns)}. --columns=OURS=THEIRS gives one a role."
+        )
+    if claim_keys:
+        warn(
+            f"Not used from the claims of {file}: {list_names(claim_keys)}. A claim's keys are "
+            f"{', '.join(_CLAIM_KEYS)}."
+        )
+
+
+def _by_key(record: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
+    """Names that differ only in case or punctuation are one, and can't hold two values."""
+    cells: dict[str, Any] = {}
+    for name, value in record.items():
+        key = column_key(name)
+        if key not in known or _is_null(cells.get(key)):
+            cells[key] = value
+        elif not _is_null(value):
+            require(
+                value == cells[key],
+                f"{name!r} is there twice, spelt differently. Keep one of the two.",
+            )
+    return cells
 
 
 def _check_columns(found: Mapping, names: Mapping[str, tuple], needed: list[str]) -> None:
@@ -154,20 +187,23 @@ def _is_null(value: Any) -> bool:
     return value is None or value != value
 
 
-def _paper(cells: Mapping[str, Any]) -> Paper:
+def _paper(cells: Mapping[str, Any], unused: dict[str, None]) -> Paper:
     text = {name: " ".join(_texts(cells[name], name)) for name in COLUMNS if name != "claims"}
     require(text["id"], "the paper has no id. Give it one.")
-    claims = tuple(claim for claim in map(_claim, _items(cells["claims"], "claims")) if claim.text)
+    listed = (_claim(item, unused) for item in _items(cells["claims"], "claims"))
+    claims = tuple(claim for claim in listed if claim.text)
     nodes = 3 + sum(1 + sum(map(len, claim[1:])) for claim in claims)
     require(nodes <= MOST_NODES, f"{nodes:,} nodes; a paper may have {MOST_NODES:,}. Shorten it.")
     overview = " ".join(filter(None, (text["title"], text["summary"])))
     return Paper(text["id"], overview, text["field"], text["method"], text["result"], claims)
 
 
-def _claim(item: Any) -> Claim:
+def _claim(item: Any, unused: dict[str, None]) -> Claim:
+    """Adds to `unused` the keys that the claim has no place for."""
     if not isinstance(item, dict):
         return Claim("" if _is_null(item) else " ".join(_texts(item, "a claim")))
-    parts = {_key(name): value for name, value in item.items()}
+    parts = _by_key(item, _CLAIM_KEYS)
+    unused |= dict.fromkeys(str(name) for name in item if column_key(name) not in _CLAIM_KEYS)
     require("description" in parts, f"a claim has {list(parts)}, but needs a `description`.")
     # Evidence such as "None" or "N/A" stays: it is what the audit of placeholders looks for.
     lists = [_texts(parts.get(name), name) for name in _CLAIM_LISTS]
@@ -197,13 +233,13 @@ def _items(value: Any, name: str) -> list:
 def _parse(text: str, name: str) -> Any:
     """A list that was saved in one cell, as JSON or as pandas prints it."""
     try:
-        return json.loads(text, strict=False)
-    except ValueError as error:
+        return json.loads(text, strict=False, parse_int=str)
+    except (ValueError, RecursionError) as error:
         problem = InputError(f"{name} starts as a list but is broken ({error}). Save it as JSON.")
     try:
         kinds = [t.type for t in tokenize.generate_tokens(io.StringIO(text).readline)]
         value = ast.literal_eval(text)
-    except (ValueError, TypeError, SyntaxError, tokenize.TokenError):
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError, tokenize.TokenError):
         if name != "claims":
             return text  # Such as a translated title: ["Burn-out" in nurses].
         raise problem from None

@@ -9,10 +9,11 @@ import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 from tqdm.auto import tqdm
 
-from jepa_readability.arrays import read_npz
+from jepa_readability.arrays import read_array
 from jepa_readability.errors import InputError, require
 from jepa_readability.files import read_json
 
@@ -123,11 +124,13 @@ def model_identity(model: str) -> str:
 
 
 def read_features(path: str | os.PathLike, texts: Texts) -> Features:
-    """An `.npz` with one array per node type, whose rows follow `texts`."""
-    features = read_npz(path, list(texts))
-    for kind, array in features.items():
+    """An `.npz` or `.safetensors` with one array per node type, whose rows follow `texts`."""
+    features = {}
+    for kind in texts:
+        array = read_array(path, kind)
+        numbers = array.dtype.kind in "fiu" or array.dtype == ml_dtypes.bfloat16
         require(
-            array.ndim == 2 and len(array) == len(texts[kind]) and array.dtype.kind in "fiu",
+            array.ndim == 2 and len(array) == len(texts[kind]) and numbers,
             f"`{kind}` in {path} must be numbers in {len(texts[kind]):,} rows, not {array.dtype} "
             f"of shape {array.shape}. --write_texts lists the texts in order.",
         )

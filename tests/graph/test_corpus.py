@@ -2,6 +2,8 @@ import csv
 import json
 
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from jepa_readability.errors import InputError
@@ -73,6 +75,31 @@ def spreadsheet(path):
     path.write_bytes(f"Our papers;;\n\n{text};;;;;;\n".replace("\n", "\r\n").encode("utf-8-sig"))
 
 
+def joined(first, second):
+    """Two exports end to end, each with a byte-order mark."""
+    halves = first(records()[:16]), second(records()[16:])
+    return lambda path: path.write_bytes(b"".join(half.encode("utf-8-sig") for half in halves))
+
+
+def as_csv(rows, order=slice(None), **options):
+    return table(rows).iloc[:, order].to_csv(index=False, **options)
+
+
+def as_lines(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def by_id(**options):
+    papers = {row.pop("id"): row for row in records()}
+    return lambda path: path.write_text(json.dumps(papers, **options))
+
+
+def far_off_date(column):
+    dates = pa.array([2**31 - 1] * 32, pa.date32())
+    papers = pa.Table.from_pylist([{k: v for k, v in r.items() if k != column} for r in records()])
+    return lambda path: pq.write_table(papers.append_column(column, dates), path)
+
+
 WRITERS = {
     "clean.jsonl": lambda path: jsonl(path, records()),
     "windows.jsonl": windows_lines,
@@ -84,6 +111,20 @@ WRITERS = {
     "SPREADSHEET.CSV": spreadsheet,
     "nested.parquet": lambda path: pd.DataFrame(records()).to_parquet(path),
     "authors.parquet": lambda path: table(records()).rename(columns=AUTHORS).to_parquet(path),
+    "joined.csv": joined(as_csv, as_csv),
+    "joined_swapped.csv": joined(as_csv, lambda rows: as_csv(rows, [0, 1, 2, 3, 5, 4, 6])),
+    "joined_reversed.csv": joined(
+        as_csv, lambda rows: as_csv(rows, slice(None, None, -1), quoting=csv.QUOTE_ALL)
+    ),
+    "joined_renamed.csv": joined(as_csv, lambda rows: table(rows).rename(columns=AUTHORS).to_csv()),
+    "joined.jsonl": joined(as_lines, as_lines),
+    "joined.json": joined(json.dumps, json.dumps),
+    "by_id.json": by_id(),
+    "by_id_indented.json": by_id(indent=2),
+    "by_row.json": lambda path: pd.DataFrame(records()).to_json(path, orient="index"),
+    "by_column.json": lambda path: pd.DataFrame(records()).to_json(path),
+    "wrapped.json": lambda path: path.write_text(json.dumps({"count": 32, "papers": records()})),
+    "far_off_date.parquet": far_off_date("published"),
 }
 
 
@@ -91,6 +132,50 @@ WRITERS = {
 def test_every_way_of_saving_gives_the_same_papers(tmp_path, name):
     WRITERS[name](tmp_path / name)
     assert read_corpus(tmp_path / name).papers == EXPECTED
+
+
+def test_a_tsv_cell_may_start_with_a_quoted_word(tmp_path):
+    methods = ['"Burn-out" in nurses', '"A" and "B"', '"Usual care", then a 5" screen', "Plain"] * 8
+    lines = [f"p{i}\t{method}\t{method}\tIt is.\n" for i, method in enumerate(methods)]
+    (tmp_path / "bare.tsv").write_text("id\tmethod\tresult\tclaims\n" + "".join(lines))
+    rows = [row | {"method": m, "result": m} for row, m in zip(records(), methods, strict=True)]
+    table(rows).to_csv(tmp_path / "quoted.tsv", sep="\t")
+    for name in ("bare.tsv", "quoted.tsv"):
+        papers = read_corpus(tmp_path / name).papers
+        assert [p.method for p in papers] == [p.result for p in papers] == methods
+
+
+def test_an_id_may_have_any_number_of_digits(tmp_path):
+    (tmp_path / "a.jsonl").write_text(as_lines(records()).replace('"p0"', "7" * 5000))
+    assert read_corpus(tmp_path / "a.jsonl").papers[0].id == "7" * 5000
+
+
+def test_what_is_not_used_is_named(tmp_path, caplog):
+    rows = records()
+    table(rows).to_csv(tmp_path / "clean.csv")
+    read_corpus(tmp_path / "clean.csv")
+    assert not caplog.messages
+    rows[3]["claims"][0]["evidence"] = ["Seen"]
+    rows[5]["abstract"] = "Words"
+    assert read_corpus(jsonl(tmp_path / "a.jsonl", rows)).papers == EXPECTED
+    columns, claims = caplog.messages
+    assert "a.jsonl: abstract." in columns
+    assert "a.jsonl: evidence." in claims and "supporting_evidence" in claims
+
+
+def test_a_far_off_date_in_a_used_column_is_refused(tmp_path):
+    far_off_date("title")(tmp_path / "a.parquet")
+    with pytest.raises(InputError, match="columns as text"):
+        read_corpus(tmp_path / "a.parquet")
+
+
+@pytest.mark.parametrize("in_a_cell", [False, True])
+def test_endless_nesting_is_refused(tmp_path, in_a_cell):
+    claims = '[{"a":' * 50_000 + "1" + "}]" * 50_000
+    cell = json.dumps(claims) if in_a_cell else claims
+    (tmp_path / "a.jsonl").write_text(f'{{"id": 1}}\n{{"id": 2, "claims": {cell}}}\n')
+    with pytest.raises(InputError, match=r"line 2: .*(nested too deeply|is broken)"):
+        read_corpus(tmp_path / "a.jsonl")
 
 
 def test_other_column_names(tmp_path):
@@ -123,6 +208,7 @@ def test_papers_that_lack_an_aspect_are_counted(tmp_path):
         ({"claims": '["cut off'}, "starts as a list but is broken"),
         ({"claims": "['as NumPy'\n 'prints it']"}, "starts as a list but is broken"),
         ({"claims": [{"text": "x"}]}, "needs a `description`"),
+        ({"Method": "Another"}, "'Method' is there twice"),
         ({"method": {"a": 1}}, "method must be text"),
         ({"claims": ["x"] * 1000}, "1,003 nodes"),
     ],
@@ -141,6 +227,9 @@ def test_a_broken_record_is_named_by_its_line(tmp_path, change, message):
         ("a.json", b'[\n{"id": 1},\n\n{"id": 1.0}]', "line 4: the id '1' is also on line 2"),
         ("a.json", b'[\n{"id": 1},\n7]', "line 3: a paper must be an object"),
         ("a.json", b'[\n{"id": 1},\n{"id"', "line 3: not valid JSON"),
+        ("a.json", b'[\n{"id": 1},\n{"id": 2}\n', "line 3: not valid JSON"),
+        ("a.json", b'{"p": {"method": "a"}, "p": {"method": "b"}}', "'p' has two values"),
+        ("a.tsv", b'id\tclaims\n1\t"[""cut"", ""off', "line 2: unexpected end"),
         ("a.csv", b'id,method\n1,"a\nb"\n2,c,d\n', "line 4: 3 cells under a header of 2"),
         ("a.csv", b'id,method\n1,a\n2,"b\n3,c\n', "line 3: unexpected end"),
         ("a.csv", b"id,Method,method\n1,a,b\n", "repeats a column"),

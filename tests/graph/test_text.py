@@ -1,5 +1,7 @@
+import ml_dtypes
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from jepa_readability.errors import InputError
 from jepa_readability.graph import text
@@ -51,6 +53,16 @@ def test_minilm_puts_a_paraphrase_nearest(monkeypatch, tmp_path):
     assert features.shape == (3, 384)
     np.testing.assert_allclose(np.linalg.norm(features, axis=1), 1, atol=1e-5)
     assert features[0] @ features[1] > features[0] @ features[2] + 0.3
+
+
+def test_bfloat16_features(tmp_path):
+    exact = {"paper": np.float32([[1, 0.5], [-2, 3]]), "claim": np.ones((3, 2), np.float32)}
+    halved = {kind: array.astype(ml_dtypes.bfloat16) for kind, array in exact.items()}
+    np.savez(tmp_path / "a.npz", **halved)
+    save_file(halved, tmp_path / "a.safetensors")
+    for name in ("a.npz", "a.safetensors"):
+        found = text.read_features(tmp_path / name, TEXTS)
+        np.testing.assert_array_equal(found["paper"], exact["paper"], strict=True)
 
 
 def test_precomputed_features(tmp_path):
