@@ -38,6 +38,14 @@ def encoder_params(weights: Weights) -> dict:
     }
 
 
+def encoder_names(depth: int) -> set[str]:
+    """The names that `encoder_params` reads, for this many blocks."""
+    parts = ("norm1", "norm2", "attn.qkv", "attn.proj", "mlp.fc1", "mlp.fc2")
+    blocks = (f"blocks.{layer}.{part}" for layer in range(depth) for part in parts)
+    layers = ("patch_embed.proj", "norm", *blocks)
+    return {f"{layer}.{kind}" for layer in layers for kind in ("weight", "bias")}
+
+
 def predictor_params(weights: Weights) -> dict:
     """Parameters for `Predictor`."""
     return {
