@@ -1,5 +1,8 @@
 """Scores how readable shape and energy are from one encoder, or from saved tokens.
 
+--config.KEY=VALUE sets a key of the world, the encoder or the probe. A flag or a key that would
+have no effect is refused.
+
 examples:
   jepa-readability probe --encoder=untrained --spots=100
   jepa-readability probe --encoder=runs/quick/settings/simclr_shared/seed1 --json
@@ -25,12 +28,23 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_integer(
         "steps", None, "Of an attention probe; 40,000 if unset.", flag_values=values
     )
-    flags.DEFINE_integer("spots", 1000, "Graininess of the fixed events.", flag_values=values)
-    flags.DEFINE_integer("events", 12_000, "Number of fixed events.", flag_values=values)
-    flags.DEFINE_string("preset", "paper", "The world and encoder size; a run has its own.", values)
-    flags.DEFINE_integer("seed", 1, "Seed of the untrained encoder.", flag_values=values)
+    flags.DEFINE_integer(
+        "spots", None, "Graininess of the fixed events; 1,000 if unset.", flag_values=values
+    )
+    flags.DEFINE_integer(
+        "events", None, "Number of fixed events; 12,000 if unset.", flag_values=values
+    )
+    flags.DEFINE_string(
+        "preset",
+        None,
+        "The world and untrained encoder; paper if unset. A run has its own.",
+        values,
+    )
+    flags.DEFINE_integer("seed", None, "Of the untrained encoder; 1 if unset.", flag_values=values)
     flags.DEFINE_integer("checkpoint", None, "A run's step, if not the last.", flag_values=values)
-    flags.DEFINE_string("copy", "default", "A run's encoder: default, ema or online.", values)
+    flags.DEFINE_string(
+        "copy", "default", "Of a run or a checkpoint: default, ema or online.", values
+    )
     flags.DEFINE_bool("json", False, "Print JSON, not a table.", values)
 
 

@@ -1,5 +1,7 @@
-"""Writes events: `image` (events, x, y, layer), and each particle's `mask`, `xy`, `energy`, `z`,
-`alpha` and `t_max`. --config.world.KEY=VALUE changes a constant of the simulator.
+"""Writes events: `image` (events, x, y, layer); each particle's `mask`, `xy`, `energy`, `z`,
+`alpha` and `t_max`; and two numbers, the block's width `face` and the graininess `spots`.
+
+--config.world.KEY=VALUE changes a constant of the simulator.
 
 example:
   jepa-readability simulate --events=12000 --spots=1000 --out=events.npz
@@ -26,16 +28,19 @@ def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -
     require(values.out, "Name the file to write with --out=FILE.npz.")
     other = [key for key in overrides if not key.startswith("world.")]
     require(not other, f"`simulate` takes only --config.world.KEY, not {', '.join(other)}.")
-    import numpy as np
 
     from jepa_readability import devices
     from jepa_readability.probes.events import simulate
-    from jepa_readability.study.sweep import make_sweep
+    from jepa_readability.study.choices import EVENT_KEYS, Choices, partial_setting
+    from jepa_readability.study.events_file import write_events
 
     devices.set_up()
-    world = make_sweep(values.preset, ["raw"], overrides=overrides).settings[0].world
+    choices = Choices.create(values.preset, overrides, {})
+    choices.use(*EVENT_KEYS)
+    choices.refuse_rest("these events")
+    world = partial_setting(choices.config, "world.").world
     # Opened first, so that a bad path is found before the work.
     with replacing(local_path(values.out)) as file:
         events = simulate(values.events, values.spots, values.seed, world)
-        np.savez(file, **events._asdict(), face=world.face, spots=values.spots)
+        write_events(file, events, world, values.spots)
     print(f"Wrote {values.events:,} events of shape {world.image_shape} to {values.out}")

@@ -8,20 +8,16 @@ import numpy as np
 import pandas as pd
 
 from jepa_readability import devices
-from jepa_readability.arrays import map_npy, read_npz
+from jepa_readability.arrays import map_npy
 from jepa_readability.errors import require, require_choice, require_range
-from jepa_readability.files import local_path
 from jepa_readability.probes.events import Truth, simulate, truth_of
 from jepa_readability.probes.tokens import TokenFunction, check_shape, encode
-from jepa_readability.simulator import World
-from jepa_readability.study.catalogue import REFERENCES
-from jepa_readability.study.encoders import open_run, reference_encoder, trained_encoder
+from jepa_readability.study.catalogue import Config
+from jepa_readability.study.choices import EVENT_KEYS, Choices, partial_setting
+from jepa_readability.study.encoder_kinds import KINDS, check_flags, kind_of, load
+from jepa_readability.study.events_file import read_events
 from jepa_readability.study.readings import movement_rows, probe_rows
-from jepa_readability.study.released import released_encoder
 from jepa_readability.study.setting import PROBES, Setting
-from jepa_readability.study.sweep import make_sweep
-
-_TRUTH = {"mask": (), "xy": (2,), "z": (2,), "energy": ()}
 
 
 def probe(
@@ -32,10 +28,10 @@ def probe(
     drop_tokens: int = 0,
     probe: str = "linear",
     steps: int | None = None,
-    spots: int = 1000,
-    events: int = 12_000,
-    preset: str = "paper",
-    seed: int = 1,
+    spots: int | None = None,
+    events: int | None = None,
+    preset: str | None = None,
+    seed: int | None = None,
     checkpoint: int | None = None,
     copy: str = "default",
     overrides: Mapping[str, Any] | None = None,
@@ -51,13 +47,16 @@ def probe(
       drop_tokens: how many class and register tokens come before the grid.
       probe: `linear`, `attention`, `single`, `standardised`, `small` or `movement`.
       steps: of an attention probe; the paper's 40,000 by default.
-      spots: the graininess of the fixed events.
-      events: their number.
-      preset: the world and the untrained encoder. A run brings its own.
-      seed: of the untrained encoder.
+      spots: the graininess of the fixed events; 1,000 by default.
+      events: their number; 12,000 by default.
+      preset: the world and the untrained encoder; `paper` by default. A run brings its own.
+      seed: of the untrained encoder; 1 by default.
       checkpoint: the step of a run to load; the latest by default.
-      copy: which of a run's encoders: `default`, `ema` or `online`.
+      copy: which of a run's or a checkpoint's encoders: `default`, `ema` or `online`.
       overrides: config values by dotted key, such as `probe.noise`.
+
+    Raises:
+      InputError: for unusable input, and for an argument or a key that would have no effect.
     """
     devices.set_up()
     require((encoder is None) != (tokens is None), "Give either an encoder or tokens.")
@@ -65,55 +64,87 @@ def probe(
         tokens is None or events_file, "Tokens need the --events_file that they were made from."
     )
     require_choice("The probe", probe, PROBES)
+    require(
+        probe != "movement" or events_file is None,
+        "Movement draws its own events, so give it only an encoder.",
+    )
     require_range("drop_tokens", drop_tokens, 0, 1024)
-    asked = {"measure.probes": probe, "measure.spots": spots, "probe.events": events}
-    asked |= {} if steps is None else {"probe.steps": steps}
-    reference = encoder if encoder in REFERENCES else "untrained"
-    sweep = make_sweep(preset, [str(reference)], [seed], asked, overrides)
-    setting = sweep.settings[0]
-    if isinstance(encoder, str | os.PathLike) and encoder not in REFERENCES:
-        path = local_path(encoder)
-        require(path.exists(), f"{path} doesn't exist. Name untrained, raw, a run or a checkpoint.")
-        if path.is_file():
-            require(checkpoint is None, f"{path} holds one step only, so don't name one.")
-            encoder = released_encoder(path, copy, setting.encoder.heads)
-        else:
-            trained, run = open_run(path)
-            encoder = trained_encoder(trained, run, checkpoint, copy)
-            world = {
-                k: v for k, v in trained.config.items() if k.startswith(("world.", "encoder."))
-            }
-            setting = Setting(setting.name, setting.config | world)
-    setting.check()
-    function = encoder if callable(encoder) else reference_encoder(setting, seed)
+    kind = kind_of(encoder)
+    check_flags(kind, seed=seed, checkpoint=checkpoint, copy=copy, drop_tokens=drop_tokens)
+
+    shorthands = {
+        "steps": ("probe.steps", steps),
+        "spots": ("measure.spots", spots),
+        "events": ("probe.events", events),
+    }
+    choices = Choices.create(preset, overrides or {}, shorthands)
+    choices.agree({"measure.probes": (probe,)}, "the probe", "Choose it with --probe.")
+    file = None if events_file is None else _read_events(events_file, choices, kind)
+    function, copy = load(kind, encoder, choices, seed=seed, checkpoint=checkpoint, copy=copy)
+    if file is None:
+        choices.use(*EVENT_KEYS, "measure.spots")
+    setting = Setting(kind, choices.config)
+    choices.use(*(f"probe.{key}" for key in setting.method(probe)))
+    where = f" and {events_file}" if file else ""
+    choices.refuse_rest(f"the {probe} probe of {KINDS[kind]}{where}")
+    require(len(setting.config["measure.spots"]) == 1, "`probe` takes one number of --spots.")
+    # The probe's own keys alone, since our encoder needn't fit the world of someone else's.
+    partial_setting(
+        setting.config | {"world.cells": 8}, "probe.", "measure.", "world.cells"
+    ).check()
 
     def grid_tokens(images: np.ndarray) -> np.ndarray:
         return _grid_tokens(function(images), drop_tokens)
 
+    (spots,) = setting.config["measure.spots"]
     if probe == "movement":
-        require(events_file is None, "Movement draws its own events, so give it only an encoder.")
-        return pd.DataFrame(movement_rows(grid_tokens, setting.world, spots))
-    if events_file is None:
-        made = simulate(setting.config["probe.events"], spots, world=setting.world)._asdict()
-        arrays, face = made, setting.world.face
+        rows = movement_rows(grid_tokens, setting.world, spots)
     else:
-        arrays = read_npz(events_file, [*_TRUTH, *(["image"] if tokens is None else [])], ["face"])
-        face = float(arrays.get("face", World.face))
-    truth = _truth(arrays, face)
+        images, truth = file or _fixed_events(setting, spots)
+        if tokens is None:
+            array = encode(grid_tokens, _fitting(images, setting.config, kind))
+        else:
+            saved = map_npy(tokens) if isinstance(tokens, str | os.PathLike) else tokens
+            array = _grid_tokens(saved, drop_tokens)
+            check_shape(array.shape, len(truth.live))
+        rows = probe_rows(probe, array, truth, setting.method(probe))
+    return pd.DataFrame(rows).assign(copy=copy)
 
-    if encoder is not None:
-        images = arrays["image"]
-        expected = (len(truth.live), *setting.world.image_shape)
+
+def _read_events(path: str | os.PathLike, choices: Choices, kind: str) -> tuple[Any, Truth]:
+    """The images, unless they aren't needed, and the truth."""
+    sized = choices.pending.keys() & {"world.cells", "world.layers"}
+    arrays, known = read_events(path, images=kind != "tokens" or bool(sized))
+    if "world.face" not in known:
         require(
-            images.shape == expected,
-            f"The images are {images.shape}, not {expected}. Check --preset.",
+            choices.preset or "world.face" in choices.pending,
+            f"{path} lacks `face`, the width of the block, which places each particle among the "
+            "tokens. Save it too, or give the --preset or --config.world.face of these events.",
         )
-        array = encode(grid_tokens, images)
-    else:
-        given = map_npy(tokens) if isinstance(tokens, str | os.PathLike) else tokens
-        array = _grid_tokens(given, drop_tokens)
-        check_shape(array.shape, len(truth.live))
-    return pd.DataFrame(probe_rows(probe, array, truth, setting.method(probe)))
+        known["world.face"] = choices.config["world.face"]
+        require(known["world.face"] > 0, "world.face must be positive.")
+    choices.agree(known, str(path), "Leave it out, or simulate other events.")
+    if kind == "tokens":
+        choices.agree_with_preset({"world.face": known["world.face"]}, str(path))
+    return arrays.get("image"), _truth(arrays, known["world.face"])
+
+
+def _fixed_events(setting: Setting, spots: int) -> tuple[Any, Truth]:
+    made = simulate(setting.config["probe.events"], spots, world=setting.world)
+    return made.image, _truth(made._asdict(), setting.world.face)
+
+
+def _truth(arrays: Mapping[str, Any], face: float) -> Truth:
+    return truth_of(arrays["mask"], arrays["xy"], arrays["z"], arrays["energy"], face)
+
+
+def _fitting(images: np.ndarray, config: Config, kind: str) -> np.ndarray:
+    expected = config["world.cells"], config["world.cells"], config["world.layers"]
+    remedy = "Simulate in the run's world." if kind == "run" else "Check --preset."
+    require(
+        images.shape[1:] == expected, f"The images are {images.shape[1:]}, not {expected}. {remedy}"
+    )
+    return images
 
 
 def _grid_tokens(tokens: Any, drop: int) -> np.ndarray:
@@ -122,17 +153,3 @@ def _grid_tokens(tokens: Any, drop: int) -> np.ndarray:
         np.can_cast(array.dtype, np.float64), f"Tokens must be real numbers, not {array.dtype}."
     )
     return array[:, drop:] if array.ndim == 3 else array
-
-
-def _truth(arrays: Mapping[str, np.ndarray], face: float) -> Truth:
-    mask = arrays["mask"]
-    for key, tail in _TRUTH.items():
-        values = arrays[key]
-        fits = (
-            mask.ndim == 2 and values.shape == (*mask.shape, *tail) and values.dtype.kind in "biuf"
-        )
-        require(
-            fits and np.isfinite(values).all(),
-            f"The events' `{key}` {values.shape} is not as `simulate` writes it. Simulate again.",
-        )
-    return truth_of(mask, arrays["xy"], arrays["z"], arrays["energy"], face)

@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -38,6 +39,29 @@ def test_simulate_writes_the_truth(events):
     assert shapes == {"image": (16, 16, 4), "xy": (20, 2), "z": (20, 2)} | per_particle
 
 
+def test_the_help_of_simulate_lists_the_keys_that_it_writes(command, events):
+    summary = command("simulate", "--help").partition("example")[0]
+    assert set(re.findall(r"`(\w+)`", summary)) == set(np.load(events))
+
+
+def test_a_missing_face_is_asked_for(command, refusal, words, tokens, events, tmp_path):
+    expected = command(*words(tokens))
+    np.savez(tmp_path / "bare.npz", **{k: v for k, v in np.load(events).items() if v.ndim})
+    bare = *words(tokens), f"--events_file={tmp_path}/bare.npz"
+    assert "lacks `face`" in refusal(*bare)
+    assert command(*bare, "--config.world.face=5") == command(*bare, "--preset=quick") == expected
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"face": [5, 5]}, {"face": "five"}, {"face": -5}, {"image": np.full((240, 16, 16, 4), "a")}],
+)
+def test_unusable_events(refusal, events, tmp_path, change):
+    np.savez(tmp_path / "spoilt.npz", **dict(np.load(events)) | change)
+    line = refusal("probe", "--encoder=raw", f"--events_file={tmp_path}/spoilt.npz", *WORLD)
+    assert f"`{next(iter(change))}`" in line
+
+
 def test_a_file_of_any_float_type_scores_as_the_function_does(command, words, tokens):
     rows = jepa_readability.probe(
         lambda images: patchify(images, 4)[..., ::8].astype(np.float16),
@@ -56,7 +80,7 @@ def test_a_file_of_any_float_type_scores_as_the_function_does(command, words, to
 def test_the_single_target_probe_reads_only_shape(command, words, tokens, events, tmp_path):
     # With one particle per event there is less to compile.
     truth = {name: np.load(events)[name][:, :1] for name in ("mask", "xy", "z", "energy")}
-    np.savez(tmp_path / "first.npz", **truth)
+    np.savez(tmp_path / "first.npz", **truth, face=5.0)
     flags = f"--events_file={tmp_path}/first.npz", "--probe=single", "--steps=3"
     found = json.loads(command(*words(tokens), *flags))
     assert list(found["scores"]) == ["z1"] and [r["best_step"] for r in found["rows"]] == [3, 3]

@@ -1,0 +1,114 @@
+"""The kinds of encoder that `probe` takes: how each is loaded, and which choices it uses."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from jepa_readability.errors import require, require_range
+from jepa_readability.files import local_path
+from jepa_readability.models import Encoder
+from jepa_readability.probes.events import MAX_SEED
+from jepa_readability.probes.tokens import TokenFunction
+from jepa_readability.study.catalogue import REFERENCES
+from jepa_readability.study.choices import Choices, partial_setting
+from jepa_readability.study.encoders import open_run, reference_encoder, trained_encoder
+from jepa_readability.study.released import read_checkpoint
+
+KINDS = {
+    "untrained": "the untrained encoder",
+    "raw": "raw patches",
+    "run": "a run",
+    "checkpoint": "a checkpoint file",
+    "function": "your own function",
+    "tokens": "saved tokens",
+}
+_SIZES = ("patch", "width", "depth", "heads", "mlp_ratio")
+_NO_COPY = "none"  # As in `results.csv`.
+
+
+def kind_of(encoder: object) -> str:
+    """One of `KINDS`. None stands for saved tokens."""
+    if encoder is None:
+        return "tokens"
+    if not isinstance(encoder, str | os.PathLike):
+        require(
+            callable(encoder),
+            f"The encoder must be a name, a path or a function, not {type(encoder).__name__}.",
+        )
+        return "function"
+    if encoder in REFERENCES:
+        return str(encoder)
+    path = local_path(encoder)
+    require(path.exists(), f"{path} doesn't exist. Name untrained, raw, a run or a checkpoint.")
+    return "checkpoint" if path.is_file() else "run"
+
+
+def check_flags(
+    kind: str, *, seed: int | None, checkpoint: int | None, copy: str, drop_tokens: int
+) -> None:
+    """Refuses a flag that is for another kind of encoder."""
+    for flag, given, kinds in (
+        ("seed", seed is not None, ["untrained"]),
+        ("checkpoint", checkpoint is not None, ["run"]),
+        ("copy", copy != "default", ["run", "checkpoint"]),
+        ("drop_tokens", drop_tokens != 0, ["function", "tokens"]),
+    ):
+        takers = " or ".join(KINDS[name] for name in kinds)
+        require(
+            not given or kind in kinds,
+            f"--{flag} is for {takers}, not for {KINDS[kind]}. Leave it out.",
+        )
+
+
+def load(
+    kind: str,
+    encoder: Any,
+    choices: Choices,
+    *,
+    seed: int | None,
+    checkpoint: int | None,
+    copy: str,
+) -> tuple[TokenFunction, str]:
+    """The encoder as a function, and which copy it is. A run also puts its world in `choices`."""
+    if kind == "run":
+        return _run(local_path(encoder), choices, checkpoint, copy)
+    if kind == "checkpoint":
+        return _checkpoint(local_path(encoder), choices, copy)
+    if kind in REFERENCES:
+        return _reference(kind, choices, 1 if seed is None else seed), _NO_COPY
+    return encoder, _NO_COPY
+
+
+def _reference(kind: str, choices: Choices, seed: int) -> TokenFunction:
+    require_range("The seed", seed, 0, MAX_SEED)
+    keys = [f"encoder.{size}" for size in (_SIZES if kind == "untrained" else ["patch"])]
+    choices.use(*keys)
+    setting = partial_setting(choices.config, *keys, "world.cells", "world.layers", objective=kind)
+    setting.encoder.grid(setting.world.cells)
+    return reference_encoder(setting, seed)
+
+
+def _run(path: Path, choices: Choices, step: int | None, copy: str) -> tuple[TokenFunction, str]:
+    trained, run = open_run(path)
+    world, sizes = (
+        {key: value for key, value in trained.config.items() if key.startswith(prefix)}
+        for prefix in ("world.", "encoder.")
+    )
+    choices.agree(world, "the run", "For another world, `simulate` it and give --events_file.")
+    choices.agree(sizes, "the run")
+    choices.agree_with_preset(world | sizes, "the run")
+    choices.config |= world
+    function = trained_encoder(trained, run, step, copy)
+    if copy == "default":
+        ema = run.restore(run.steps()[-1] if step is None else step)["opt_state"]["ema"]
+        copy = "ema" if "encoder" in ema.get("params", {}) else "online"
+    return function, copy
+
+
+def _checkpoint(path: Path, choices: Choices, copy: str) -> tuple[TokenFunction, str]:
+    # Weights don't show their number of heads, and a preset's is that of another encoder.
+    heads = choices.config["encoder.heads"] if "encoder.heads" in choices.pending else Encoder.heads
+    released = read_checkpoint(path, copy, heads)
+    sizes = {f"encoder.{size}": getattr(released.encoder, size) for size in _SIZES}
+    choices.agree(sizes, str(path))
+    return released.function, released.copy
