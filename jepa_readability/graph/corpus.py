@@ -137,6 +137,7 @@ def read_corpus(path: str | os.PathLike, *, columns: Mapping[str, str] | None = 
         f"in all. The study needs at least {FEWEST_PAPERS}.",
     )
     _note_unused(file, [key for key in seen if key not in known], list(unused))
+    _note_spellings(file, {paper.field for paper in papers})
     return Corpus(file.name, tuple(papers), len(places) - len(papers), dict(lacking))
 
 
@@ -150,6 +151,17 @@ def _note_unused(file: Path, columns: list[str], claim_keys: list[str]) -> None:
         warn(
             f"Not used from the claims of {file}: {list_names(claim_keys)}. A claim's keys are "
             f"{', '.join(_CLAIM_KEYS)}."
+        )
+
+
+def _note_spellings(file: Path, fields: set[str]) -> None:
+    """They may be one field, or two such as C and C++, so they are only pointed out."""
+    keys = {field: column_key(unicodedata.normalize("NFKC", field)) for field in sorted(fields)}
+    counts = Counter(keys.values())
+    if alike := [field for field, key in keys.items() if counts[key] > 1]:
+        logging.getLogger(__name__).warning(
+            f"Fields in {file} differ only in case or punctuation, and each gets its own hard "
+            f"pools: {list_names(alike)}. Give a field one spelling."
         )
 
 

@@ -163,6 +163,13 @@ def test_what_is_not_used_is_named(tmp_path, caplog):
     assert "a.jsonl: evidence." in claims and "supporting_evidence" in claims
 
 
+def test_two_spellings_of_a_field_are_pointed_out(tmp_path, caplog):
+    rows = records()
+    rows[0]["field"], rows[1]["field"] = "CARE", "Surgery"
+    read_corpus(jsonl(tmp_path / "a.jsonl", rows))
+    assert "hard pools: CARE, Care. Give" in caplog.text
+
+
 def test_a_far_off_date_in_a_used_column_is_refused(tmp_path):
     far_off_date("title")(tmp_path / "a.parquet")
     with pytest.raises(InputError, match="columns as text"):
