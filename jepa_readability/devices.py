@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 from jepa_readability import compile_cache
-from jepa_readability.errors import require
+from jepa_readability.errors import require, warn
 
 _MOST_THREADS = 4
 _ROOT = Path("/")
@@ -54,10 +54,9 @@ def announce(plan: object) -> None:
     print(f"Device: {describe()}. Plan: {plan}.", file=sys.stderr)
     if jax.default_backend() == "cpu" and (kind := _accelerator()):
         extra = {"NVIDIA GPU": '".[cuda]"', "TPU": '".[tpu]"'}.get(kind, "JAX's ROCm plugin")
-        print(
-            f"warning: JAX is using the CPU, and not this machine's {kind}. Install {extra}, and "
-            "check the driver and JAX_PLATFORMS.",
-            file=sys.stderr,
+        warn(
+            f"JAX is using the CPU, and not this machine's {kind}. Install {extra}, and "
+            "check the driver and JAX_PLATFORMS."
         )
 
 

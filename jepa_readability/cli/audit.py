@@ -56,6 +56,7 @@ def execute(values: flags.FlagValues, arguments: list[str], _: dict[str, str]) -
         values.html is None or local_path(values.html).suffix.lower() in (".html", ".htm"),
         f"--html must name an .html file, not {values.html!r}.",
     )
+    from jepa_readability import devices
     from jepa_readability.audit import SelfTestError, audit, describe, load
 
     arrays = load(arguments[0] if len(arguments) == 1 else None, **sources)
@@ -64,6 +65,7 @@ def execute(values: flags.FlagValues, arguments: list[str], _: dict[str, str]) -
         "--fail_on_collapse could never fail on one matrix, whose verdict is always undecided. "
         "Give both a query and a candidate, or leave the flag out.",
     )
+    devices.announce("float32, and float64 on the host for near ties")
     try:
         result = audit(**arrays, queries=values.queries, seed=values.seed)
     except SelfTestError as error:

@@ -24,7 +24,7 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("corpus", None, "Papers, as .jsonl, .json, .csv, .tsv or .parquet.", values)
     flags.DEFINE_list("columns", None, "The file's own column names, as OURS=THEIRS,...", values)
     flags.DEFINE_string("text_model", None, "An ONNX model's hub name or folder; MiniLM.", values)
-    flags.DEFINE_string("features", None, "An .npz of precomputed features, by node type.", values)
+    flags.DEFINE_string("features", None, "An .npz or .safetensors, by node type.", values)
     flags.DEFINE_string("write_texts", None, "Write the texts to embed as JSON, and exit.", values)
     flags.DEFINE_list("settings", None, "What to train: baseline,repaired,sealed.", values)
     flags.DEFINE_list("seeds", None, "Training seeds: 1,2,3, or 1 if synthetic.", values)

@@ -11,6 +11,7 @@ examples:
 
 import json
 import sys
+from typing import Any
 
 from absl import flags
 
@@ -60,6 +61,24 @@ def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -
         cleanest = rows[rows.noise == rows.noise.min()]
         scores = cleanest.groupby("target", sort=False).score.mean()
         parts = {"scores": scores.to_json(), "rows": rows.to_json(orient="records")}
+        if "normalised_score" in rows:
+            parts["noise_curve"] = _curve(rows).to_json(orient="index")
         print(json.dumps({key: json.loads(text) for key, text in parts.items()}))
+    elif "normalised_score" in rows:
+        # Apart, since side by side the effect of normalising would read as that of noise.
+        plain = rows[rows.noise == 0].drop(columns=rows.filter(like="normalised").columns)
+        if not plain.empty:
+            print(_text(plain), end="\n\n")
+        print(f"Scores of normalised tokens (copy: {rows['copy'][0]}), by the noise added to them:")
+        print(_text(_curve(rows).reset_index()))
     else:
-        print(rows.to_string(index=False, float_format="{:.3f}".format))
+        print(_text(rows))
+
+
+def _text(table: Any) -> str:
+    return table.to_string(index=False, float_format="{:.3f}".format)
+
+
+def _curve(rows: Any) -> Any:
+    curve = rows.pivot_table("normalised_score", "noise", "target", sort=False)
+    return curve.rename_axis(columns=None).rename(index="{:g}".format)

@@ -23,7 +23,7 @@ _RETRY = "Try a lower train.learning_rate in a new --workdir."
 
 def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("workdir", None, "The study's folder. Required.", values)
-    flags.DEFINE_string("preset", None, "The scale: quick (the default), desk or paper.", values)
+    flags.DEFINE_string("preset", None, "The scale: tour, quick (default), desk or paper.", values)
     flags.DEFINE_list("settings", None, "What to train; see --list. By default, three.", values)
     flags.DEFINE_list("seeds", None, "Training seeds. By default, the preset's.", values)
     flags.DEFINE_string("config", None, "A Python file that defines get_config().", values)
@@ -39,7 +39,7 @@ def define(values: flags.FlagValues) -> None:
     )
     flags.DEFINE_integer("jobs", None, "How many; one per setting if unset.", flag_values=values)
     flags.DEFINE_integer("minutes", 24 * 60, "Each job's time limit.", flag_values=values)
-    flags.DEFINE_multi_string("sbatch", [], "NAME=VALUE, such as gres=gpu:1. Repeats.", values)
+    flags.DEFINE_multi_string("sbatch", [], "NAME[=VALUE], such as gres=gpu:1. Repeats.", values)
 
 
 def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -> None:
@@ -96,10 +96,10 @@ def _shard(text: str) -> tuple[int, int]:
     raise InputError(f"--shard must be I/N, such as 0/4, not {text!r}.")
 
 
-def _option(text: str) -> tuple[str, str]:
-    if match := re.fullmatch(r"-*([a-z][\w-]*)=(.+)", text):
-        return match[1].replace("-", "_"), match[2]
-    raise InputError(f"--sbatch must be NAME=VALUE, such as partition=gpu, not {text!r}.")
+def _option(text: str) -> tuple[str, str | bool]:
+    if match := re.fullmatch(r"-*([a-z][\w-]*)(?:=(.+))?", text):
+        return match[1].replace("-", "_"), match[2] or True
+    raise InputError(f"--sbatch must be NAME or NAME=VALUE, such as partition=gpu, not {text!r}.")
 
 
 def _list(arguments: dict[str, Any]) -> None:

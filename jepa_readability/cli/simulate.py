@@ -21,7 +21,7 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_integer("events", 12_000, "How many events.", flag_values=values)
     flags.DEFINE_integer("spots", 1000, "Spots per particle and layer.", flag_values=values)
     flags.DEFINE_integer("seed", 0, "0 gives the events that `run` probes.", flag_values=values)
-    flags.DEFINE_string("preset", "paper", "Whose world: quick, desk or paper.", values)
+    flags.DEFINE_string("preset", "paper", "Whose world: tour, quick, desk or paper.", values)
 
 
 def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -> None:
@@ -31,6 +31,7 @@ def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -
 
     from jepa_readability import devices
     from jepa_readability.probes.events import simulate
+    from jepa_readability.simulator.render import default_renderer
     from jepa_readability.study.choices import EVENT_KEYS, Choices, partial_setting
     from jepa_readability.study.events_file import write_events
 
@@ -39,6 +40,7 @@ def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -
     choices.use(*EVENT_KEYS)
     choices.refuse_rest("these events")
     world = partial_setting(choices.config, "world.").world
+    devices.announce(f"renderer={default_renderer()}")
     # Opened first, so that a bad path is found before the work.
     with replacing(local_path(values.out)) as file:
         events = simulate(values.events, values.spots, values.seed, world)

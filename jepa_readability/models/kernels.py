@@ -59,14 +59,18 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, keys: jax.Array | None = No
     return softmax_pool(q, k, v, bias, dtype).swapaxes(1, 2)
 
 
-def _fused_attention(*qkv: jax.Array, keys: jax.Array | None) -> jax.Array:
-    q, lengths = qkv[0], dict[str, Any]()
+def _fused_attention(*qkv: jax.Array, keys: jax.Array | int | None) -> jax.Array:
+    queries, tokens = (x.shape[1] for x in qkv[:2])
+    # JAX refuses cuDNN's gradient at odd lengths.
+    q, k, v = (jnp.pad(x, [(0, 0), (0, x.shape[1] % 2), (0, 0), (0, 0)]) for x in qkv)
+    keys = tokens if keys is None and tokens % 2 else keys
+    lengths: dict[str, Any] = {}
     if keys is not None:
         # Under `vmap`, cuDNN's rule needs both lengths to be mapped if the queries are.
         zeros = jnp.where(q[:, 0, 0, 0] > 0, 0, 0).astype(jnp.int32)
         lengths = {"query_seq_lengths": zeros + q.shape[1], "key_value_seq_lengths": zeros + keys}
     kernel: Any = "cudnn" if jax.default_backend() == "gpu" else "xla"
-    return jax.nn.dot_product_attention(*qkv, implementation=kernel, **lengths)
+    return jax.nn.dot_product_attention(q, k, v, implementation=kernel, **lengths)[:, :queries]
 
 
 def softmax_pool(q: jax.Array, k: jax.Array, v: jax.Array, bias: Any, dtype: str) -> jax.Array:

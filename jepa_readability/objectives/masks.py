@@ -148,7 +148,8 @@ def buckets(masking: Masking, grid: int, batch: int) -> tuple[tuple[int, int], .
         # Attention's work grows as the square of a length.
         return np.where(fits, np.sum(options, axis=1) ** 2, math.inf).min(1).mean()
 
-    candidates = [(int(c), int(t)) for c in set(pilot[:, 0]) for t in set(pilot[:, 1])]
+    even = np.minimum(pilot + pilot % 2, chosen[0])  # cuDNN would have to pad an odd length.
+    candidates = [(int(c), int(t)) for c in set(even[:, 0]) for t in set(even[:, 1])]
     # Each bucket costs a compilation, so it has to save a tenth of that work.
     while cost(more := min(([*chosen, c] for c in candidates), key=cost)) < 0.9 * cost(chosen):
         chosen = more

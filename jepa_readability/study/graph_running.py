@@ -55,7 +55,7 @@ def run_graph(
       corpus: papers as JSON Lines, JSON, CSV or Parquet. By default, the synthetic corpus.
       columns: from our column names to the file's, where they differ.
       text_model: an ONNX sentence model's name on the hub, or its folder. By default, MiniLM.
-      features: an `.npz` of precomputed features, in place of a text model.
+      features: an `.npz` or `.safetensors` of precomputed features, in place of a text model.
       settings: what to train. By default `baseline`, `repaired` and `sealed`.
       seeds: the training seeds. By default 1, 2 and 3, or 1 on the synthetic corpus.
       overrides: config values by dotted key, for all of these settings.
@@ -87,6 +87,7 @@ def run_graph(
         else text.model_identity(source),
     }
     folder = Workdir.create(workdir)
+    devices.announce(default_plan())
     with graph_folder.reserving(folder, identity, chosen):
         graphs = build_graphs(papers, vectors or text.embed_texts(papers.texts(), source))
     with folder.locked():

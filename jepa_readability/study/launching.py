@@ -1,6 +1,7 @@
 """A sweep as a job array on Slurm, followed by one job for the report."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,9 +9,14 @@ import jax
 
 from jepa_readability.errors import InputError, require, require_choice, require_range
 from jepa_readability.files import local_path
-from jepa_readability.study.running import prepare, register, run
+from jepa_readability.study.registering import register
+from jepa_readability.study.running import prepare, run
 
 _REQUEUES = 100
+# A signal waits for any compilation under way, which takes minutes for a GPU.
+_WARNING_SECONDS = 300
+_REPORT_MINUTES = 60
+_GPU_OPTION = re.compile(r"gres.*|.*gpu.*")
 
 
 class _Job:
@@ -33,7 +39,7 @@ def launch(
     executor: str,
     jobs: int | None = None,
     minutes: int = 24 * 60,
-    sbatch: Mapping[str, str] | None = None,
+    sbatch: Mapping[str, str | bool] | None = None,
     **arguments: Any,
 ) -> list[str]:
     """Submits `run(workdir, **arguments)` as `jobs` shards, and returns the ids of the jobs.
@@ -55,7 +61,7 @@ def launch(
     require(on_slurm or jax.default_backend() == "cpu", "Local jobs can't share an accelerator.")
     jobs = max(sum(setting.trains for setting in sweep.settings), 1) if jobs is None else jobs
     require_range("The number of jobs", jobs, 1, 1000)
-    path = str(register(workdir, sweep, "measure" in stages).path.absolute())
+    path = str(register(workdir, sweep, "measure" in stages, arguments.get("stop_at")).path.absolute())
 
     # submitit reads % in its folder's name as a placeholder.
     require("%" not in path, f"The path of a launched study can't hold a %, as {path} does.")
@@ -63,9 +69,14 @@ def launch(
         local_path(path) / "jobs", executor, slurm_max_num_timeout=_REQUEUES
     )
 
-    def submit(work: list[_Job], **more: str) -> list:
-        queue.update_parameters(name="jepa-readability", timeout_min=minutes)
-        queue.update_parameters(slurm_additional_parameters=options | more)
+    def submit(work: list[_Job], minutes: int, options: dict) -> list:
+        requeue = {} if "no_requeue" in options else {"requeue": True}
+        queue.update_parameters(
+            name="jepa-readability",
+            timeout_min=minutes,
+            slurm_signal_delay_s=min(_WARNING_SECONDS, minutes * 20),
+            slurm_additional_parameters=requeue | options,
+        )
         try:
             submitted = queue.submit_array(work)
             for job in () if on_slurm else submitted:
@@ -81,10 +92,12 @@ def launch(
 
     submitted, work = [], [stage for stage in stages if stage != "report"]
     if work:
-        submitted += submit(
-            [_Job(path, **arguments | {"stages": work, "shard": (i, jobs)}) for i in range(jobs)]
-        )
+        shards = [{"stages": work, "shard": (i, jobs)} for i in range(jobs)]
+        submitted += submit([_Job(path, **arguments | s) for s in shards], minutes, options)
     if "report" in stages:
         after = {"dependency": f"afterany:{submitted[0].job_id.partition('_')[0]}"} if work else {}
-        submitted += submit([_Job(path, **arguments | {"stages": ["report"]})], **after)
+        # Drawing needs no GPU, and a short job leaves the queue sooner.
+        modest = {k: v for k, v in options.items() if not _GPU_OPTION.fullmatch(k)}
+        report = [_Job(path, **arguments | {"stages": ["report"]})]
+        submitted += submit(report, min(minutes, _REPORT_MINUTES), modest | after)
     return [job.job_id for job in submitted]

@@ -93,6 +93,8 @@ def probe(
         setting.config | {"world.cells": 8}, "probe.", "measure.", "world.cells"
     ).check()
 
+    devices.announce("float32")
+
     def grid_tokens(images: np.ndarray) -> np.ndarray:
         return _grid_tokens(function(images), drop_tokens)
 

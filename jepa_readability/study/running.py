@@ -7,7 +7,6 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import jax
 import pandas as pd
 from tqdm.auto import tqdm
 
@@ -44,7 +43,7 @@ def run(
 
     Args:
       workdir: the study's folder.
-      preset: `quick` (the default), `desk` or `paper`.
+      preset: `tour`, `quick` (the default), `desk` or `paper`.
       settings: names of published settings, or of those that `config` defines.
       seeds: the training seeds.
       config: a Python file with `get_config()`, or the mapping that one would return.
@@ -56,6 +55,7 @@ def run(
     sweep, stages = prepare(preset, settings, seeds, config, overrides, stop_at, stages)
     mine = sweep.share(*shard)
     folder = register(workdir, sweep, "measure" in stages, stop_at)
+    devices.announce(sweep.settings[0].plan)
     if "train" in stages:
         for setting, own_seeds in mine:
             if setting.trains:
@@ -83,11 +83,6 @@ def prepare(
 ) -> tuple[Sweep, tuple[str, ...]]:
     """The sweep and the stages, once every argument has been checked."""
     devices.set_up()
-    require(
-        jax.process_count() == 1,
-        "JAX has joined several hosts, but each must work alone here. On a TPU slice, set "
-        "TPU_PROCESS_BOUNDS=1,1,1 and give each host its own --shard.",
-    )
     chosen = coerce("A stage", stages, STAGES)
     require(chosen, f"Name at least one stage of {', '.join(STAGES)}.")
     for stage in chosen:

@@ -54,6 +54,10 @@ class Setting:
         return Masking(**section(self.config, "masks"))
 
     @property
+    def plan(self) -> Plan:
+        return Plan(**section(self.config, "plan"))
+
+    @property
     def recording(self) -> Recording:
         return Recording(**section(self.config, "record"))
 
@@ -80,7 +84,7 @@ class Setting:
     @property
     def trainer(self) -> Trainer:
         """A new one each time, so that its compiled step is freed with it."""
-        train, plan = section(self.config, "train"), Plan(**section(self.config, "plan"))
+        train, plan = section(self.config, "train"), self.plan
         events = train.pop("batch")
         require_range(
             "train.batch", events, 2, _MAX_BATCH_CELLS // int(np.prod(self.world.image_shape))

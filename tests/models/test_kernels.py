@@ -30,7 +30,12 @@ def test_project(dtype, tolerance, outputs, cpu):
 
 @pytest.mark.parametrize(
     ("dtype", "fused", "keys", "tolerance"),
-    [("float32", False, 6, 1e-5), ("bfloat16", False, 6, 2e-2), ("bfloat16", True, 6, 2e-2)],
+    [
+        ("float32", False, 6, 1e-5),
+        ("bfloat16", False, 6, 2e-2),
+        ("bfloat16", True, 6, 2e-2),
+        ("bfloat16", True, None, 2e-2),
+    ],
 )
 @pytest.mark.parametrize("cpu", [True, False])
 def test_attention_ignores_padding(dtype, fused, keys, tolerance, cpu):
