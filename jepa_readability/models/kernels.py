@@ -4,6 +4,7 @@ An accelerator's time goes to memory traffic, so it gets plain operations on nar
 compiler is free to fuse. A CPU's goes to products, so it gets those of `cpu_kernels`.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -30,22 +31,21 @@ def _product(a: jax.Array, b: jax.Array, dtype: str) -> jax.Array:
     return jnp.matmul(a.astype(dtype), b.astype(dtype), precision=precision)
 
 
-def project(x: jax.Array, kernel: jax.Array, *_: Any, **__: Any) -> jax.Array:
-    """`x @ kernel`, in the form of the `dot_general` that `nn.Dense` takes."""
+def _project(x: jax.Array, kernel: jax.Array) -> jax.Array:
     product = cpu_kernels.project if arithmetic.value.cpu else _product
     rows = product(x.reshape(-1, x.shape[-1]), kernel, arithmetic.value.linear)
-    return rows.reshape(*x.shape[:-1], -1).astype(jnp.float32)
+    return rows.reshape(*x.shape[:-1], -1)
 
 
-def dense(x: jax.Array, kernel: jax.Array, bias: jax.Array, parts: int = 1) -> list[jax.Array]:
-    """`x @ kernel + bias` in equal parts, which may be in a narrow type."""
-    if arithmetic.value.cpu:
-        return jnp.split(project(x, kernel) + bias, parts, axis=-1)
-    # One product each, since slicing a result would copy it.
-    dtype, rows = arithmetic.value.linear, x.reshape(-1, x.shape[-1])
-    pieces = zip(jnp.split(kernel, parts, axis=1), jnp.split(bias, parts), strict=True)
-    results = (_product(rows, k, dtype) + b.astype(dtype) for k, b in pieces)
-    return [result.reshape(*x.shape[:-1], -1) for result in results]
+def project(x: jax.Array, kernel: jax.Array, *_: Any, **__: Any) -> jax.Array:
+    """`x @ kernel` in float32, in the form of the `dot_general` that `nn.Dense` takes."""
+    return _project(x, kernel).astype(jnp.float32)
+
+
+def dense(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
+    """`x @ kernel + bias`, which may be in a narrow type."""
+    y = _project(x, kernel)
+    return y + bias.astype(y.dtype)
 
 
 def attend(q: jax.Array, k: jax.Array, v: jax.Array, keys: jax.Array | None = None) -> jax.Array:
@@ -79,6 +79,53 @@ def softmax_pool(q: jax.Array, k: jax.Array, v: jax.Array, bias: Any, dtype: str
         return cpu_kernels.softmax_pool(q, k, v, bias, dtype)
     logits = cpu_kernels.product(q, k.mT, dtype)
     return _product(jax.nn.softmax(logits if bias is None else logits + bias), v, dtype)
+
+
+def standardise(x: jax.Array, epsilon: float) -> jax.Array:
+    """A LayerNorm with no scale or bias, whose result may be in a narrow type."""
+    return _standardise(x, epsilon, "float32" if arithmetic.value.cpu else arithmetic.value.linear)
+
+
+# The gradient needs only the result, which the next product keeps anyway, and not the wider x.
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
+def _standardise(x: jax.Array, epsilon: float, dtype: str) -> jax.Array:
+    return _standardise_forward(x, epsilon, dtype)[0]
+
+
+def _standardise_forward(x: jax.Array, epsilon: float, dtype: str) -> tuple:
+    mean, power = x.mean(-1, keepdims=True), (x * x).mean(-1, keepdims=True)
+    scale = jax.lax.rsqrt(jnp.maximum(power - mean * mean, 0) + epsilon)
+    y = ((x - mean) * scale).astype(dtype)
+    # The barrier keeps XLA from computing y again from the wider x.
+    y = y if y.dtype == x.dtype else jax.lax.optimization_barrier(y)
+    return y, (y, scale)
+
+
+def _standardise_backward(_epsilon: float, _dtype: str, saved: tuple, gradient: jax.Array) -> tuple:
+    y, scale, g = (x.astype(jnp.float32) for x in (*saved, gradient))
+    return (scale * (g - g.mean(-1, keepdims=True) - y * (g * y).mean(-1, keepdims=True)),)
+
+
+_standardise.defvjp(_standardise_forward, _standardise_backward)
+
+
+def add(stream: jax.Array, update: jax.Array) -> jax.Array:
+    """The residual stream after a layer. Its gradient is rounded as that layer's result is."""
+    return stream + update if stream.dtype == update.dtype else _add(stream, update)
+
+
+@jax.custom_vjp
+def _add(stream: jax.Array, update: jax.Array) -> jax.Array:
+    return stream + update
+
+
+def _add_backward(_: None, gradient: jax.Array) -> tuple[jax.Array, jax.Array]:
+    # The barrier keeps XLA from undoing the rounding, and storing both.
+    narrow = jax.lax.optimization_barrier(gradient.astype(jnp.bfloat16))
+    return narrow.astype(gradient.dtype), narrow
+
+
+_add.defvjp(lambda stream, update: (stream + update, None), _add_backward)
 
 
 @jax.custom_vjp

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jepa_readability.models.kernels import attend, dense, permute, project
+from jepa_readability.models.kernels import add, attend, dense, permute, project, standardise
 
+_EPSILON = 1e-6
 weight_init = nn.initializers.normal(0.02)
 
 
@@ -18,7 +19,7 @@ def linear(width: int, name: str) -> nn.Dense:
 
 
 def layer_norm(name: str) -> nn.LayerNorm:
-    return nn.LayerNorm(epsilon=1e-6, name=name)
+    return nn.LayerNorm(epsilon=_EPSILON, name=name)
 
 
 def gelu(x: jax.Array) -> jax.Array:
@@ -42,17 +43,32 @@ def positions(grid: int, width: int) -> jax.Array:
     return jnp.asarray(np.concatenate(waves, axis=1), jnp.float32)
 
 
-class _Linear(nn.Module):
-    """`parts` linear layers on one input, whose results may be in a narrow type."""
-
-    width: int
-    parts: int = 1
+class Affine(nn.Module):
+    """The scale and bias of a LayerNorm, which the caller may fold into something else."""
 
     @nn.compact
-    def __call__(self, x: jax.Array) -> list[jax.Array]:
-        kernel = self.param("kernel", weight_init, (x.shape[-1], self.parts * self.width))
-        bias = self.param("bias", nn.initializers.zeros, (self.parts * self.width,))
-        return dense(x, kernel, bias, self.parts)
+    def __call__(self, width: int) -> tuple[jax.Array, jax.Array]:
+        return (
+            self.param("scale", nn.initializers.ones, (width,)),
+            self.param("bias", nn.initializers.zeros, (width,)),
+        )
+
+
+class _Linear(nn.Module):
+    """`linear`, but its result may be in a narrow type."""
+
+    width: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array, norm: Affine | None = None) -> jax.Array:
+        kernel = self.param("kernel", weight_init, (x.shape[-1], self.width))
+        bias = self.param("bias", nn.initializers.zeros, (self.width,))
+        if norm:
+            # A LayerNorm first. Its scale and bias act on the weights, which are far fewer than x.
+            scale, shift = norm(x.shape[-1])
+            bias += (shift[:, None] * kernel).sum(0)
+            x, kernel = standardise(x, _EPSILON), scale[:, None] * kernel
+        return dense(x, kernel, bias)
 
 
 class Block(nn.Module):
@@ -66,12 +82,12 @@ class Block(nn.Module):
     def __call__(self, x: jax.Array, keys: jax.Array | None = None) -> jax.Array:
         chex.assert_rank(x, 3)
         batch, tokens, width = x.shape
-        qkv = _Linear(width, 3, name="qkv")(layer_norm("norm1")(x))
-        q, k, v = (part.reshape(batch, tokens, self.heads, -1) for part in qkv)
+        qkv = _Linear(3 * width, name="qkv")(x, Affine(name="norm1"))
+        q, k, v = (part.reshape(batch, tokens, self.heads, -1) for part in jnp.split(qkv, 3, -1))
         x, q = x[:, : self.outputs], q[:, : self.outputs]
-        x += _Linear(width, name="proj")(attend(q, k, v, keys).reshape(x.shape))[0]
-        hidden = _Linear(self.mlp_ratio * width, name="fc1")(layer_norm("norm2")(x))[0]
-        return x + _Linear(width, name="fc2")(gelu(hidden))[0]
+        x = add(x, _Linear(width, name="proj")(attend(q, k, v, keys).reshape(x.shape)))
+        hidden = _Linear(self.mlp_ratio * width, name="fc1")(x, Affine(name="norm2"))
+        return add(x, _Linear(width, name="fc2")(gelu(hidden)))
 
 
 # Every block of a shape is then traced once, which takes seconds off each start.

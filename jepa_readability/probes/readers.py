@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jepa_readability.models.kernels import project, softmax_pool
-from jepa_readability.models.transformer import gelu
+from jepa_readability.models.transformer import Affine, gelu
 
 _WIDTH = 64
 _HEADS = 4
@@ -43,17 +43,6 @@ class _Linear(nn.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return project(x, self.kernel) + self.bias
-
-
-class _Affine(nn.Module):
-    """The scale and bias of a LayerNorm whose input is already normalised."""
-
-    @nn.compact
-    def __call__(self, width: int) -> tuple[jax.Array, jax.Array]:
-        return (
-            self.param("scale", nn.initializers.ones, (width,)),
-            self.param("bias", nn.initializers.zeros, (width,)),
-        )
 
 
 class _MLP(nn.Module):
@@ -92,7 +81,7 @@ class _CrossBlock(nn.Module):
             _Linear(_WIDTH, _WIDTH, _ATTENTION_BOUND, zero_bias=True, name=name)
             for name in ("query", "key", "value")
         )
-        scale, shift = _Affine(name="memory_norm")(_WIDTH)
+        scale, shift = Affine(name="memory_norm")(_WIDTH)
         q = query(nn.LayerNorm(_EPSILON, name="query_norm")(x)) * (_WIDTH / _HEADS) ** -0.5
         keys = (scale[:, None] * key.kernel).reshape(_WIDTH, _HEADS, -1)
         q = jnp.einsum("ephd,whd->ephw", q.reshape(events, particles, _HEADS, -1), keys)
@@ -119,9 +108,7 @@ class AttentionReader(nn.Module):
         _, count, width = tokens.shape
         centres = token_centres(count)
         embed = _Linear(width, _WIDTH, name="embed")
-        scale, shift = (
-            _Affine(name="token_norm")(width) if self.token_norm else (1, np.zeros(width))
-        )
+        scale, shift = Affine(name="token_norm")(width) if self.token_norm else (1, np.zeros(width))
         kernel = (embed.kernel.T * scale).T
         offset = embed(shift) + _MLP(_WIDTH, name="places")(position_features(centres, 5))  # type: ignore[arg-type]
         # Both blocks normalise the same memory. Centring the weights centres it.
@@ -145,7 +132,7 @@ class SmallReader(nn.Module):
     @nn.compact
     def __call__(self, tokens: jax.Array, position: jax.Array) -> jax.Array:
         _, count, width = tokens.shape
-        scale, shift = _Affine(name="token_norm")(width)
+        scale, shift = Affine(name="token_norm")(width)
         places = _Linear(6, width, name="places")(position_features(token_centres(count), 1))
         memory = tokens * scale + shift + places
         q = _Linear(6, _WIDTH, name="query")(position_features(position, 1)) * _WIDTH**-0.5

@@ -75,7 +75,39 @@ _SMALL_WORLD: Config = {
     "train.batch": 32,
 }
 
+# A world in which I-JEPA learns within a minute. Few showers make a patch predictable, inputs a few
+# times the paper's keep position from swamping them, and one size of mask compiles once.
+_TOUR: Config = {
+    "world.face": 3.75,
+    "world.cells": 24,
+    "world.axis_range": 0.75,
+    "world.spread": 0.2,
+    "world.particles_min": 1,
+    "world.particles_max": 2,
+    "world.unit_energy": 10.0,
+    "encoder.width": 64,
+    "encoder.depth": 1,
+    "encoder.heads": 2,
+    "masks.sampler": "unbiased",
+    "masks.targets": 2,
+    "masks.target_area": (0.15, 0.15),
+    "masks.target_aspect": (1.0, 1.0),
+    "masks.context_area": (1.0, 1.0),
+    "masks.context_min": 4,
+    "train.batch": 16,
+    "train.steps": 4000,
+    "train.learning_rate": (4e-4, 2e-3, 2e-4),
+    "train.ema_decay": (0.998, 1.0),
+    "plan.microbatch": 8,
+    "plan.steps_per_dispatch": 100,
+    "probe.events": 6000,
+    "probe.noise": (0.0,),
+    "audit.every": 500,
+    "audit.events": 256,
+}
+
 PRESETS: dict[str, Config] = {
+    "tour": _TOUR,
     "quick": _SMALL_WORLD
     | {"train.steps": 300, "probe.events": 3600, "audit.every": 150, "audit.events": 64},
     "desk": _SMALL_WORLD | {"train.steps": 8000, "audit.every": 250},
@@ -95,4 +127,5 @@ METHODS = (
     "mae_singleview",
 )
 DEFAULT_SETTINGS = ("ijepa_shared_default", "ijepa_shared_wider", "simclr_shared")
-DEFAULT_SEEDS = {"quick": (1, 2), "desk": (1, 2), "paper": (1, 3, 4, 5, 6, 7)}
+PRESET_SETTINGS = {"tour": ("ijepa_shared_default", "ijepa_shared_wider", *CONTROLS)}
+DEFAULT_SEEDS = {"tour": (1, 2), "quick": (1, 2), "desk": (1, 2), "paper": (1, 3, 4, 5, 6, 7)}

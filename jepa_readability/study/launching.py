@@ -61,7 +61,9 @@ def launch(
     require(on_slurm or jax.default_backend() == "cpu", "Local jobs can't share an accelerator.")
     jobs = max(sum(setting.trains for setting in sweep.settings), 1) if jobs is None else jobs
     require_range("The number of jobs", jobs, 1, 1000)
-    path = str(register(workdir, sweep, "measure" in stages, arguments.get("stop_at")).path.absolute())
+    path = str(
+        register(workdir, sweep, "measure" in stages, arguments.get("stop_at")).path.absolute()
+    )
 
     # submitit reads % in its folder's name as a placeholder.
     require("%" not in path, f"The path of a launched study can't hold a %, as {path} does.")

@@ -79,7 +79,7 @@ def make_sweep(
     for seed in seeds:
         require_range("A seed", seed, 0, MAX_SEED)
 
-    listed = file.get("settings", catalogue.DEFAULT_SETTINGS)
+    listed = file.get("settings", catalogue.PRESET_SETTINGS.get(preset, catalogue.DEFAULT_SETTINGS))
     own = dict(listed.items()) if hasattr(listed, "items") else {}
     for name, part in (*own.items(), ("grid", file.get("grid", {}))):
         require(hasattr(part, "items"), f"{name} must be a dict of config keys, not {part!r}.")
