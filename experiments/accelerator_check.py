@@ -1,12 +1,16 @@
 """Checks a GPU or TPU against the CPU, checks that it repeats itself, and times it.
 
 command: python -m experiments.accelerator_check --out=accelerator.json
+needs: only this package, with its `cuda` or `tpu` extra
 cost: meant to stay under 8 minutes. Without an accelerator it compares the CPU's two plans.
 """
 
-import dataclasses
 import functools
+import os
+import subprocess
 import sys
+import tempfile
+import timeit
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +20,7 @@ import numpy as np
 import pandas as pd
 from absl import app, flags
 
-from experiments import benchmark
+from experiments.speed.machine import hardware
 from jepa_readability import devices
 from jepa_readability.audit.glance import glance
 from jepa_readability.files import write_json
@@ -27,8 +31,8 @@ from jepa_readability.probes.tokens import raw_patches
 from jepa_readability.simulator import sample_views
 from jepa_readability.study.setting import Setting
 from jepa_readability.study.sweep import make_sweep
-from jepa_readability.training import Plan, default_plan
-from jepa_readability.training.trainer import stack
+from jepa_readability.training import Plan, RunFolder, default_plan
+from jepa_readability.training.checks import fit_memory
 
 Check = tuple[str, float, float]  # Its name, the error found, and the error allowed.
 
@@ -43,9 +47,9 @@ def error(found: Any, expected: Any) -> float:
     return float(np.linalg.norm(a - b) / np.linalg.norm(b))
 
 
-def images(setting: Setting, chunk: int) -> Any:
+def images(setting: Setting, chunk: int, renderer: str) -> Any:
     viewing, world = setting.viewing, setting.world
-    return jax.jit(lambda: sample_views(jax.random.key(0), 16, viewing, world, chunk))()
+    return jax.jit(lambda: sample_views(jax.random.key(0), 16, viewing, world, chunk, renderer))()
 
 
 def gradients(setting: Setting, plan: Plan, views: Any) -> Iterator[Check]:
@@ -58,7 +62,7 @@ def gradients(setting: Setting, plan: Plan, views: Any) -> Iterator[Check]:
             function = jax.jit(jax.grad(functools.partial(apply, objective)))
             return function(state.params, state.ema, batch)
 
-    expected = on_cpu(under, Plan("float32"))
+    expected = on_cpu(under, Plan("float32", kernels="cpu"))
     for tried, allowed in ((Plan("float32"), 1e-3), (plan, 5e-2)):
         name = f"{setting.name}: gradients in {tried.precision}, {tried.attention} attention"
         yield name, error(under(tried), expected), allowed
@@ -81,51 +85,58 @@ def measures(setting: Setting) -> Iterator[Check]:
     yield "audit", error(bits(), on_cpu(bits)), 1e-3
 
 
-def repeats(setting: Setting, plan: Plan) -> Check:
-    trainer = dataclasses.replace(
-        setting.trainer, plan=dataclasses.replace(plan, deterministic=True)
-    )
-    states = [jax.device_get(trainer.init(seed)) for seed in (1, 2)]
-    first, second = (trainer.advance(stack(states, (1, 2)), np.full((1, 2), 10))[0] for _ in "ab")
-    return f"{setting.name}: two deterministic runs", error(first.params, second.params), 0
+def repeats(preset: str, name: str) -> Check:
+    """Two processes that each compile for themselves, with no cache between them."""
+    flags = [f"--preset={preset}", f"--settings={name}", "--seeds=1,2", "--stop_at=10"]
+    flags += ["--stages=train", "--config.plan.deterministic=true", "--config.audit.every=0"]
+    environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
+    found = []
+    for _ in range(2):
+        with tempfile.TemporaryDirectory() as folder:
+            command = [sys.executable, "-m", "jepa_readability", "run", f"--workdir={folder}"]
+            subprocess.run(command + flags, env=environment, check=True, stdout=subprocess.DEVNULL)
+            found.append(RunFolder(Path(folder, "settings", name, "seed1")).restore(10)["params"])
+    return f"{name}: two deterministic processes", error(*found), 0
 
 
-def timings(setting: Setting) -> dict:
-    """Beside eager PyTorch if that can use the accelerator; there is no time to compile it."""
-    from experiments.speed import cases, timing
+def step_milliseconds(setting: Setting, seeds: int = 3, rounds: int = 4) -> float:
+    """Per seed and step, with simulation and update."""
+    from experiments.speed.our_steps import STEPS, our_steps
 
-    if timing.DEVICE != "cpu":
-        return benchmark.benchmark(["simulator", "ijepa"], rounds=4, compiled=False)
-    taken = timing.in_turn({"ours": cases.our_steps(setting.trainer, 6)}, rounds=4)
-    return {
-        "rows": [{"work": "ijepa step, 6 seeds", **taken, "ours": taken["ours"] / 6 / cases.STEPS}]
-    }
+    work = our_steps(fit_memory(setting.trainer, seeds), seeds)
+    work()
+    return 1000 * timeit.timeit(work, number=rounds) / (rounds * seeds * STEPS)
+
+
+def platform_of_a_new_process() -> str:
+    command = [sys.executable, "-c", "import jax; print(jax.default_backend())"]
+    return subprocess.check_output(command, text=True).strip()
 
 
 def main(_: Sequence[str]) -> None:
+    accelerated = platform_of_a_new_process() != "cpu"
+    preset = "paper" if accelerated else "quick"
+    names = ["ijepa_shared_default", "simclr_shared"]  # With padding, and without.
+    # Before this process takes hold of the accelerator.
+    found = [repeats(preset, names[1])]
     devices.set_up()
-    accelerated = jax.default_backend() != "cpu"
     plan = default_plan() if accelerated else Plan(attention="fused")
-    # I-JEPA has the masks. SimCLR takes gradients through the fused attention, and I-JEPA doesn't.
-    names = ["ijepa_shared_default", "simclr_shared"]
-    ijepa, simclr = make_sweep("paper" if accelerated else "quick", names).settings[:2]
-    views = on_cpu(images, ijepa, 1)
-    found = [("images", error(images(ijepa, 0), views), 1e-2), *measures(ijepa)]
-    found += [
-        *gradients(ijepa, plan, views),
-        *gradients(simclr, plan, views),
-        repeats(simclr, plan),
-    ]
+    devices.announce(plan)
+    ijepa, simclr = make_sweep(preset, names).settings[:2]
+    views = on_cpu(images, ijepa, 1, "waves")
+    for renderer in ("scatter", "product"):
+        found.append((f"images by {renderer}", error(images(ijepa, 0, renderer), views), 1e-2))
+    found += [*measures(ijepa), *gradients(ijepa, plan, views), *gradients(simclr, plan, views)]
     checks = pd.DataFrame(found)
     checks.columns = ["check", "error", "allowed"]
     checks["passed"] = checks.error <= checks.allowed
     print(checks.to_string(index=False), flush=True)
-    result = {"hardware": benchmark.hardware(), "checks": checks.to_dict("records")}
+    result = {"hardware": hardware(), "checks": checks.to_dict("records")}
     write_json(Path(flags.FLAGS.out), result)  # Now, in case the time runs out.
     if accelerated:
-        result |= timings(ijepa)
+        result["ijepa_ms_per_seed_and_step"] = taken = step_milliseconds(ijepa)
         write_json(Path(flags.FLAGS.out), result)
-        print(benchmark.table(result))
+        print(f"An I-JEPA step takes {taken:.2f} ms per seed on {hardware()}.")
     sys.exit(not checks.passed.all())
 
 

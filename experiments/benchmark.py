@@ -1,13 +1,11 @@
 """Times this package beside plain PyTorch, at the paper's size. `docs/speed.md` has the method.
 
 command: python -m experiments.benchmark --out=speed.json
-cost: about 13 minutes on 2 cores, which must be idle
+cost: about 20 minutes on 2 cores, which must be idle
 """
 
 import dataclasses
 import os
-import platform
-import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +15,7 @@ import pandas as pd
 import torch
 from absl import app, flags
 
+from experiments.speed.machine import hardware
 from jepa_readability import devices
 from jepa_readability.files import write_json
 from jepa_readability.training import default_plan
@@ -25,13 +24,6 @@ CASES = ("starts", "simulator", "ijepa", "simclr", "byol", "mae", "attention", "
 
 # By default JAX takes most of a GPU's memory, which PyTorch has to share.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-
-
-def hardware() -> str:
-    name, info = jax.local_devices()[0].device_kind, Path("/proc/cpuinfo")
-    if name == "cpu" and info.exists():
-        name = next(iter(re.findall(r"model name\s*: (.*)", info.read_text())), platform.machine())
-    return f"{jax.local_device_count()} × {name}"
 
 
 def benchmark(
@@ -71,7 +63,8 @@ def benchmark(
 
 
 def table(result: dict) -> str:
-    columns = ["work", "ours", "torch", "torch_model", "speedup", "floor", "ours_first", "peak_gb"]
+    columns = ["work", "ours", "ours_model", "torch", "torch_model", "speedup", "floor"]
+    columns += ["ours_first", "peak_gb"]
     rows = pd.DataFrame(result["rows"]).reindex(columns=columns).dropna(axis=1, how="all")
     text = rows.to_string(index=False, na_rep="", float_format="{:.3g}".format)
     return f"Seconds on {result['hardware']}:\n{text}"

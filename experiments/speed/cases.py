@@ -1,15 +1,18 @@
 """What the benchmark times. Each case yields rows of seconds, per seed and with every core busy."""
 
+import dataclasses
 import functools
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import jax
 import numpy as np
 import torch
+from jax.tree_util import Partial
 
-from experiments.speed import torch_objectives, torch_probes, torch_simulator
-from experiments.speed.timing import DEVICE, in_turn, seconds, step_flops
+from experiments.speed import torch_objectives, torch_probes, torch_simulator, torch_steps
+from experiments.speed.our_steps import ON_CPU, STEPS, our_steps
+from experiments.speed.timing import DEVICE, in_turn, step_flops
+from experiments.speed.torch_workers import workers
 from jepa_readability.devices import across_devices
 from jepa_readability.objectives.masks import Masking, sample_masks
 from jepa_readability.probes import attention, feeding
@@ -18,8 +21,6 @@ from jepa_readability.probes.linear import linear_probe
 from jepa_readability.simulator import Viewing, World, profiles, sample_views, streams
 from jepa_readability.simulator.views import sample_truth
 from jepa_readability.study.sweep import make_sweep
-from jepa_readability.training import Trainer
-from jepa_readability.training.trainer import stack
 
 SETTINGS = {
     "ijepa": "ijepa_shared_default",
@@ -28,9 +29,6 @@ SETTINGS = {
     "mae": "mae_singleview",
 }
 WORLD = World()
-ON_CPU = jax.default_backend() == "cpu"
-# Steps per timed call. An accelerator needs many to hide the cost of the call.
-STEPS = 1 if ON_CPU else 50
 
 
 def _tensor(x: object) -> torch.Tensor:
@@ -72,44 +70,6 @@ def simulator(rounds: int) -> Iterator[dict]:
         yield {"work": f"256 images, N = {spots:,}", **row}
 
 
-def _fastest(
-    make: Callable[[], torch.nn.Module], trials: list[tuple], compiled: bool, halves: bool = True
-) -> tuple[Callable, dict[str, float]]:
-    """The quickest of PyTorch's variants on the last trial batch; the others warm it up."""
-    # Past its limit, PyTorch would silently run a block eagerly.
-    torch.compiler.reset()
-    torch._dynamo.config.recompile_limit = 64
-    torch._dynamo.config.fail_on_recompile_limit_hit = True
-    steppers, times = {}, {}
-
-    def attempt(dtype: str, mode: str) -> float:
-        step = torch_objectives.stepper(make(), DEVICE, dtype == "bfloat16", mode == "compiled")
-        taken = [seconds(functools.partial(step, *batch)) for batch in trials + trials[-1:] * 2]
-        steppers[f"{dtype} {mode}"], times[f"{dtype} {mode}"] = step, min(taken[-2:])
-        return min(taken[-2:])
-
-    dtype = min(("float32", "bfloat16")[: 1 + halves], key=lambda dtype: attempt(dtype, "eager"))
-    if compiled:
-        attempt(dtype, "compiled")
-    return steppers[min(times, key=times.__getitem__)], times
-
-
-def our_steps(trainer: Trainer, seeds: int) -> Callable[[], None]:
-    """`STEPS` steps for each seed, in the waves that `run` would use."""
-    layout = trainer.layout(seeds)
-    states = [jax.device_get(trainer.init(seed + 1)) for seed in range(seeds)]
-    size = layout[0] * layout[1]
-    waves = [stack(states[i : i + size], layout) for i in range(0, seeds, size)]
-
-    def work() -> None:
-        for i, wave in enumerate(waves):
-            waves[i] = jax.block_until_ready(
-                trainer.advance(wave, np.full(layout, STEPS, "int32"))
-            )[0]
-
-    return work
-
-
 def steps(
     objective: str, rounds: int, compiled: bool, seed_counts: tuple[int, ...]
 ) -> Iterator[dict]:
@@ -119,30 +79,35 @@ def steps(
     drawn = jax.device_get([sample(jax.random.key(i)) for i in range(rounds * STEPS + 2)])
     masks = [m.trim(m.context_length[0], m.target_length[0])[:2] for m in drawn]
     masks = [[_tensor(index).long() for index in pair] for pair in masks]
-    images, trial = _torch_images(256), 32 if DEVICE == "cpu" else 128
-    # Sizes vary, so that PyTorch compiles for any size before it is timed.
-    sizes = zip((trial // 2, trial), masks, strict=False)
-    trials = [(images[:n], images[-n:], seen[:n], hidden[:n]) for n, (seen, hidden) in sizes]
-    step, variants = _fastest(torch_objectives.OBJECTIVES[objective], trials, compiled)
-    upcoming = itertools.cycle(masks)
-
-    def model() -> None:
-        for _ in range(STEPS):
-            step(*images.split(128), *next(upcoming))
-
-    def simulation() -> None:
-        for _ in range(STEPS):
-            _torch_images(128 if objective == "mae" else 256)
-
-    rivals = {str(seeds): our_steps(trainer, seeds) for seeds in seed_counts}
-    times = in_turn(rivals | {"model": model, "simulation": simulation}, rounds)
+    trials = torch_steps.trial_batches(_torch_images(256), masks)
+    variant, variants = torch_steps.fastest(
+        torch_objectives.OBJECTIVES[objective], trials, compiled
+    )
+    make = functools.partial(torch_steps.tasks, objective, variant, _particles(), masks, STEPS)
+    rivals = {str(seeds): our_steps(trainer, seeds) for seeds in seed_counts} | make()
+    if objective == "ijepa":
+        views = jax.device_get(jax.jit(trainer.batch_function)(jax.random.key(0)))
+        stored = dataclasses.replace(trainer, batch_function=Partial(lambda v, _: v, views))
+        rivals["ours_model"] = our_steps(stored, seed_counts[0])
+    cores = jax.local_device_count() if ON_CPU else 0
+    with workers(make, cores) as do:
+        parts = ("model", "simulation")
+        rivals |= {f"{part}_apart": functools.partial(do, part) for part in parts if cores}
+        times = in_turn(rivals, rounds)
+    ways = {"threads": [times[part] / STEPS for part in parts]}
+    if cores:
+        ways["processes"] = [times[f"{part}_apart"] / cores / STEPS for part in parts]
+    model, simulation = np.min(list(ways.values()), axis=0)
     for seeds in seed_counts:
+        alone = times.get("ours_model") if seeds == seed_counts[0] else None
         yield {
             "work": f"{objective} step, {seeds} seed{'s' * (seeds > 1)}",
             "ours": times[str(seeds)] / seeds / STEPS,
+            "ours_model": alone and alone / seeds / STEPS,
             "ours_first": times[f"{seeds}_first"],
-            "torch": (times["model"] + times["simulation"]) / STEPS,
-            "torch_model": times["model"] / STEPS,
+            "torch": model + simulation,
+            "torch_model": model,
+            "torch_model_and_simulation": ways,
             "torch_variants_on_trial_batch": variants,
             "flops": step_flops(objective),
         }
@@ -172,7 +137,9 @@ def attention_probe(rounds: int, compiled: bool) -> Iterator[dict]:
         chosen = torch.randint(2000, (128,), device=DEVICE)
         return tuple(x[chosen] for x in data)
 
-    step, variants = _fastest(lambda: torch_probes.AttentionProbe(96), [batch()], compiled, False)
+    make = functools.partial(torch_probes.AttentionProbe, 96)
+    variant, variants = torch_steps.fastest(make, [batch()], compiled, ["float32"])
+    step = torch_steps.stepper(make(), variant)
     rivals = {
         "ours": lambda: fit.advance(count),
         "torch": lambda: [step(*batch()) for _ in range(count)],

@@ -1,8 +1,6 @@
-"""The four objectives in plain PyTorch, at the paper's size, with fused attention."""
+"""The four objectives in plain PyTorch, at the paper's size."""
 
 import copy
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +18,16 @@ def _take(x: Tensor, index: Tensor) -> Tensor:
     return x.gather(1, index[..., None].expand(-1, -1, x.shape[-1]))
 
 
+def attention(q: Tensor, k: Tensor, v: Tensor, fused: bool, bias: Tensor | None = None) -> Tensor:
+    if fused:
+        return functional.scaled_dot_product_attention(q, k, v, bias)
+    logits = (q * q.shape[-1] ** -0.5) @ k.mT
+    return (logits if bias is None else logits + bias).softmax(-1) @ v
+
+
 class Block(nn.Module):
+    fused = True
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.norm1, self.norm2 = nn.LayerNorm(width, 1e-6), nn.LayerNorm(width, 1e-6)
@@ -29,7 +36,7 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(self.norm1(x)).unflatten(-1, (3, 3, -1)).permute(2, 0, 3, 1, 4)
-        read = functional.scaled_dot_product_attention(q, k, v)
+        read = attention(q, k, v, self.fused)
         x = x + self.proj(read.transpose(1, 2).flatten(2))
         return x + self.mlp(self.norm2(x))
 
@@ -133,28 +140,3 @@ class MAE(nn.Module):
 
 
 OBJECTIVES = {"ijepa": IJEPA, "simclr": SimCLR, "byol": BYOL, "mae": MAE}
-
-
-def stepper(model: nn.Module, device: str, bfloat16: bool, compiled: bool) -> Callable[..., None]:
-    """One whole update of `model` on a batch. Compiling is by block, which PyTorch advises."""
-    model.to(device)
-    for module in model.modules():
-        if compiled and type(module).__name__.endswith("Block"):
-            module.compile(dynamic=None)
-    optimizer = torch.optim.AdamW(
-        [p for p in model.parameters() if p.requires_grad], 2e-4, fused=True
-    )
-
-    def step(*batch: Any) -> None:
-        with torch.autocast(device, torch.bfloat16, enabled=bfloat16):
-            loss = model(*batch)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        if hasattr(model, "target"):
-            with torch.no_grad():
-                torch._foreach_lerp_(
-                    [*model.target.parameters()], [*model.online.parameters()], 0.004
-                )
-
-    return step

@@ -4,8 +4,8 @@ import math
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
+from experiments.speed.torch_objectives import attention
 from jepa_readability.probes.linear import PENALTIES
 
 
@@ -19,6 +19,8 @@ def _features(u: Tensor) -> Tensor:
 
 
 class CrossBlock(nn.Module):
+    fused = True
+
     def __init__(self) -> None:
         super().__init__()
         self.query_norm, self.memory_norm, self.mlp_norm = (nn.LayerNorm(64) for _ in range(3))
@@ -29,7 +31,7 @@ class CrossBlock(nn.Module):
         memory = self.memory_norm(memory)
         heads = self.query(self.query_norm(x)), self.key(memory), self.value(memory)
         q, k, v = (h.unflatten(-1, (4, 16)).transpose(1, 2) for h in heads)
-        read = functional.scaled_dot_product_attention(q, k, v, -self.locality * distance[:, None])
+        read = attention(q, k, v, self.fused, -self.locality * distance[:, None])
         x = x + self.out(read.transpose(1, 2).flatten(2))
         return x + self.mlp(self.mlp_norm(x))
 

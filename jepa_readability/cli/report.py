@@ -4,6 +4,8 @@ example:
   jepa-readability report runs/quick
 """
 
+import textwrap
+
 from absl import flags
 
 from jepa_readability.cli import folder_argument
@@ -26,7 +28,8 @@ def execute(values: flags.FlagValues, arguments: list[str], _: dict[str, str]) -
 
 def print_results(workdir: str, with_page: bool) -> int:
     """Prints the summary table, and returns the number of failed runs."""
-    from jepa_readability.report import results, tables
+    from jepa_readability.report import curves, results, tables
+    from jepa_readability.report.finding import finding
     from jepa_readability.training.workdir import Workdir
 
     folder = Workdir.open(workdir)
@@ -39,6 +42,8 @@ def print_results(workdir: str, with_page: bool) -> int:
         print(summary.to_string(index=False), end="\n\n")
     for line in failures + tables.collapses(table):
         print(line)
+    if sentences := finding(curves.read_metrics(folder), folder.configs()):
+        print(*(textwrap.fill(sentence, 100) for sentence in sentences), sep="\n", end="\n\n")
     if with_page:
         print(f"Report: {folder.path / 'report.html'}")
     return len(failures)

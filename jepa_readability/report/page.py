@@ -9,6 +9,7 @@ import pandas as pd
 from jepa_readability.errors import InputError, warn
 from jepa_readability.files import local_path, write_text
 from jepa_readability.report import curves, drawing, results, scores, tables, trends
+from jepa_readability.report.finding import finding
 from jepa_readability.report.graph_page import write_graph_report
 from jepa_readability.report.pictures import pictures, read_examples
 from jepa_readability.report.published import PAPER_STEPS
@@ -43,6 +44,7 @@ def write_report(workdir: str | os.PathLike) -> Path:
         name=folder.path.resolve().name,
         steps=max(steps, default=0),
         paper_steps=PAPER_STEPS,
+        finding=finding(metrics, configs),
         summary=tables.summary(table),
         variants=tables.variants(table),
         published=tables.beside_published(table),

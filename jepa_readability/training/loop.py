@@ -5,6 +5,7 @@ import dataclasses
 import importlib.util
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -105,8 +106,13 @@ class _Wave:
         starts = [resumed.get(s) or spare._replace(seed=np.int32(s)) for s in self.seeds]  # type: ignore[arg-type]
         steps = np.array([int(state.step) for state in starts])
         alive = np.isin(self.seeds, list(self.runs))
-        # Compiling comes before signals are held, since there is nothing to save yet.
-        states, _ = self._advance(stack(starts, self.layout), np.zeros_like(steps))
+        # Compiling runs beside the first audit, and before any signal is held.
+        with ThreadPoolExecutor(1) as pool:
+            compiled = pool.submit(self._advance, stack(starts, self.layout), np.zeros_like(steps))
+            for seed, run in self.runs.items():
+                if not run.steps():
+                    self._begin(run, resumed[seed])
+        states, _ = compiled.result()
         saved, stride = time.monotonic(), 1
         title = f"{name}, seeds {','.join(map(str, self.runs))}"
         done = int(steps[alive].min())
@@ -148,13 +154,14 @@ class _Wave:
             state = run.restore_like(saved[-1], template)
             run.rewind_metrics(saved[-1])
             return state
-        state = jax.device_get(self.trainer.init(seed))
         run.rewind_metrics(-1)
+        return jax.device_get(self.trainer.init(seed))
+
+    def _begin(self, run: RunFolder, state: State) -> None:
         if measured := self._measure(0, state):
             self._write(run, [{"step": 0, **measured}])
         if 0 in self.keep:
             run.save(0, state)
-        return state
 
     def _next_stop(self, step: int, stride: int) -> int:
         return min(

@@ -1,0 +1,14 @@
+"""The name of the hardware, for a result's record."""
+
+import platform
+import re
+from pathlib import Path
+
+import jax
+
+
+def hardware() -> str:
+    name, info = jax.local_devices()[0].device_kind, Path("/proc/cpuinfo")
+    if name == "cpu" and info.exists():
+        name = next(iter(re.findall(r"model name\s*: (.*)", info.read_text())), platform.machine())
+    return f"{jax.local_device_count()} × {name}"

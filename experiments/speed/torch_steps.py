@@ -1,0 +1,98 @@
+"""The ways to run a PyTorch model's step, and finding the fastest."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from experiments.speed import torch_objectives, torch_simulator
+from experiments.speed.timing import DEVICE, seconds
+from jepa_readability.simulator import World
+
+
+class Variant(NamedTuple):
+    dtype: str = "float32"
+    attention: str = "fused"
+    mode: str = "eager"
+
+    def __str__(self) -> str:
+        return " ".join(self)
+
+
+def stepper(model: torch.nn.Module, variant: Variant) -> Callable[..., None]:
+    """One whole update of `model` on a batch. Compiling is by block, which PyTorch advises."""
+    # Past its limit, PyTorch would silently run a block eagerly.
+    torch._dynamo.config.recompile_limit = 64
+    torch._dynamo.config.fail_on_recompile_limit_hit = True
+    model.to(DEVICE)
+    for block in (m for m in model.modules() if type(m).__name__.endswith("Block")):
+        block.fused = variant.attention == "fused"
+        if variant.mode == "compiled":
+            block.compile(dynamic=None)
+    trained = [p for p in model.parameters() if p.requires_grad]
+    optimizer = torch.optim.AdamW(trained, 2e-4, fused=True)
+
+    def step(*batch: Any) -> None:
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=variant.dtype == "bfloat16"):
+            loss = model(*batch)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        if hasattr(model, "target"):
+            with torch.no_grad():
+                target, online = ([*m.parameters()] for m in (model.target, model.online))
+                torch._foreach_lerp_(target, online, 0.004)
+
+    return step
+
+
+def fastest(
+    make: Callable[[], torch.nn.Module],
+    trials: list[tuple],
+    compiled: bool,
+    dtypes: Sequence[str] = ("float32", "bfloat16"),
+) -> tuple[Variant, dict[str, float]]:
+    """The quickest variant on the last trial batch, and every time. The others warm it up."""
+    torch.compiler.reset()
+    times: dict[Variant, float] = {}
+
+    def attempt(variant: Variant) -> float:
+        step = stepper(make(), variant)
+        taken = [seconds(functools.partial(step, *batch)) for batch in trials + trials[-1:] * 2]
+        return times.setdefault(variant, min(taken[-2:]))
+
+    eager = itertools.starmap(Variant, itertools.product(dtypes, ("fused", "unfused")))
+    best = min(eager, key=attempt)
+    if compiled:
+        attempt(best._replace(mode="compiled"))
+    return min(times, key=times.__getitem__), {str(v): time for v, time in times.items()}
+
+
+def trial_batches(images: torch.Tensor, masks: list) -> list[tuple]:
+    """Their sizes vary, so that PyTorch compiles for any size before it is timed."""
+    most = 32 if DEVICE == "cpu" else 128
+    sizes = zip((most // 2, most), masks, strict=False)
+    return [(images[:n], images[-n:], seen[:n], hidden[:n]) for n, (seen, hidden) in sizes]
+
+
+def tasks(
+    objective: str, variant: Variant, particles: list, masks: list, steps: int
+) -> dict[str, Callable[[], None]]:
+    """`steps` steps of the model, and of the simulation that it would need."""
+    step = stepper(torch_objectives.OBJECTIVES[objective](), variant)
+    images, upcoming = torch_simulator.render(*particles, 1000, World()), itertools.cycle(masks)
+    for batch in trial_batches(images, masks):
+        step(*batch)
+    needed = [x[: 128 if objective == "mae" else 256] for x in particles]
+
+    def model() -> None:
+        for _ in range(steps):
+            step(*images.split(128), *next(upcoming))
+
+    def simulation() -> None:
+        for _ in range(steps):
+            torch_simulator.render(*needed, 1000, World())
+
+    return {"model": model, "simulation": simulation}
