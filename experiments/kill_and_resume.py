@@ -6,8 +6,9 @@ cost: about 15 minutes on 2 cores
 
 import collections
 import json
+import multiprocessing
 import random
-import subprocess
+import signal
 import sys
 import tempfile
 import time
@@ -15,8 +16,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import jax
-from absl import app, flags
+from absl import app, flags, logging
 
+from jepa_readability.cli.main import main as command_line
 from jepa_readability.training.workdir import Workdir
 
 # Five seeds in places for four: two waves, and seeds that share both a device and a mask bucket.
@@ -29,17 +31,17 @@ CONFIG = {
     "masks.context_min": 2,
     "views.spots": 30,
     "train.batch": 4,
-    "train.steps": 24,
+    "train.steps": 12,
     "plan.seeds_per_device": 2,
     "plan.steps_per_dispatch": 4,
     "record.log_every": 1,
     "record.save_seconds": 0,
-    "audit.every": 12,
+    "audit.every": 6,
     "audit.events": 16,
     "probe.events": 120,
     "probe.noise": "0,0.1",
     "measure.spots": 30,
-    "measure.steps": 12,
+    "measure.steps": 6,
 }
 
 
@@ -51,30 +53,34 @@ def _files(folder: Path) -> set:
         return set()
 
 
+def _sweep(folder: Path, log: Path) -> None:
+    jax.config.update("jax_num_cpu_devices", 2)
+    overrides = [f"--config.{key}={value}" for key, value in CONFIG.items()]
+    sys.stdout = sys.stderr = log.open("w", buffering=1)
+    command_line(["run", f"--workdir={folder}", *SWEEP, *overrides])
+
+
 def live(folder: Path, changes: int | None = None, delay: float = 0) -> bool:
     """Runs the sweep, and kills it `delay` seconds after that many changes to its folder.
 
     Counting changes puts the kills among the writes, where most of a life is starting up. Returns
     whether the sweep ended by itself.
     """
-    command = [sys.executable, "-m", "jepa_readability", "run", f"--workdir={folder}", *SWEEP]
-    command += [f"--config.{key}={value}" for key, value in CONFIG.items()]
-    with tempfile.TemporaryFile("w+") as log:
-        process, seen = subprocess.Popen(command, stdout=log, stderr=log), _files(folder)
-        while changes and process.poll() is None:
-            time.sleep(0.02)
-            before, seen = seen, _files(folder)
-            changes -= before != seen
-        try:
-            process.wait(None if changes is None else delay)
-        except subprocess.TimeoutExpired:
-            process.kill()
-            process.wait()
-        log.seek(0)
-        said = log.read()
-    if process.returncode > 0 or "warning:" in said:
-        raise RuntimeError(f"A resumed sweep complained:\n{said}")
-    return process.returncode == 0
+    # Forked from a process that has only imported the package, which saves seconds each time.
+    context, log = multiprocessing.get_context("forkserver"), folder.with_suffix(".log")
+    context.set_forkserver_preload(["jepa_readability.study.running"])
+    process, seen = context.Process(target=_sweep, args=(folder, log)), _files(folder)
+    process.start()
+    while changes and process.is_alive():
+        time.sleep(0.05)
+        before, seen = seen, _files(folder)
+        changes -= before != seen
+    process.join(None if changes is None else delay)
+    process.kill()
+    process.join()
+    if process.exitcode not in (0, -signal.SIGKILL) or "warning:" in log.read_text():
+        raise RuntimeError(f"A resumed sweep complained:\n{log.read_text()}")
+    return process.exitcode == 0
 
 
 def contents(folder: Path) -> dict[str, object]:
@@ -96,7 +102,7 @@ def _stage(folder: Path) -> str:
     return "training" if any(folder.glob("settings/*/*/metrics.jsonl")) else "setting up"
 
 
-def trial(home: Path, kills: int, seed: int, most_changes: int = 30) -> tuple[dict, list[str]]:
+def trial(home: Path, kills: int, seed: int, most_changes: int = 40) -> tuple[dict, list[str]]:
     """The kills by stage with the number of sweeps, and whatever differs from the unbroken one."""
     rng, counts, different = random.Random(seed), collections.Counter[str](), []
     live(home / "unbroken")
@@ -119,6 +125,7 @@ def trial(home: Path, kills: int, seed: int, most_changes: int = 30) -> tuple[di
 
 
 def main(_: Sequence[str]) -> None:
+    logging.set_verbosity(logging.WARNING)
     with tempfile.TemporaryDirectory() as home:
         counts, different = trial(Path(home), flags.FLAGS.kills, flags.FLAGS.seed)
     print(json.dumps(counts | {"different": different}, indent=2))

@@ -1,3 +1,4 @@
+import importlib.metadata
 import os
 import subprocess
 import sys
@@ -30,6 +31,15 @@ def test_an_idle_accelerator_gets_a_warning(machine, capsys, files, extra):
     first, *warnings = capsys.readouterr().err.splitlines()
     assert first == "Device: 4 × cpu. Plan: float32."
     assert [extra in line for line in warnings] == [True] * bool(extra)
+
+
+def test_two_copies_of_cudnn_get_a_warning(machine, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    for cuda in (12, 13):
+        machine({"dev/nvidia0": "", f"nvidia_cudnn_cu{cuda}-9.dist-info/METADATA": "Version: 9"})
+        importlib.metadata.MetadataPathFinder().invalidate_caches()
+        devices.announce("")
+        assert ("[cuda13]" in capsys.readouterr().err) == (cuda == 13)
 
 
 def test_a_host_of_a_slice_is_stopped_before_it_would_hang(machine, monkeypatch):

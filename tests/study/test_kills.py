@@ -1,8 +1,7 @@
 from experiments.kill_and_resume import trial
 
 
-def test_a_killed_sweep_resumes_bit_for_bit(tmp_path, monkeypatch):
-    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "2")
+def test_a_killed_sweep_resumes_bit_for_bit(tmp_path):
     counts, different = trial(tmp_path, kills=3, seed=0)
     assert counts["kills while training"] and counts["items compared per sweep"] > 20
     assert not different
