@@ -18,7 +18,7 @@ from typing import Any
 import jax
 import numpy as np
 import pandas as pd
-from absl import app, flags
+from absl import app, flags, logging
 
 from experiments.speed.machine import hardware
 from jepa_readability import devices
@@ -90,12 +90,19 @@ def repeats(preset: str, name: str) -> Check:
     flags = [f"--preset={preset}", f"--settings={name}", "--seeds=1,2", "--stop_at=10"]
     flags += ["--stages=train", "--config.plan.deterministic=true", "--config.audit.every=0"]
     environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
-    found = []
-    for _ in range(2):
-        with tempfile.TemporaryDirectory() as folder:
-            command = [sys.executable, "-m", "jepa_readability", "run", f"--workdir={folder}"]
+    with tempfile.TemporaryDirectory() as home:
+        for folder in "ab":
+            command = [
+                sys.executable,
+                "-m",
+                "jepa_readability",
+                "run",
+                f"--workdir={home}/{folder}",
+            ]
             subprocess.run(command + flags, env=environment, check=True, stdout=subprocess.DEVNULL)
-            found.append(RunFolder(Path(folder, "settings", name, "seed1")).restore(10)["params"])
+        devices.set_up()  # Only now, since this process then holds the accelerator.
+        runs = (RunFolder(Path(home, folder, "settings", name, "seed1")) for folder in "ab")
+        found = [run.restore(10)["params"] for run in runs]
     return f"{name}: two deterministic processes", error(*found), 0
 
 
@@ -114,12 +121,11 @@ def platform_of_a_new_process() -> str:
 
 
 def main(_: Sequence[str]) -> None:
+    logging.set_verbosity(logging.WARNING)
     accelerated = platform_of_a_new_process() != "cpu"
     preset = "paper" if accelerated else "quick"
     names = ["ijepa_shared_default", "simclr_shared"]  # With padding, and without.
-    # Before this process takes hold of the accelerator.
     found = [repeats(preset, names[1])]
-    devices.set_up()
     plan = default_plan() if accelerated else Plan(attention="fused")
     devices.announce(plan)
     ijepa, simclr = make_sweep(preset, names).settings[:2]

@@ -1,5 +1,7 @@
 """What the objectives put on top of the encoder."""
 
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -8,13 +10,15 @@ from jepa_readability.models.transformer import Transformer, gelu, linear, posit
 
 
 class Head(nn.Module):
-    """A two-layer MLP that keeps its input's width."""
+    """A two-layer MLP that keeps its input's width, in float32 under every plan."""
 
     hidden: int
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        return linear(x.shape[-1], "fc2")(gelu(linear(self.hidden, "fc1")(x)))
+        # Pooled tokens differ little beside their shared mean, so rounding them would be costly.
+        layer = functools.partial(nn.Dense, kernel_init=weight_init, precision="highest")
+        return layer(x.shape[-1], name="fc2")(gelu(layer(self.hidden, name="fc1")(x)))
 
 
 class Predictor(nn.Module):

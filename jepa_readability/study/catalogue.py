@@ -76,7 +76,7 @@ _SMALL_WORLD: Config = {
 }
 
 # A world in which I-JEPA learns within a minute. Few showers make a patch predictable, inputs a few
-# times the paper's keep position from swamping them, and one size of mask compiles once.
+# times the paper's keep position from swamping them, and masks of one size compile quickly.
 _TOUR: Config = {
     "world.face": 3.75,
     "world.cells": 24,
