@@ -127,14 +127,16 @@ def _block_sums(block: jax.Array, weight: jax.Array) -> tuple[jax.Array, ...]:
     first = block[0], normalise(block[0], _EPSILON)
 
     # An event at a time, which stays in a CPU's cache.
-    def add(sums: list, event: tuple) -> tuple[list, tuple[jax.Array, jax.Array]]:
+    def add(sums: list, event: tuple) -> tuple:
         x, weight = event
         mean = x.mean(-1, keepdims=True)
         variance = jnp.square(x - mean).mean(-1, keepdims=True)
         both = x, (x - mean) * jax.lax.rsqrt(variance + _EPSILON)
         return [sums[i] + (both[i] - first[i]) * weight for i in (0, 1)], (mean, variance)
 
-    sums, (mean, variance) = jax.lax.scan(add, [jnp.zeros(block.shape[1:])] * 2, (block, weight))
+    moments: tuple[jax.Array, jax.Array]
+    sums, moments = jax.lax.scan(add, [jnp.zeros(block.shape[1:])] * 2, (block, weight))
+    mean, variance = moments
     power = (variance / (variance + _EPSILON)).mean((1, 2)) * weight * block.shape[-1]
     bound = jnp.abs(mean) + jnp.sqrt(variance * block.shape[-1])
     return jnp.stack(first), jnp.stack(sums), power.sum(), (bound < LARGEST_VALUE).all()
