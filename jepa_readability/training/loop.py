@@ -122,7 +122,8 @@ class _Wave:
                 counts = alive * np.maximum(self._next_stop(done, stride) - steps, 0)
                 began = time.monotonic()
                 states, losses = self._advance(states, counts)
-                stride = max(int(_DISPATCH_SECONDS * counts.max() / (time.monotonic() - began)), 1)
+                taken = max(time.monotonic() - began, 1e-6)
+                stride = max(int(_DISPATCH_SECONDS * counts.max() / taken), 1)
                 steps += counts
 
                 stop = bool(interrupted)

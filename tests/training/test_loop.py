@@ -64,6 +64,15 @@ def test_seeds_that_share_a_device_resume_bit_for_bit(tmp_path, monkeypatch, ahe
         jax.tree.map(np.testing.assert_array_equal, run.restore(20), whole[seed].restore(20))
 
 
+def test_the_layout_does_not_follow_the_seeds_that_are_left(tmp_path, monkeypatch):
+    monkeypatch.setattr(jax, "local_device_count", lambda: 2)
+    train(TRAINER, runs_in(tmp_path, [1, 2]))
+    layouts, stack = [], loop.stack
+    monkeypatch.setattr(loop, "stack", lambda *a: layouts.append(a[1]) or stack(*a))
+    train(TRAINER, runs_in(tmp_path, [1, 2, 3]))
+    assert layouts == [(2, 1)]
+
+
 @pytest.mark.parametrize(("seconds", "longest"), [(0.001, 19), (100, 1)])
 def test_a_dispatch_is_bounded_by_time(tmp_path, monkeypatch, seconds, longest):
     clock, counts = itertools.count(0, seconds), []
