@@ -38,7 +38,7 @@ def set_up() -> None:
 
 def drop_damaged(folder: Path) -> None:
     """Deletes new entries that were cut short, as by a killed job. JAX never replaces an entry."""
-    from jax._src.compilation_cache import decompress_executable
+    from jax._src.compilation_cache import compress_executable, decompress_executable
 
     stamp = folder / ".checked"
     since = stamp.stat().st_mtime if stamp.exists() else 0
@@ -49,4 +49,6 @@ def drop_damaged(folder: Path) -> None:
             try:
                 decompress_executable(content)
             except Exception:  # Each compression library has its own kind.
-                entry.unlink()
+                # Another environment may share the folder, and compress with another library.
+                if content[:1] in (b"", compress_executable(b"")[:1]):
+                    entry.unlink()

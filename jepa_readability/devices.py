@@ -34,8 +34,13 @@ def set_up() -> None:
         with contextlib.suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", _cores())
     compile_cache.set_up()
+    _work_alone()
+
+
+def _work_alone() -> None:
+    wanted = "tpu" in (jax.config.values["jax_platforms"] or "tpu")
     bounds = {"TPU_PROCESS_BOUNDS", "TPU_CHIPS_PER_PROCESS_BOUNDS"}
-    if _accelerator() == "TPU" and not bounds <= os.environ.keys():
+    if wanted and _accelerator() == "TPU" and not bounds <= os.environ.keys():
         # JAX would wait for the slice's other hosts, so this comes before it starts.
         several = "," in os.environ.get("TPU_WORKER_HOSTNAMES", "")
         require(not several, f"This host must work alone. {_ALONE}")
@@ -52,6 +57,7 @@ def describe() -> str:
 
 def announce(plan: object) -> None:
     """Says where and how the work runs, and warns if that leaves an accelerator idle."""
+    _work_alone()
     print(f"Device: {describe()}. Plan: {plan}.", file=sys.stderr)
     if jax.default_backend() == "cpu" and (kind := _accelerator()):
         extra = {"NVIDIA GPU": '".[cuda]"', "TPU": '".[tpu]"'}.get(kind, "JAX's ROCm plugin")

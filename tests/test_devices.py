@@ -28,7 +28,8 @@ def machine(tmp_path, monkeypatch):
 def test_an_idle_accelerator_gets_a_warning(machine, capsys, files, extra):
     machine(files)
     devices.announce("float32")
-    first, *warnings = capsys.readouterr().err.splitlines()
+    said = capsys.readouterr().err
+    first, *warnings = said[said.index("Device") :].splitlines()
     assert first == "Device: 4 × cpu. Plan: float32."
     assert [extra in line for line in warnings] == [True] * bool(extra)
 

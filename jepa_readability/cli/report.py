@@ -42,7 +42,7 @@ def print_results(workdir: str, with_page: bool) -> int:
         print(summary.to_string(index=False), end="\n\n")
     for line in failures + tables.collapses(table):
         print(line)
-    if sentences := finding(curves.read_metrics(folder), folder.configs()):
+    if not failures and (sentences := finding(curves.read_metrics(folder), folder.configs())):
         print(*(textwrap.fill(sentence, 100) for sentence in sentences), sep="\n", end="\n\n")
     if with_page:
         print(f"Report: {folder.path / 'report.html'}")

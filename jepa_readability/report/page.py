@@ -44,7 +44,7 @@ def write_report(workdir: str | os.PathLike) -> Path:
         name=folder.path.resolve().name,
         steps=max(steps, default=0),
         paper_steps=PAPER_STEPS,
-        finding=finding(metrics, configs),
+        finding=[] if results.failures(folder) else finding(metrics, configs),
         summary=tables.summary(table),
         variants=tables.variants(table),
         published=tables.beside_published(table),

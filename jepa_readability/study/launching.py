@@ -101,5 +101,11 @@ def launch(
         # Drawing needs no GPU, and a short job leaves the queue sooner.
         modest = {k: v for k, v in options.items() if not _GPU_OPTION.fullmatch(k)}
         report = [_Job(path, **arguments | {"stages": ["report"]})]
-        submitted += submit(report, min(minutes, _REPORT_MINUTES), modest | after)
+        try:
+            submitted += submit(report, min(minutes, _REPORT_MINUTES), modest | after)
+        except InputError:
+            if modest == options:
+                raise
+            # Some partitions take only jobs that ask for a GPU.
+            submitted += submit(report, min(minutes, _REPORT_MINUTES), options | after)
     return [job.job_id for job in submitted]

@@ -55,7 +55,8 @@ def run(
     sweep, stages = prepare(preset, settings, seeds, config, overrides, stop_at, stages)
     mine = sweep.share(*shard)
     folder = register(workdir, sweep, "measure" in stages, stop_at)
-    devices.announce(sweep.settings[0].plan)
+    if set(stages) != {"report"}:
+        devices.announce(sweep.settings[0].plan)
     if "train" in stages:
         for setting, own_seeds in mine:
             if setting.trains:
