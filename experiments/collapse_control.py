@@ -5,10 +5,12 @@ command: jepa-readability run --config=experiments/collapse_control.py \
 cost: about 6 minutes on 2 cores
 """
 
+from ml_collections import ConfigDict
 
-def get_config() -> dict:
-    return {
-        "preset": "desk",
-        "settings": ["ijepa_shared_default", "ijepa_collapse_control"],
-        "seeds": [1],
-    }
+
+def get_config() -> ConfigDict:
+    config = ConfigDict()
+    config.preset = "desk"
+    config.settings = ["ijepa_shared_default", "ijepa_collapse_control"]
+    config.seeds = [1]
+    return config

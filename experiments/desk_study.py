@@ -9,17 +9,18 @@ for the second half of training. That is, every audit from the midpoint on says 
 The two shorter pilots never left the plateau, and the longest left it at step 3,250.
 """
 
-from jepa_readability.study.catalogue import METHODS
+from ml_collections import ConfigDict
+
+from jepa_readability.study.presets import METHODS
 
 
-def get_config() -> dict:
-    return {
-        "preset": "desk",
-        "settings": METHODS,
-        "seeds": [1, 2, 3],
-        "train.steps": 8000,
-        "measure.probes": ["linear", "attention", "movement"],
-        # The paper's trained encoders peak near step 3,000.
-        "probe.steps": 4000,
-        "probe.seeds": [0],
-    }
+def get_config() -> ConfigDict:
+    config = ConfigDict()
+    config.preset = "desk"
+    config.settings = METHODS
+    config.seeds = [1, 2, 3]
+    config.train = {"steps": 8000}
+    config.measure = {"probes": ["linear", "attention", "movement"]}
+    # Kakati's trained encoders peak near step 3,000.
+    config.probe = {"steps": 4000, "seeds": [0]}
+    return config

@@ -4,6 +4,11 @@ command: jepa-readability run --config=experiments/figure1_views.py --stages=rep
 cost: under a minute; nothing is trained
 """
 
+from ml_collections import ConfigDict
 
-def get_config() -> dict:
-    return {"preset": "paper", "settings": ["ijepa_shared_default"]}
+
+def get_config() -> ConfigDict:
+    config = ConfigDict()
+    config.preset = "paper"
+    config.settings = ["ijepa_shared_default"]
+    return config

@@ -4,13 +4,14 @@ command: jepa-readability run --config=experiments/figure3_methods.py --workdir=
 cost: 36 runs of 250,000 steps, and 43 attention probes
 """
 
-from jepa_readability.study.catalogue import METHODS
+from ml_collections import ConfigDict
+
+from jepa_readability.study.presets import METHODS
 
 
-def get_config() -> dict:
-    return {
-        "preset": "paper",
-        "settings": METHODS,
-        "measure.probes": ["attention"],
-        "measure.steps": [],
-    }
+def get_config() -> ConfigDict:
+    config = ConfigDict()
+    config.preset = "paper"
+    config.settings = METHODS
+    config.measure = {"probes": ["attention"], "steps": []}
+    return config

@@ -4,13 +4,14 @@ command: jepa-readability run --config=experiments/figure5_movement.py --workdir
 cost: figure 3's runs and probes, and seconds per encoder
 """
 
-from jepa_readability.study.catalogue import METHODS
+from ml_collections import ConfigDict
+
+from jepa_readability.study.presets import METHODS
 
 
-def get_config() -> dict:
-    return {
-        "preset": "paper",
-        "settings": METHODS,
-        "measure.probes": ["attention", "movement"],
-        "measure.steps": [],
-    }
+def get_config() -> ConfigDict:
+    config = ConfigDict()
+    config.preset = "paper"
+    config.settings = METHODS
+    config.measure = {"probes": ["attention", "movement"], "steps": []}
+    return config

@@ -4,10 +4,12 @@ command: jepa-readability run --config=experiments/figure6_epochs.py --workdir=r
 cost: 18 runs of 250,000 steps, and 241 attention probes
 """
 
+from ml_collections import ConfigDict
 
-def get_config() -> dict:
-    return {
-        "preset": "paper",
-        "settings": ["ijepa_shared_default", "ijepa_shared_wider", "simclr_shared"],
-        "measure.probes": ["attention"],
-    }
+
+def get_config() -> ConfigDict:
+    config = ConfigDict()
+    config.preset = "paper"
+    config.settings = ["ijepa_shared_default", "ijepa_shared_wider", "simclr_shared"]
+    config.measure = {"probes": ["attention"]}
+    return config

@@ -4,14 +4,14 @@ command: jepa-readability run --config=experiments/figure7_graininess.py --workd
 cost: figure 3's runs, and 129 attention probes
 """
 
-from jepa_readability.study.catalogue import METHODS
+from ml_collections import ConfigDict
+
+from jepa_readability.study.presets import METHODS
 
 
-def get_config() -> dict:
-    return {
-        "preset": "paper",
-        "settings": METHODS,
-        "measure.probes": ["attention"],
-        "measure.spots": [100, 1000, 10000],
-        "measure.steps": [],
-    }
+def get_config() -> ConfigDict:
+    config = ConfigDict()
+    config.preset = "paper"
+    config.settings = METHODS
+    config.measure = {"probes": ["attention"], "spots": [100, 1000, 10000], "steps": []}
+    return config

@@ -8,6 +8,7 @@ model has its full width and batch.
 """
 
 import argparse
+import dataclasses
 import json
 import resource
 import time
@@ -15,11 +16,13 @@ import time
 import jax
 import numpy as np
 
-from jepa_readability import devices, run_graph
-from jepa_readability.graph.graphs import build_graphs, sampler
-from jepa_readability.graph.synthetic import Synthetic
-from jepa_readability.study.graph_settings import DEFAULTS, resolve
-from jepa_readability.training import Trainer, default_plan
+from jepa_readability import run_graph
+from jepa_readability.graph.papers.source import EmbeddedCorpus
+from jepa_readability.graph.papers.synthetic import Synthetic
+from jepa_readability.runtime import devices
+from jepa_readability.study.paper_presets import DEFAULTS, resolve
+from jepa_readability.study.papers import PaperSetting
+from jepa_readability.training import default_plan
 from jepa_readability.training.trainer import stack
 
 PAPERS, WIDTH = 57_903, 384
@@ -39,11 +42,10 @@ def memory(workdir: str) -> dict:
 
 def step() -> dict:
     """The median CPU milliseconds of a step. The sizes take turns, so drift hits both."""
-    setting, plan, runs = resolve(["repaired"], {}, False)[0][0], default_plan(), {}
+    keys, plan, runs = resolve(["repaired"], {}, False)[0]["repaired"], default_plan(), {}
     for papers in (1000, PAPERS):
-        graphs = build_graphs(*Synthetic(papers=papers, width=WIDTH).generate())
-        batches = sampler(graphs, setting.config["train.batch"])
-        trainer = Trainer(setting.objective(graphs.relations()), batches, setting.recipe(), plan)
+        data = EmbeddedCorpus(*Synthetic(papers=papers, width=WIDTH).generate(), "synthetic")
+        trainer = dataclasses.replace(PaperSetting.create("repaired", keys), data=data).trainer
         runs[papers] = [trainer, stack([jax.device_get(trainer.init(1))], (1, 1)), []]
     for _ in range(11):
         for run in runs.values():

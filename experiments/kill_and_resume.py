@@ -68,7 +68,7 @@ def live(folder: Path, changes: int | None = None, delay: float = 0) -> bool:
     """
     # Forked from a process that has only imported the package, which saves seconds each time.
     context, log = multiprocessing.get_context("forkserver"), folder.with_suffix(".log")
-    context.set_forkserver_preload(["jepa_readability.study.running"])
+    context.set_forkserver_preload(["jepa_readability.study.run"])
     process, seen = context.Process(target=_sweep, args=(folder, log)), _files(folder)
     process.start()
     while changes and process.is_alive():

@@ -4,20 +4,21 @@ command: jepa-readability run --config=experiments/predictor_sweeps.py --workdir
 cost: 42 runs of 250,000 steps, and 49 attention probes
 """
 
+from ml_collections import ConfigDict
 
-def get_config() -> dict:
-    return {
-        "preset": "paper",
-        "settings": [
-            "ijepa_singleview_mixed",
-            "ijepa_singleview_mixed_width12",
-            "ijepa_singleview_mixed_width24",
-            "ijepa_singleview_mixed_width96",
-            "ijepa_singleview_mixed_width192",
-            "ijepa_singleview_mixed_depth1",
-            "ijepa_singleview_mixed_depth6",
-        ],
-        "seeds": [1, 2, 3, 4, 5, 6],
-        "measure.probes": ["attention"],
-        "measure.steps": [],
-    }
+
+def get_config() -> ConfigDict:
+    config = ConfigDict()
+    config.preset = "paper"
+    config.settings = [
+        "ijepa_singleview_mixed",
+        "ijepa_singleview_mixed_width12",
+        "ijepa_singleview_mixed_width24",
+        "ijepa_singleview_mixed_width96",
+        "ijepa_singleview_mixed_width192",
+        "ijepa_singleview_mixed_depth1",
+        "ijepa_singleview_mixed_depth6",
+    ]
+    config.seeds = [1, 2, 3, 4, 5, 6]
+    config.measure = {"probes": ["attention"], "steps": []}
+    return config

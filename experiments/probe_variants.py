@@ -4,13 +4,14 @@ command: jepa-readability run --config=experiments/probe_variants.py --workdir=r
 cost: figure 3's runs, and 172 attention probes
 """
 
-from jepa_readability.study.catalogue import METHODS
+from ml_collections import ConfigDict
+
+from jepa_readability.study.presets import METHODS
 
 
-def get_config() -> dict:
-    return {
-        "preset": "paper",
-        "settings": METHODS,
-        "measure.probes": ["attention", "single", "standardised", "small"],
-        "measure.steps": [],
-    }
+def get_config() -> ConfigDict:
+    config = ConfigDict()
+    config.preset = "paper"
+    config.settings = METHODS
+    config.measure = {"probes": ["attention", "single", "standardised", "small"], "steps": []}
+    return config

@@ -12,7 +12,7 @@ import sys
 import jax
 import optax
 
-from jepa_readability.study.running import prepare
+from jepa_readability.study.run import prepare
 from jepa_readability.training import State, Trainer
 
 

@@ -15,13 +15,14 @@ probe. This has not been run yet, and these criteria were fixed first:
 One seed a side can agree or disagree with the paper, but can't establish an ordering.
 """
 
+from ml_collections import ConfigDict
 
-def get_config() -> dict:
-    return {
-        "preset": "paper",
-        "settings": ["ijepa_shared_default", "ijepa_shared_wider"],
-        "seeds": [1],
-        "measure.probes": ["linear", "movement"],
-        "measure.steps": [0, 2000, 4500, 9500, 14_500],
-        "audit.every": 500,
-    }
+
+def get_config() -> ConfigDict:
+    config = ConfigDict()
+    config.preset = "paper"
+    config.settings = ["ijepa_shared_default", "ijepa_shared_wider"]
+    config.seeds = [1]
+    config.measure = {"probes": ["linear", "movement"], "steps": [0, 2000, 4500, 9500, 14_500]}
+    config.audit = {"every": 500}
+    return config

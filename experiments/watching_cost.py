@@ -10,9 +10,8 @@ import jax
 import numpy as np
 import pandas as pd
 
-from jepa_readability import devices
+from jepa_readability.runtime import devices
 from jepa_readability.study.sweep import make_sweep
-from jepa_readability.study.watching import watchers
 from jepa_readability.training.trainer import stack, unstack
 
 CASES = (
@@ -26,7 +25,7 @@ CASES = (
 
 def cost(preset: str, name: str) -> dict:
     setting = make_sweep(preset, [name]).settings[0]
-    trainer, (audit,) = setting.trainer, watchers(setting)
+    trainer, (audit,) = setting.trainer, setting.callbacks()
     layout, steps = trainer.layout(2), 1 if preset == "paper" else 5
     states = stack([jax.device_get(trainer.init(seed)) for seed in (1, 2)], layout)
     times = []

@@ -1,16 +1,21 @@
 """Measure what a self-supervised encoder keeps. `docs/python.md` lists the public interface."""
 
 import importlib
+import sys
 from typing import Any
+
+from jepa_readability import moved
+
+sys.meta_path.append(moved.Finder())
 
 # Imported on first use, so that `--help` and a mistyped command answer at once.
 _HOMES = {
-    "InputError": "errors",
+    "InputError": "runtime.errors",
     "load_encoder": "study.encoders",
-    "probe": "study.probing",
-    "run": "study.running",
-    "run_graph": "study.graph_running",
-    "simulate": "probes.events",
+    "probe": "study.probe",
+    "run": "study.run",
+    "run_graph": "study.papers",
+    "simulate": "data.showers",
     "write_report": "report.page",
 }
 __all__ = list(_HOMES)

@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from jepa_readability import InputError
-from jepa_readability.arrays import array_names, map_npy, read_array, read_npz
+from jepa_readability.formats.arrays import array_names, map_npy, read_array, read_npz
 
 VALUES = np.arange(240).reshape(20, 12) / 4
 

@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from jepa_readability import InputError, devices
+from jepa_readability import InputError
+from jepa_readability.runtime import devices
 
 TPU = {"sys/bus/pci/devices/a/vendor": "0x1ae0\n", "sys/bus/pci/devices/a/device": "0x0063\n"}
 NETWORK_CARD = TPU | {"sys/bus/pci/devices/a/device": "0x0042\n"}

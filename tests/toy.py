@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 
 from jepa_readability.objectives import Objective
-from jepa_readability.training import Plan, Recipe, Trainer
+from jepa_readability.training import OptimizerConfig, Plan, Trainer
 
 
 class Toy(Objective):
@@ -35,4 +35,4 @@ def normal_batch(key):
 
 def trainer(batch=normal_batch, **plan):
     plan = {"precision": "float32", "seeds_per_device": 1, "steps_per_dispatch": 4} | plan
-    return Trainer(Toy(), batch, Recipe(steps=20, warmup_steps=2), Plan(**plan))
+    return Trainer(Toy(), batch, OptimizerConfig(steps=20, warmup_steps=2), Plan(**plan))

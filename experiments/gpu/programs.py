@@ -8,9 +8,11 @@ import numpy as np
 
 from experiments.gpu import h100
 from jepa_readability.audit import blocks, retrieval, similarity
+from jepa_readability.data import showers
+from jepa_readability.encoders import tokens
 from jepa_readability.objectives.protocol import apply
-from jepa_readability.probes import attention, events, feeding, linear, tokens
-from jepa_readability.study.setting import Setting
+from jepa_readability.probes import attention, batches, linear
+from jepa_readability.study.factors import FactorSetting
 
 _DRAWS = 1000
 
@@ -30,12 +32,12 @@ def _stacked(tree: Any, *axes: int) -> Any:
     return jax.tree.map(lambda x: _array(*axes, *x.shape, dtype=x.dtype), tree)
 
 
-def bucket_shares(setting: Setting, seeds: int) -> np.ndarray:
+def bucket_shares(setting: FactorSetting, seeds: int) -> np.ndarray:
     """The share of steps that each bucket takes, over the masks that these seeds would draw."""
     trainer = setting.trainer
 
     def fits(seed: jax.Array, step: jax.Array) -> jax.Array:
-        return trainer.objective.trims(trainer.batch(seed, step))[0]
+        return trainer.objective.buckets(trainer.batch(seed, step))[0]
 
     def choice(step: jax.Array) -> jax.Array:
         return jax.vmap(fits, (0, None))(np.arange(1, seeds + 1), step).all(0).argmax()
@@ -44,7 +46,7 @@ def bucket_shares(setting: Setting, seeds: int) -> np.ndarray:
     return np.bincount(chosen, minlength=jax.eval_shape(fits, 0, 0).size) / _DRAWS
 
 
-def step(setting: Setting, seeds: int) -> list[Program]:
+def step(setting: FactorSetting, seeds: int) -> list[Program]:
     """A training step of all the seeds on one device, from the simulator to the update."""
     trainer = setting.trainer
     states = _stacked(jax.eval_shape(lambda: trainer.init(0)), 1, seeds)
@@ -53,11 +55,11 @@ def step(setting: Setting, seeds: int) -> list[Program]:
     return [Program("step", compiled, seeds, bucket_shares(setting, seeds))]
 
 
-def _token_shape(setting: Setting) -> tuple[int, int]:
+def _token_shape(setting: FactorSetting) -> tuple[int, int]:
     return setting.encoder.grid(setting.world.cells) ** 2, setting.encoder.width
 
 
-def probes(setting: Setting, seeds: int) -> list[Program]:
+def probes(setting: FactorSetting, seeds: int) -> list[Program]:
     """What simulates and encodes the probes' events, the linear probe, and each attention probe."""
     shape, number = _token_shape(setting), _array(dtype="int32")
     images = _array(1, tokens.CHUNK, *setting.world.image_shape)
@@ -65,8 +67,9 @@ def probes(setting: Setting, seeds: int) -> list[Program]:
     found = [
         Program(name, h100.compile_for(function, *arguments, mapped=mapped))
         for name, function, mapped, *arguments in [
-            ("simulate", events.simulator(setting.world), (True, False, False),
-             _array(1, events.CHUNK, dtype="int32"), number, number),
+            ("simulate", showers.simulator(setting.world, 0, setting.plan.renderer),
+             (True, False, False),
+             _array(1, showers.CHUNK, dtype="int32"), number, number),
             ("encode", tokens.encode_pieces(setting.encoder), (False, True),
              params, _stacked(images, 1)),
         ]
@@ -77,22 +80,22 @@ def probes(setting: Setting, seeds: int) -> list[Program]:
     ]
     pool = _array(1, setting.config["probe.events"], *shape, dtype="float16")
 
-    def rows(*axes: int) -> feeding.Rows:
+    def rows(*axes: int) -> batches.Rows:
         slots = (1, seeds, *axes, attention.BATCH, setting.world.particles_max)
         index, live = _array(*slots[:-1], dtype="int32"), _array(*slots, dtype="bool")
-        return feeding.Rows(index, _array(*slots, 2), _array(*slots, 3), live)
+        return batches.Rows(index, _array(*slots, 2), _array(*slots, 3), live)
 
-    for name, reader in attention.READERS.items():
+    for name, reader in attention.NETWORKS.items():
         advance, predict = attention.programs(reader, 0)
         states = _stacked(jax.eval_shape(lambda r=reader: attention.init(r, shape, 0)), 1, seeds)
-        fed = states, pool, rows(attention.STRETCH), _array(1, dtype="int32")
+        fed = states, pool, rows(attention.VALIDATE_EVERY), _array(1, dtype="int32")
         found.append(Program(f"{name} step", h100.compile_for(advance, *fed, mapped=True), seeds))
         read = h100.compile_for(predict, states[0], pool, rows(), mapped=True)
         found.append(Program(f"{name} reading", read, seeds))
     return found
 
 
-def audit(setting: Setting, _: int) -> list[Program]:
+def audit(setting: FactorSetting, _: int) -> list[Program]:
     """The pairs that are audited during training, and one tile of retrieval."""
     trainer = setting.trainer
     state, batch = jax.eval_shape(lambda: (trainer.init(0), trainer.batch(np.int32(0), 0)))

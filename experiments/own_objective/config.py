@@ -4,10 +4,12 @@ command: jepa-readability run --config=experiments/own_objective/config.py --wor
 cost: a few minutes on 2 cores
 """
 
+from ml_collections import ConfigDict
 
-def get_config() -> dict:
-    return {
-        "preset": "quick",
-        "settings": {"vicreg": {"objective": "vicreg.py:VICReg"}},
-        "grid": {"custom.covariance": [1.0, 10.0]},
-    }
+
+def get_config() -> ConfigDict:
+    config = ConfigDict()
+    config.preset = "quick"
+    config.settings = {"vicreg": {"objective": "vicreg.py:VICReg"}}
+    config.grid = {"custom": {"covariance": [1.0, 10.0]}}
+    return config

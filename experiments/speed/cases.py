@@ -13,11 +13,12 @@ from experiments.speed import torch_objectives, torch_probes, torch_simulator, t
 from experiments.speed.our_steps import ON_CPU, STEPS, our_steps
 from experiments.speed.timing import DEVICE, in_turn, step_flops
 from experiments.speed.torch_workers import workers
-from jepa_readability.devices import across_devices
+from jepa_readability.data.source import Labels
 from jepa_readability.objectives.masks import Masking, sample_masks
-from jepa_readability.probes import attention, feeding
-from jepa_readability.probes.events import Truth, render_chunk
+from jepa_readability.probes import attention, batches
 from jepa_readability.probes.linear import linear_probe
+from jepa_readability.runtime.devices import across_devices
+from jepa_readability.runtime.plan import default_plan
 from jepa_readability.simulator import Viewing, World, profiles, sample_views, streams
 from jepa_readability.simulator.views import sample_truth
 from jepa_readability.study.sweep import make_sweep
@@ -57,7 +58,7 @@ def simulator(rounds: int) -> Iterator[dict]:
             events=128,
             viewing=Viewing(spots=spots),
             world=WORLD,
-            chunk=render_chunk(),
+            chunk=default_plan().render_chunk,
         )
         ours = across_devices(views)
         rivals = {
@@ -113,24 +114,24 @@ def steps(
         }
 
 
-def _probe_data(events: int) -> tuple[np.ndarray, Truth]:
+def _probe_data(events: int) -> tuple[np.ndarray, Labels]:
     """Random tokens of the paper's size. Only the number of particles matters to the time."""
     rng = np.random.default_rng(0)
     live = np.arange(20) < rng.integers(5, 21, (events, 1))
     position = rng.uniform(-0.7, 0.7, (events, 20, 2)).astype(np.float32)
-    truth = Truth(live, position, rng.standard_normal((events, 20, 3), np.float32))
+    truth = Labels(live, position, rng.standard_normal((events, 20, 3), np.float32))
     return rng.standard_normal((events, 256, 96), np.float32), truth
 
 
 def attention_probe(rounds: int, compiled: bool) -> Iterator[dict]:
     """Both sides work in float32, since a probe must read faint directions."""
     tokens, truth = _probe_data(2400)
-    count = 20 if ON_CPU else attention.STRETCH
+    count = 20 if ON_CPU else attention.VALIDATE_EVERY
     fit = attention.Fit(
-        attention.READERS["attention"], feeding.scaled(tokens, 2000, False), truth, (0, 1)
+        attention.NETWORKS["attention"], batches.scaled(tokens, 2000, False), truth, (0, 1)
     )
     data = [
-        _tensor(x) for x in (tokens.astype(np.float16), truth.position, truth.targets, truth.live)
+        _tensor(x) for x in (tokens.astype(np.float16), truth.position, truth.targets, truth.mask)
     ]
 
     def batch() -> tuple:
@@ -157,10 +158,10 @@ def attention_probe(rounds: int, compiled: bool) -> Iterator[dict]:
 
 def ridge_probe(rounds: int) -> Iterator[dict]:
     tokens, truth = _probe_data(12_000)
-    data = [_tensor(x) for x in (tokens, truth.position, truth.targets, truth.live)]
+    data = [_tensor(x) for x in (tokens, truth.position, truth.targets, truth.mask)]
     rivals = {
         "ours": lambda: linear_probe(tokens, truth, [0.0]),
         "torch": lambda: torch_probes.linear_probe(*data),
     }
-    flops = 2 * 384**2 * float(truth.live[:10_000].sum())
+    flops = 2 * 384**2 * float(truth.mask[:10_000].sum())
     yield {"work": "linear probe, no noise", **in_turn(rivals, rounds), "flops": flops}

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jepa_readability.audit.blocks import lengths, spans, widen
-from jepa_readability.errors import InputError, require
+from jepa_readability.runtime.errors import InputError, require
 
 MOST_ROWS = 20_000_000
 MOST_WIDTH = 8192

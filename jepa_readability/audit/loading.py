@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from jepa_readability.arrays import array_names, list_names, map_npy, read_array
-from jepa_readability.errors import require, require_choice
-from jepa_readability.files import local_path
+from jepa_readability.formats.arrays import array_names, list_names, map_npy, read_array
+from jepa_readability.runtime.errors import require, require_choice
+from jepa_readability.runtime.files import local_path
 
 ROLES = ("query", "candidate", "category", "instance", "label", "group", "reference", "context")
 _PAIR = ROLES[:2]

@@ -13,7 +13,7 @@ MOST_ROWS = 10_000
 _HELD_OUT = 0.3
 
 
-class Reading(NamedTuple):
+class ProbeResult(NamedTuple):
     """Scores on the held-out rows."""
 
     accuracy: float
@@ -25,21 +25,6 @@ class Reading(NamedTuple):
     shuffled_auc: float
     classes: int
     test_rows: int
-
-
-def auc(positive: ArrayLike, score: ArrayLike) -> float:
-    """The probability that a positive outscores a negative, with ties counting half."""
-    positive, score = np.asarray(positive, bool), np.asarray(score)
-    negatives = np.sort(score[~positive])
-    below = sum(np.searchsorted(negatives, score[positive], side) for side in ("left", "right"))  # type: ignore[call-overload]
-    return float(np.mean(below) / 2 / len(negatives))
-
-
-def balanced_accuracy(truth: ArrayLike, guess: ArrayLike) -> float:
-    """The mean recall of the classes that occur in `truth`."""
-    codes = encode(truth, np.zeros(0))
-    right = np.asarray(truth) == np.asarray(guess)
-    return float(np.mean(np.bincount(codes, right) / np.bincount(codes)))
 
 
 def held_out(instance: np.ndarray, seed: int = 0) -> np.ndarray:
@@ -55,7 +40,7 @@ def linear_probe(
     instance: ArrayLike | None = None,
     labelled: np.ndarray | None = None,
     seed: int = 0,
-) -> Reading | None:
+) -> ProbeResult | None:
     """Logistic regression on standardised (N, width) features, split 70/30 by instance.
 
     It uses at most 10,000 rows, of those under the mask `labelled`. The result is None if a side of
@@ -75,7 +60,7 @@ def linear_probe(
     shuffled = np.random.default_rng([seed, 1]).permutation(y[~test])
     real, control = (_scores(x[~test], taught, x[test], y[test]) for taught in (y[~test], shuffled))
     majority = float(np.mean(y[test] == np.bincount(y[~test]).argmax()))
-    return Reading(*real, majority, *control, int(y.max() + 1), int(test.sum()))
+    return ProbeResult(*real, majority, *control, int(y.max() + 1), int(test.sum()))
 
 
 def _scores(
@@ -83,11 +68,13 @@ def _scores(
 ) -> tuple[float, float, float]:
     # Imported late, since it takes a second and training never probes.
     from sklearn.linear_model import LogisticRegression
+    from sklearn.metrics import recall_score, roc_auc_score
 
     with warnings.catch_warnings(action="ignore"):  # Shuffled labels needn't converge.
         model = LogisticRegression().fit(x, y)
     chances = np.zeros((len(y_test), max(y.max(), y_test.max()) + 1))
     chances[:, model.classes_] = model.predict_proba(x_test.astype(np.float64))
     guess = chances.argmax(1)
-    area = np.mean([auc(y_test == k, chances[:, k]) for k in np.unique(y_test)])
-    return float(np.mean(guess == y_test)), balanced_accuracy(y_test, guess), float(area)
+    area = np.mean([roc_auc_score(y_test == k, chances[:, k]) for k in np.unique(y_test)])
+    balanced = recall_score(y_test, guess, labels=np.unique(y_test), average="macro")
+    return float(np.mean(guess == y_test)), float(balanced), float(area)

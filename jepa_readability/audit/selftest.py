@@ -29,13 +29,15 @@ def self_test() -> tuple[str, ...]:
 
 
 def _checks() -> Iterator[_Check]:
+    from sklearn import metrics  # Late, since it takes a second.
+
     rng = np.random.default_rng(0)
     truth = np.arange(4000) % 2 == 1
-    yield "AUC of a perfect scorer", probe.auc(truth, truth * 1.0), 1, 0
-    yield "AUC of an inverted scorer", probe.auc(truth, truth * -1.0), 0, 0
-    yield "AUC of a constant scorer", probe.auc(truth, np.ones(4000)), 0.5, 0
-    yield "AUC of a random scorer", probe.auc(truth, rng.random(4000)), 0.5, 0.04
-    majority = probe.balanced_accuracy(np.arange(100) < 5, np.zeros(100, bool))
+    yield "AUC of a perfect scorer", metrics.roc_auc_score(truth, truth * 1.0), 1, 0
+    yield "AUC of an inverted scorer", metrics.roc_auc_score(truth, truth * -1.0), 0, 0
+    yield "AUC of a constant scorer", metrics.roc_auc_score(truth, np.ones(4000)), 0.5, 0
+    yield "AUC of a random scorer", metrics.roc_auc_score(truth, rng.random(4000)), 0.5, 0.04
+    majority = metrics.balanced_accuracy_score(np.arange(100) < 5, np.zeros(100, bool))
     yield "balanced accuracy of the majority guess", majority, 0.5, 0
 
     for pool, expected in _CEILINGS.items():

@@ -14,8 +14,8 @@ import sys
 
 from absl import flags
 
-from jepa_readability.errors import require
-from jepa_readability.files import local_path
+from jepa_readability.runtime.errors import require
+from jepa_readability.runtime.files import local_path
 
 ARGUMENTS = 2
 CONFIGURABLE = False
@@ -56,8 +56,8 @@ def execute(values: flags.FlagValues, arguments: list[str], _: dict[str, str]) -
         values.html is None or local_path(values.html).suffix.lower() in (".html", ".htm"),
         f"--html must name an .html file, not {values.html!r}.",
     )
-    from jepa_readability import devices
     from jepa_readability.audit import SelfTestError, audit, describe, load
+    from jepa_readability.runtime import devices
 
     arrays = load(arguments[0] if len(arguments) == 1 else None, **sources)
     require(

@@ -2,7 +2,7 @@
 
 from absl import flags
 
-from jepa_readability.errors import require
+from jepa_readability.runtime.errors import require
 
 
 def define(values: flags.FlagValues) -> None:

@@ -13,7 +13,7 @@ import json
 from absl import flags
 
 from jepa_readability.cli import modes
-from jepa_readability.errors import require
+from jepa_readability.runtime.errors import require
 
 ARGUMENTS = 0
 CONFIGURABLE = True
@@ -52,9 +52,9 @@ def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -
     require(values.workdir, "Name the study's folder with --workdir=DIR.")
     twice = values.steps is not None and "train.steps" in overrides
     require(not twice, "--steps is short for --config.train.steps. Give only one of them.")
-    from jepa_readability.files import local_path
-    from jepa_readability.report.graph_tables import as_text
-    from jepa_readability.study.graph_running import run_graph
+    from jepa_readability.report.graph.tables import as_text
+    from jepa_readability.runtime.files import local_path
+    from jepa_readability.study.papers import run_graph
 
     results = run_graph(
         values.workdir,
@@ -75,8 +75,8 @@ def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -
 def _print_list() -> None:
     import dataclasses
 
-    from jepa_readability.graph.synthetic import Synthetic
-    from jepa_readability.study.graph_settings import DEFAULTS, SETTINGS
+    from jepa_readability.graph.papers.synthetic import Synthetic
+    from jepa_readability.study.paper_presets import DEFAULTS, SETTINGS
 
     print("settings, and what each changes:")
     for name, changes in SETTINGS.items():
@@ -87,8 +87,8 @@ def _print_list() -> None:
 
 
 def _write_texts(corpus: str, columns: dict[str, str], out: str) -> None:
-    from jepa_readability.files import local_path, write_json
-    from jepa_readability.graph.corpus import read_corpus
+    from jepa_readability.graph.papers.corpus import read_corpus
+    from jepa_readability.runtime.files import local_path, write_json
 
     papers, path = read_corpus(corpus, columns=columns), local_path(out)
     require(not path.exists(), f"{path} exists. Name a new file for --write_texts.")

@@ -8,7 +8,7 @@ from types import ModuleType
 
 from absl import flags
 
-from jepa_readability.errors import InputError, require
+from jepa_readability.runtime.errors import InputError, require
 
 # Each is a module with a docstring, `define(flags)` and `execute(flags, arguments, overrides)`.
 # `ARGUMENTS` is how many positional arguments it takes at most, and `CONFIGURABLE` whether it takes

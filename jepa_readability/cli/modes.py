@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 
 from absl import flags
 
-from jepa_readability.errors import require
+from jepa_readability.runtime.errors import require
 
 
 def given(values: flags.FlagValues) -> list[str]:

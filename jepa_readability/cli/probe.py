@@ -50,7 +50,7 @@ def define(values: flags.FlagValues) -> None:
 
 
 def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -> None:
-    from jepa_readability.study.probing import probe
+    from jepa_readability.study.probe import probe
 
     arguments = values.flag_values_dict()
     as_json = arguments.pop("json")

@@ -17,10 +17,10 @@ define = folder_argument.define
 
 def execute(values: flags.FlagValues, arguments: list[str], _: dict[str, str]) -> None:
     workdir = folder_argument.read("report", values, arguments)
-    from jepa_readability.report.page import is_graph_study, write_report
+    from jepa_readability.report.page import kind_of, write_report
 
     page = write_report(workdir)
-    if is_graph_study(workdir):
+    if kind_of(workdir) == "graph":
         print(f"Report: {page}")
     else:
         print_results(workdir, with_page=True)
@@ -28,8 +28,8 @@ def execute(values: flags.FlagValues, arguments: list[str], _: dict[str, str]) -
 
 def print_results(workdir: str, with_page: bool) -> int:
     """Prints the summary table, and returns the number of failed runs."""
-    from jepa_readability.report import curves, results, tables
-    from jepa_readability.report.finding import finding
+    from jepa_readability.report.factors import curves, results, tables
+    from jepa_readability.report.factors.finding import finding
     from jepa_readability.training.workdir import Workdir
 
     folder = Workdir.open(workdir)

@@ -13,7 +13,7 @@ from typing import Any
 from absl import flags
 
 from jepa_readability.cli import modes
-from jepa_readability.errors import InputError, require, require_choice
+from jepa_readability.runtime.errors import InputError, require, require_choice
 
 ARGUMENTS = 0
 CONFIGURABLE = True
@@ -50,23 +50,23 @@ def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -
     require(shard == (0, 1) or not values.executor, "Give --shard or --executor, not both.")
     arguments: dict = {name: values[name].value for name in _PASSED_ON} | {"overrides": overrides}
     from jepa_readability.cli.report import print_results
-    from jepa_readability.study import launching, overview, running
+    from jepa_readability.study import launch, run, status
 
     if values.list:
         _list(arguments)
     elif values.dry_run:
-        print(overview.dry_run(values.workdir, shard, **arguments).to_string(index=False))
+        print(status.dry_run(values.workdir, shard, **arguments).to_string(index=False))
         if values.executor:
             jobs_text = "a job per setting" if values.jobs is None else f"{values.jobs} jobs"
             asks = [f"{values.minutes} minutes", *values.sbatch]
             print(f"\n{values.executor} would get {jobs_text}, each with {', '.join(asks)}.")
     elif values.executor:
-        jobs = launching.launch(
+        jobs = launch.launch(
             values.workdir, values.executor, values.jobs, values.minutes, sbatch, **arguments
         )
         print(f"Submitted jobs {' '.join(jobs)}. `jepa-readability status` shows how they fare.")
     else:
-        running.run(values.workdir, shard=shard, **arguments)
+        run.run(values.workdir, shard=shard, **arguments)
         failures = print_results(values.workdir, "report" in values.stages)
         require(not failures, f"{failures} of the runs failed. {_RETRY}")
 
@@ -103,11 +103,12 @@ def _option(text: str) -> tuple[str, str | bool]:
 
 
 def _list(arguments: dict[str, Any]) -> None:
-    from jepa_readability.study.catalogue import CONTROLS, SETTINGS
-    from jepa_readability.study.running import prepare
+    from jepa_readability.study.config import flatten
+    from jepa_readability.study.presets import CONTROLS, SETTINGS
+    from jepa_readability.study.run import prepare
 
     first = prepare(**arguments)[0].settings[0]
     print("published settings:", *SETTINGS, sep="\n  ")
     print("\ncontrols:", *CONTROLS, sep="\n  ")
-    lines = (f"{key} = {value}" for key, value in first.config.items())
+    lines = (f"{key} = {value}" for key, value in flatten(first.config).items())
     print(f"\nconfig keys, as {first.name} has them:", *lines, sep="\n  ")

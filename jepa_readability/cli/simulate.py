@@ -9,8 +9,8 @@ example:
 
 from absl import flags
 
-from jepa_readability.errors import require
-from jepa_readability.files import local_path, replacing
+from jepa_readability.runtime.errors import require
+from jepa_readability.runtime.files import local_path, replacing
 
 ARGUMENTS = 0
 CONFIGURABLE = True
@@ -29,18 +29,18 @@ def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -
     other = [key for key in overrides if not key.startswith("world.")]
     require(not other, f"`simulate` takes only --config.world.KEY, not {', '.join(other)}.")
 
-    from jepa_readability import devices
-    from jepa_readability.probes.events import simulate
-    from jepa_readability.simulator.render import default_renderer
+    from jepa_readability.data.events_file import write_events
+    from jepa_readability.data.showers import simulate
+    from jepa_readability.runtime import devices
+    from jepa_readability.runtime.plan import default_plan
     from jepa_readability.study.choices import EVENT_KEYS, Choices, partial_setting
-    from jepa_readability.study.events_file import write_events
 
     devices.set_up()
     choices = Choices.create(values.preset, overrides, {})
     choices.use(*EVENT_KEYS)
     choices.refuse_rest("these events")
     world = partial_setting(choices.config, "world.").world
-    devices.announce(f"renderer={default_renderer()}")
+    devices.announce(f"renderer={default_plan().renderer}")
     # Opened first, so that a bad path is found before the work.
     with replacing(local_path(values.out)) as file:
         events = simulate(values.events, values.spots, values.seed, world)

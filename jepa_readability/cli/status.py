@@ -15,6 +15,6 @@ define = folder_argument.define
 
 def execute(values: flags.FlagValues, arguments: list[str], _: dict[str, str]) -> None:
     workdir = folder_argument.read("status", values, arguments)
-    from jepa_readability.study.overview import status
+    from jepa_readability.study.status import status
 
     print(status(workdir).to_string(index=False))

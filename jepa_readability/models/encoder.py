@@ -7,8 +7,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jepa_readability.errors import require, require_range
 from jepa_readability.models.transformer import Transformer, linear, positions
+from jepa_readability.runtime.errors import require, require_range
 
 
 def patchify(images: jax.Array, patch: int) -> jax.Array:

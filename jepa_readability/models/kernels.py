@@ -5,25 +5,13 @@ compiler is free to fuse. A CPU's goes to products, so it gets those of `cpu_ker
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jepa_readability.models import cpu_kernels
-
-
-class Arithmetic(NamedTuple):
-    """How the kernels compute. Sums, the residual stream and the loss stay in float32."""
-
-    linear: str = "float32"  # What the operands of linear layers are rounded to.
-    attention: str = "float32"  # Likewise for attention.
-    fused: bool = False  # Whether attention goes to JAX's own kernel: cuDNN on a GPU.
-    cpu: bool = True  # If not, what passes between kernels is rounded as their operands are.
-
-
-arithmetic = jax.make_user_context(Arithmetic())
-"""`with arithmetic(value):` applies to whatever is traced inside."""
+from jepa_readability.runtime.plan import arithmetic
 
 
 def _product(a: jax.Array, b: jax.Array, dtype: str) -> jax.Array:

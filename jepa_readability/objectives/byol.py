@@ -5,10 +5,10 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
-from jepa_readability.errors import require_range
 from jepa_readability.models import Encoder, Head
+from jepa_readability.objectives.losses import unit
 from jepa_readability.objectives.protocol import Objective, Pairs
-from jepa_readability.objectives.simclr import unit
+from jepa_readability.runtime.errors import require_range
 from jepa_readability.simulator import Views
 
 

@@ -12,7 +12,7 @@ import optax
 from jepa_readability.models import Encoder, Predictor
 from jepa_readability.models.encoder import check_size, take_tokens
 from jepa_readability.models.transformer import normalise
-from jepa_readability.objectives.masks import Masking, Masks, buckets, sample_masks
+from jepa_readability.objectives.masks import Masking, Masks, bucket_lengths, sample_masks
 from jepa_readability.objectives.protocol import Objective, Pairs
 from jepa_readability.simulator import Views
 
@@ -48,9 +48,9 @@ class IJEPA(Objective):
         return MaskedViews(data, sample_masks(key, len(data.first), self.masking, grid))
 
     @nn.nowrap
-    def trims(self, batch: MaskedViews) -> tuple[jax.Array, Sequence[Callable]]:
+    def buckets(self, batch: MaskedViews) -> tuple[jax.Array, Sequence[Callable]]:
         events, cells = batch.views.first.shape[:2]
-        options = buckets(self.masking, self.encoder.grid(cells), events)
+        options = bucket_lengths(self.masking, self.encoder.grid(cells), events)
         lengths = jnp.array([batch.masks.context_length[0], batch.masks.target_length[0]])
         fits = (lengths <= jnp.array(options)).all(1)
         return fits, [functools.partial(_trim, option) for option in options]

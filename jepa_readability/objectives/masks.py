@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jepa_readability.errors import require, require_choice, require_range
+from jepa_readability.runtime.errors import require, require_choice, require_range
 
 # After this many draws leave an image too little context, its targets are stacked on each other.
 _MAX_DRAWS = 20
@@ -132,7 +132,7 @@ def sample_masks(key: jax.Array, batch: int, masking: Masking, grid: int) -> Mas
 
 
 @functools.cache
-def buckets(masking: Masking, grid: int, batch: int) -> tuple[tuple[int, int], ...]:
+def bucket_lengths(masking: Masking, grid: int, batch: int) -> tuple[tuple[int, int], ...]:
     """A few (context, target) lengths that hold typical masks with little padding.
 
     They are chosen on a pilot sample, and change only the speed: the last holds any mask.

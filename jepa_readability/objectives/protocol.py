@@ -1,5 +1,6 @@
 """What the trainer needs from an objective."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -41,8 +42,9 @@ class Objective(nn.Module):
       ema: the submodules that have an EMA copy. If `encoder` is one, its copy is what is probed.
       microbatching: whether the trainer may split a batch, all of whose arrays must then have the
         example as their first axis. `"mean"`: the loss is a mean over examples. `"coupled"`: it is
-        `self.couple(self.embed(batch))`, where `embed` treats each example alone. The default is
-        `"off"`. A subclass that replaces a part of the loss must make the claim again, and the
+        `self.couple(self.embed(batch))`, where `embed` treats each example alone (GradCache). The
+        default is `"off"`.
+        A subclass that replaces a part of the loss must make the claim again, and the
         trainer checks it once against an unsplit batch.
     """
 
@@ -50,6 +52,9 @@ class Objective(nn.Module):
     microbatching: ClassVar[str] = "off"
 
     def __init_subclass__(cls, **options: Any) -> None:
+        for new, old in itertools.permutations(("buckets", "trims")):
+            if new in vars(cls) and old not in vars(cls):
+                setattr(cls, old, vars(cls)[new])
         # A claim is about one loss, so it lapses if any method that it covered is replaced.
         claimant = next(base for base in cls.__mro__ if "microbatching" in vars(base))
         later = cls.__mro__[: cls.__mro__.index(claimant)]
@@ -65,12 +70,14 @@ class Objective(nn.Module):
         return data
 
     @nn.nowrap
-    def trims(self, batch: Batch) -> tuple[jax.Array, Sequence[Callable[[Batch], Batch]]]:
+    def buckets(self, batch: Batch) -> tuple[jax.Array, Sequence[Callable[[Batch], Batch]]]:
         """Ways to cut padding from a batch, tightest first, and which of them would lose nothing.
 
         Each is compiled once, and a step runs the first that fits. The last must always fit.
         """
         return jnp.array([True]), [lambda batch: batch]
+
+    trims = buckets  # Its released name.
 
     def __call__(self, batch: Batch, target: Self) -> jax.Array:
         """The loss. `target` is this module with the EMA parameters, and takes no gradient."""

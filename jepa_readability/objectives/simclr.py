@@ -6,15 +6,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jepa_readability.errors import require_range
 from jepa_readability.models import Encoder, Head
+from jepa_readability.objectives.losses import unit
 from jepa_readability.objectives.protocol import Objective, Pairs
+from jepa_readability.runtime.errors import require_range
 from jepa_readability.simulator import Views
-
-
-def unit(x: jax.Array) -> jax.Array:
-    """Rows of length 1; a zero row stays zero."""
-    return x * jax.lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) + 1e-24)
 
 
 class SimCLR(Objective):

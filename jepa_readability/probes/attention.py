@@ -12,32 +12,40 @@ import numpy as np
 import optax
 from tqdm.auto import tqdm
 
-from jepa_readability.devices import across_devices, place
-from jepa_readability.errors import require, require_range
-from jepa_readability.probes import feeding
-from jepa_readability.probes.events import MAX_SEED, TARGETS, Truth
-from jepa_readability.probes.feeding import Feeder, Rows, tokens_of
-from jepa_readability.probes.fit_file import FitFile
-from jepa_readability.probes.readers import AttentionReader, SmallReader
+from jepa_readability.data.showers import TARGETS
+from jepa_readability.data.source import MAX_SEED, Labels
+from jepa_readability.encoders.tokens import check_shape
+from jepa_readability.probes.batches import (
+    RESIDENT_BYTES,
+    Batches,
+    Rows,
+    masked_last,
+    scaled,
+    tokens_of,
+)
+from jepa_readability.probes.checkpoint import ProbeCheckpoint
+from jepa_readability.probes.networks import AttentionNetwork, SmallNetwork
 from jepa_readability.probes.score import Score, score
-from jepa_readability.probes.tokens import check_shape
-from jepa_readability.training import Plan, signals
+from jepa_readability.runtime import signals
+from jepa_readability.runtime.devices import across_devices, place
+from jepa_readability.runtime.errors import require, require_range
+from jepa_readability.runtime.plan import Plan, default_plan
 
-Reader = AttentionReader | SmallReader
+Network = AttentionNetwork | SmallNetwork
 
-READERS: dict[str, Reader] = {
-    "attention": AttentionReader(),
-    "single": AttentionReader(outputs=1),
-    "standardised": AttentionReader(token_norm=False),
-    "small": SmallReader(),
+NETWORKS: dict[str, Network] = {
+    "attention": AttentionNetwork(),
+    "single": AttentionNetwork(outputs=1),
+    "standardised": AttentionNetwork(token_norm=False),
+    "small": SmallNetwork(),
 }
 BATCH = 128
-STRETCH = 100  # Steps between two looks at the selection set.
+VALIDATE_EVERY = 100  # Steps between two looks at the validation split.
 _OPTIMIZER = optax.adam(2e-3)
 
 
 @dataclasses.dataclass(frozen=True)
-class Budget:
+class ProbeConfig:
     """The defaults are the paper's. A `patience` stops a fit that long after its best step."""
 
     steps: int = 40_000
@@ -53,44 +61,44 @@ class Budget:
             require_range("probe.seeds", seed, 0, MAX_SEED)
 
 
-class AttentionReading(NamedTuple):
-    scores: dict[str, Score]  # On the test set, at the step that did best on the selection set.
+class AttentionResult(NamedTuple):
+    scores: dict[str, Score]  # On the test set, at the step that did best on the validation split.
     best_step: int
 
 
 class _Best(NamedTuple):
     """Each probe seed's best step so far."""
 
-    error: np.ndarray  # On the selection set.
+    error: np.ndarray  # On the validation split.
     step: np.ndarray
-    guesses: np.ndarray  # For the test set.
+    predictions: np.ndarray  # For the test set.
 
 
 def loss_and_gradients(
-    reader: Reader, params: dict, pool: jax.Array, rows: Rows, piece: int = 0
+    network: Network, params: dict, pool: jax.Array, rows: Rows, piece: int = 0
 ) -> tuple[jax.Array, dict]:
     """Mean squared error over live particles, for the whole batch or `piece` events at a time.
 
     Pieces skip the slots that none of their events fill, so sort the events by particle count.
     """
-    count = jnp.maximum(rows.live.sum(), 1) * reader.outputs
+    count = jnp.maximum(rows.mask.sum(), 1) * network.outputs
 
     def part(rows: Rows, slots: int) -> tuple[jax.Array, dict]:
         def loss(params: dict) -> jax.Array:
-            guess = reader.apply(params, tokens_of(pool, rows), rows.position[:, :slots])
-            error = jnp.square(guess - rows.targets[:, :slots, : reader.outputs])
-            return error.sum(where=rows.live[:, :slots, None]) / count
+            predicted = network.apply(params, tokens_of(pool, rows), rows.position[:, :slots])
+            error = jnp.square(predicted - rows.targets[:, :slots, : network.outputs])
+            return error.sum(where=rows.mask[:, :slots, None]) / count
 
         return jax.value_and_grad(loss)(params)
 
-    slots = rows.live.shape[1]
+    slots = rows.mask.shape[1]
     if not piece:
         return part(rows, slots)
     lengths = sorted({-(-slots * fifths // 5) for fifths in (2, 3, 4, 5)})
     branches = [functools.partial(part, slots=length) for length in lengths]
 
     def add(total: Any, rows: Rows) -> tuple[Any, None]:
-        choice = (rows.live.sum(1).max() > np.array(lengths)).sum()
+        choice = (rows.mask.sum(1).max() > np.array(lengths)).sum()
         return jax.tree.map(jnp.add, total, jax.lax.switch(choice, branches, rows)), None
 
     pieces = jax.tree.map(lambda x: x.reshape(-1, piece, *x.shape[1:]), rows)
@@ -98,14 +106,14 @@ def loss_and_gradients(
 
 
 @functools.cache
-def programs(reader: Reader, piece: int) -> tuple[Callable, Callable]:
+def programs(network: Network, piece: int) -> tuple[Callable, Callable]:
     """`advance` and `predict`, over (devices, seeds per device)."""
 
     def advance(state: Any, pool: jax.Array, rows: Rows, steps: jax.Array) -> Any:
         def step(i: jax.Array, state: Any) -> Any:
             params, opt_state = state
             batch = jax.tree.map(lambda x: x[i], rows)
-            _, gradients = loss_and_gradients(reader, params, pool, batch, piece)
+            _, gradients = loss_and_gradients(network, params, pool, batch, piece)
             updates, opt_state = _OPTIMIZER.update(gradients, opt_state)
             return optax.apply_updates(params, updates), opt_state
 
@@ -113,7 +121,7 @@ def programs(reader: Reader, piece: int) -> tuple[Callable, Callable]:
 
     def predict(params: dict, pool: jax.Array, rows: Rows) -> Any:
         def read(rows: Rows) -> Any:
-            return reader.apply(params, tokens_of(pool, rows), rows.position)
+            return network.apply(params, tokens_of(pool, rows), rows.position)
 
         pieces = jax.tree.map(lambda x: x.reshape(-1, piece or len(x), *x.shape[1:]), rows)
         return jnp.concatenate(jax.lax.map(read, pieces))
@@ -137,19 +145,22 @@ class Fit:
 
     def __init__(
         self,
-        reader: Reader,
+        network: Network,
         tokens: np.ndarray,
-        truth: Truth,
+        labels: Labels,
         seeds: tuple[int, ...],
-        resident_bytes: int = feeding.RESIDENT_BYTES,
+        resident_bytes: int = RESIDENT_BYTES,
+        plan: Plan | None = None,
     ) -> None:
+        cpu = (plan or default_plan()).kernels == "cpu"
         devices = min(len(seeds), jax.local_device_count())
         self._layout = devices, -(-len(seeds) // devices)
         self._seeds = np.resize(seeds, self._layout)
-        self._truth, self._count, self.step = truth, len(seeds), 0
-        self._feed = Feeder(tokens, truth, devices, resident_bytes)
-        self._advance, self._predict = programs(reader, 8 if jax.default_backend() == "cpu" else 0)
-        states = jax.device_get([init(reader, tokens.shape[1:], s) for s in self._seeds.flat])
+        self._labels, self._count, self.step = labels, len(seeds), 0
+        # CPU devices all draw on the same memory.
+        self._feed = Batches(tokens, labels, devices, resident_bytes // (devices if cpu else 1))
+        self._advance, self._predict = programs(network, 8 if cpu else 0)
+        states = jax.device_get([init(network, tokens.shape[1:], s) for s in self._seeds.flat])
         self._state = place(jax.tree.map(self._lay_out, *states))
 
     def _lay_out(self, *per_seed: np.ndarray) -> np.ndarray:
@@ -166,13 +177,13 @@ class Fit:
         self.step = int(snapshot["step"])
 
     def _batch(self, seed: int, step: int) -> np.ndarray:
-        fitted = self._truth.splits[0].stop
+        fitted = self._labels.splits[0].stop
         events = np.random.default_rng([seed, step]).choice(fitted, BATCH, replace=fitted < BATCH)
-        return events[np.argsort(self._truth.live[events].sum(1), kind="stable")]
+        return events[np.argsort(self._labels.mask[events].sum(1), kind="stable")]
 
     def advance(self, steps: int) -> None:
-        """Takes at most `STRETCH` steps: in one dispatch, unless the tokens are streamed."""
-        size = STRETCH if self._feed.resident else 1
+        """Takes at most `VALIDATE_EVERY` steps: in one dispatch, unless the tokens are streamed."""
+        size = VALIDATE_EVERY if self._feed.resident else 1
         for start in range(self.step, self.step + steps, size):
             batches = [[self._batch(s, start + i) for i in range(size)] for s in self._seeds.flat]
             fed = self._feed(self._lay_out(*np.array(batches)))
@@ -192,24 +203,33 @@ class Fit:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def init(reader: Reader, shape: tuple[int, ...], seed: jax.Array) -> Any:
-    params = reader.init(jax.random.key(seed), jnp.zeros((1, *shape)), jnp.zeros((1, 1, 2)))
+def init(network: Network, shape: tuple[int, ...], seed: jax.Array) -> Any:
+    params = network.init(jax.random.key(seed), jnp.zeros((1, *shape)), jnp.zeros((1, 1, 2)))
     return params, _OPTIMIZER.init(params)
 
 
 def attention_probe(
-    tokens: np.ndarray, truth: Truth, variant: str, budget: Budget, file: FitFile | None = None
-) -> dict[int, AttentionReading]:
+    tokens: np.ndarray,
+    labels: Labels,
+    variant: str,
+    config: ProbeConfig,
+    file: ProbeCheckpoint | None = None,
+    plan: Plan | None = None,
+) -> dict[int, AttentionResult]:
     """Each probe seed's test scores of `tokens` (events, tokens, width), which may be mapped.
 
     With a `file`, the fit goes on from it, and is saved there when due and before a signal acts.
     """
-    check_shape(tokens.shape, len(truth.live))
-    reader, truth = READERS[variant], feeding.live_first(truth)
-    fitted, select, test = truth.splits
-    targets, seeds = truth.targets[..., : reader.outputs], len(budget.seeds)
+    check_shape(tokens.shape, len(labels.mask))
+    network, labels = NETWORKS[variant], masked_last(labels)
+    fitted, validation, test = labels.splits
+    targets, seeds = labels.targets[..., : network.outputs], len(config.seeds)
     fit = Fit(
-        reader, feeding.scaled(tokens, fitted.stop, variant == "standardised"), truth, budget.seeds
+        network,
+        scaled(tokens, fitted.stop, variant == "standardised"),
+        labels,
+        config.seeds,
+        plan=plan,
     )
     best = _Best(
         np.full(seeds, np.inf), np.zeros(seeds, int), np.zeros((seeds, *targets[test].shape))
@@ -220,18 +240,20 @@ def attention_probe(
         best = saved["best"]
 
     def going() -> np.ndarray:
-        return fit.step - best.step < (budget.patience or np.inf)
+        return fit.step - best.step < (config.patience or np.inf)
 
     title = f"{variant} probe"
-    bar = tqdm(desc=title, total=budget.steps, initial=fit.step, unit="step", leave=False, delay=2)
+    bar = tqdm(desc=title, total=config.steps, initial=fit.step, unit="step", leave=False, delay=2)
     with bar, signals.holding() if file else contextlib.nullcontext(signals.Held()) as interrupted:
-        while fit.step < budget.steps and (active := going()).any():
-            fit.advance(min(STRETCH, budget.steps - fit.step))
-            errors = np.abs(fit.predict(select) - targets[select])[:, truth.live[select]]
+        while fit.step < config.steps and (active := going()).any():
+            fit.advance(min(VALIDATE_EVERY, config.steps - fit.step))
+            errors = np.abs(fit.predict(validation) - targets[validation])[
+                :, labels.mask[validation]
+            ]
             error = np.median(errors, axis=1).mean(1)
             if (better := active & (error < best.error)).any():
                 best.error[better], best.step[better] = error[better], fit.step
-                best.guesses[better] = fit.predict(test)[better]
+                best.predictions[better] = fit.predict(test)[better]
             bar.set_postfix(best_step=best.step.tolist(), refresh=False)
             bar.update(fit.step - bar.n)
             stop = bool(interrupted)
@@ -240,9 +262,9 @@ def attention_probe(
             if stop:
                 interrupted.release()
     return {
-        seed: AttentionReading(
-            dict(zip(TARGETS, score(targets[test], guess, truth.live[test]), strict=False)),
+        seed: AttentionResult(
+            dict(zip(TARGETS, score(targets[test], predicted, labels.mask[test]), strict=False)),
             int(step),
         )
-        for seed, guess, step in zip(budget.seeds, best.guesses, best.step, strict=True)
+        for seed, predicted, step in zip(config.seeds, best.predictions, best.step, strict=True)
     }

@@ -12,11 +12,12 @@ from jax.typing import ArrayLike
 from threadpoolctl import threadpool_limits
 from tqdm.auto import tqdm
 
-from jepa_readability.devices import on_threads
+from jepa_readability.data.showers import TARGETS
+from jepa_readability.data.source import Labels
+from jepa_readability.encoders.tokens import LARGEST_VALUE, check_shape, checked, spans
 from jepa_readability.models.transformer import normalise
-from jepa_readability.probes.events import TARGETS, Truth
 from jepa_readability.probes.score import Score, score
-from jepa_readability.probes.tokens import LARGEST_VALUE, check_shape, checked, spans
+from jepa_readability.runtime.devices import on_threads
 
 NOISE = (0.0, 0.01, 0.03, 0.1, 0.3)
 PENALTIES = (1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1.0)
@@ -27,7 +28,7 @@ _ROWS = 1024
 Levels = tuple[float | None, ...]  # Noise on normalised tokens, or None for tokens as they are.
 
 
-class LinearReading(NamedTuple):
+class LinearResult(NamedTuple):
     scores: dict[float, dict[str, Score]]  # By noise level, then by target.
     position_share: float  # Of the variance of normalised tokens.
     curve: dict[float, dict[str, Score]]  # The same, but normalised at noise 0 too.
@@ -52,19 +53,21 @@ class _Sums(NamedTuple):
     second: jax.Array
 
 
-def linear_probe(tokens: np.ndarray, truth: Truth, noise: Sequence[float] = NOISE) -> LinearReading:
+def linear_probe(
+    tokens: np.ndarray, labels: Labels, noise: Sequence[float] = NOISE
+) -> LinearResult:
     """Test scores of `tokens` (events, tokens, width), which may be mapped from a file.
 
     At noise 0 the tokens are read as they are. At any other level σ they are normalised per token,
     and Gaussian noise of that size is added. Normalising changes a score by itself, so the effect
     of noise is to be read from `curve`, which is empty if no level is above 0.
     """
-    grid = check_shape(tokens.shape, len(truth.live))
-    fit, select, test = truth.splits
+    grid = check_shape(tokens.shape, len(labels.mask))
+    fit, validation, test = labels.splits
     means, position_share = _position_means(tokens, fit.stop)
     levels = _levels(noise)
-    event, slot = np.nonzero(truth.live)
-    place, bins = _neighbourhoods(truth.position[event, slot], grid)
+    event, slot = np.nonzero(labels.mask)
+    place, bins = _neighbourhoods(labels.position[event, slot], grid)
 
     def batches(particles: np.ndarray) -> Iterator[tuple[np.ndarray, _Rows]]:
         for start in range(0, len(particles), _ROWS):
@@ -72,11 +75,11 @@ def linear_probe(tokens: np.ndarray, truth: Truth, noise: Sequence[float] = NOIS
             i = np.resize(chosen, _ROWS)
             near = np.asarray(tokens[event[i, None], place[i]], np.float32)
             weight = np.arange(_ROWS) < len(chosen)
-            rows = _Rows(near, event[i], place[i], truth.targets[event[i], slot[i]], weight)
+            rows = _Rows(near, event[i], place[i], labels.targets[event[i], slot[i]], weight)
             yield chosen, rows
 
-    held_out = truth.targets[fit.stop :]
-    guesses = np.zeros((len(levels), len(PENALTIES), *held_out.shape), np.float32)
+    held_out = labels.targets[fit.stop :]
+    predictions = np.zeros((len(levels), len(PENALTIES), *held_out.shape), np.float32)
 
     def fit_bin(number: int) -> None:
         sums, placed = _no_sums(len(levels), tokens.shape[-1]), jnp.asarray(means)
@@ -85,8 +88,8 @@ def linear_probe(tokens: np.ndarray, truth: Truth, noise: Sequence[float] = NOIS
             sums = _accumulate(levels, jax.block_until_ready(sums), rows, placed)
         model = _solve(sums)
         for i, rows in batches(np.flatnonzero((bins == number) & (event >= fit.stop))):
-            guess = np.asarray(_predict(levels, model, rows, placed))
-            guesses[:, :, event[i] - fit.stop, slot[i]] = guess[:, :, : len(i)]
+            predicted = np.asarray(_predict(levels, model, rows, placed))
+            predictions[:, :, event[i] - fit.stop, slot[i]] = predicted[:, :, : len(i)]
 
     used = np.unique(bins[event < fit.stop]).tolist()
     # The bins already share out the cores, and LAPACK's own threads would spin beside them.
@@ -94,16 +97,18 @@ def linear_probe(tokens: np.ndarray, truth: Truth, noise: Sequence[float] = NOIS
         list(tqdm(on_threads(fit_bin, used), "linear probe", len(used), leave=False, delay=5))
 
     scores = {}
-    selecting = select.stop - select.start
-    for level, guess in zip(levels, guesses, strict=True):
-        errors = np.abs(guess[:, :selecting] - truth.targets[select])[:, truth.live[select]]
+    validating = validation.stop - validation.start
+    for level, predicted in zip(levels, predictions, strict=True):
+        errors = np.abs(predicted[:, :validating] - labels.targets[validation])[
+            :, labels.mask[validation]
+        ]
         # A penalty too small for float32 can fail to factorise; it then never wins.
         best = np.nanargmin(np.median(errors, axis=1), axis=0)
-        chosen = np.stack([guess[b, selecting:, :, t] for t, b in enumerate(best)], axis=-1)
-        found = score(truth.targets[test], chosen, truth.live[test])
+        chosen = np.stack([predicted[b, validating:, :, t] for t, b in enumerate(best)], axis=-1)
+        found = score(labels.targets[test], chosen, labels.mask[test])
         scores[level] = dict(zip(TARGETS, found, strict=True))
     curve = {level: found for level, found in scores.items() if level is not None}
-    return LinearReading({float(n): scores[n or None] for n in noise}, position_share, curve)
+    return LinearResult({float(n): scores[n or None] for n in noise}, position_share, curve)
 
 
 def _levels(noise: Sequence[float]) -> Levels:
@@ -143,7 +148,7 @@ def _block_sums(block: jax.Array, weight: jax.Array) -> tuple[jax.Array, ...]:
 
 
 def _position_means(tokens: np.ndarray, fitted: int) -> tuple[np.ndarray, float]:
-    """Each position's mean token on the fit set, plain and normalised, and the latter's share."""
+    """Each position's mean token in training, plain and normalised, and the latter's share."""
 
     def sums(span: slice) -> tuple:
         with np.errstate(over="ignore"):
@@ -229,8 +234,10 @@ def _predict(levels: Levels, model: tuple, rows: _Rows, means: jax.Array) -> jax
     """(levels, penalties, rows, targets)."""
     (mean, coefficients), x = model, _features(levels, rows, means)
     d = x.shape[-1]
-    guess = jnp.einsum("lrd,lpdt->lprt", x - mean[:, None, :d], coefficients, precision="highest")
-    return guess + mean[:, None, None, d:]
+    predicted = jnp.einsum(
+        "lrd,lpdt->lprt", x - mean[:, None, :d], coefficients, precision="highest"
+    )
+    return predicted + mean[:, None, None, d:]
 
 
 def programs(shape: tuple[int, int], noise: Sequence[float]) -> list[tuple]:

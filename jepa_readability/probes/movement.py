@@ -1,13 +1,8 @@
 """How far tokens move when only shape changes, and the rule for a collapsed encoder."""
 
-import functools
 from typing import NamedTuple
 
-import jax
 import numpy as np
-
-from jepa_readability.probes.events import events_key, render_chunk
-from jepa_readability.simulator import World, sample_events, streams
 
 EVENTS, REPLICAS = 64, 8
 
@@ -22,19 +17,6 @@ class Movement(NamedTuple):
     lower_quartile: float
     upper_quartile: float
     pooled: float
-
-
-@functools.lru_cache(maxsize=1)
-def replica_images(world: World, spots: int) -> np.ndarray:
-    """(events · replicas, x, y, layer). An event's replicas differ in shape and in nothing else."""
-
-    def images() -> jax.Array:
-        numbers = jax.numpy.arange(EVENTS * REPLICAS)
-        keys = streams(events_key(0), numbers // REPLICAS)
-        keys = keys._replace(shape=streams(events_key(0), numbers).shape)
-        return sample_events(keys, spots, world, render_chunk()).image
-
-    return np.asarray(jax.jit(images)())
 
 
 def _distance(tokens: np.ndarray) -> np.ndarray:

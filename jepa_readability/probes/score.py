@@ -32,19 +32,19 @@ def _median(x: np.ndarray) -> np.ndarray:
     )
 
 
-def score(truth: np.ndarray, prediction: np.ndarray, live: np.ndarray) -> list[Score]:
-    """One score per target of (events, slots, targets) arrays, over the `live` particles.
+def score(truth: np.ndarray, prediction: np.ndarray, mask: np.ndarray) -> list[Score]:
+    """One score per target of (events, slots, targets) arrays, over the particles under `mask`.
 
     Particles of one event share an image, so the bootstrap resamples whole events.
     """
-    y, guess = (np.ascontiguousarray(x[live].T) for x in (truth, prediction))
-    event = np.nonzero(live)[0]
+    y, predicted = (np.ascontiguousarray(x[mask].T) for x in (truth, prediction))
+    event = np.nonzero(mask)[0]
     rng = np.random.default_rng(0)
     draws = []
     for _ in range(_RESAMPLES):
-        copies = np.bincount(rng.integers(len(live), size=len(live)), minlength=len(live))[event]
+        copies = np.bincount(rng.integers(len(mask), size=len(mask)), minlength=len(mask))[event]
         if copies.any():
             chosen = np.arange(len(event)).repeat(copies)
-            draws.append(readability(y.take(chosen, 1), guess.take(chosen, 1)))
+            draws.append(readability(y.take(chosen, 1), predicted.take(chosen, 1)))
     low, high = np.quantile(draws, [0.025, 0.975], axis=0)
-    return [Score(*map(float, s)) for s in zip(readability(y, guess), low, high, strict=True)]
+    return [Score(*map(float, s)) for s in zip(readability(y, predicted), low, high, strict=True)]

@@ -5,14 +5,17 @@ import io
 import itertools
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jinja2
 import matplotlib as mpl
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from jepa_readability.files import write_bytes
+from jepa_readability.runtime.files import write_bytes, write_text
+
+if TYPE_CHECKING:
+    from jepa_readability.training.workdir import Workdir
 
 _REFERENCE_COLOURS = {"untrained": "black", "raw": "darkgrey"}
 _PALETTE = [c for i, c in enumerate(mpl.color_sequences["tab10"]) if i != 7]
@@ -74,3 +77,13 @@ def embed(figure: Figure, path: Path | None = None) -> str:
         write_bytes(path.with_name(f"{path.name}.png"), png.getvalue())
         write_bytes(path.with_name(f"{path.name}.pdf"), pdf.getvalue())
     return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
+
+
+def write_page(folder: "Workdir", template: str, plots: Iterable[Plot], **values: Any) -> Path:
+    """Writes a study's `report.html`, and its plots to `figures/`."""
+    drawn = [(p, embed(p.figure, folder.path / "figures" / p.name)) for p in plots]
+    page = templates.get_template(template).render(
+        plots=drawn, versions=folder.versions(), **values
+    )
+    write_text(folder.path / "report.html", page)
+    return folder.path / "report.html"

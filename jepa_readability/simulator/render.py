@@ -3,7 +3,8 @@
 import jax
 import jax.numpy as jnp
 
-from jepa_readability.errors import require_choice
+from jepa_readability.runtime.errors import require_choice
+from jepa_readability.runtime.plan import default_plan
 from jepa_readability.simulator.jets import Jet
 from jepa_readability.simulator.profiles import Deposits
 from jepa_readability.simulator.spots import BLOCK, Spots
@@ -30,17 +31,13 @@ def render(
     `spots` may be traced, and memory doesn't grow with it. Every renderer counts the same spots,
     and the default is the one that suits this machine.
     """
-    renderer = renderer or default_renderer()
+    renderer = renderer or default_plan().renderer
     require_choice("The renderer", renderer, tuple(RENDERERS))
     # Whole quanta add up in any order, so every device and plan gives the same sums.
     quantum = jnp.maximum(deposits.energy.sum(0), 1e-20) / _QUANTA
     share, remainder = jnp.divmod(jnp.round(deposits.energy / quantum).astype(jnp.int32), spots)
     counts = RENDERERS[renderer](Spots(key, jet, deposits, spots, share, remainder, world))
     return counts.reshape(world.image_shape) * quantum
-
-
-def default_renderer() -> str:
-    return {"cpu": "waves", "tpu": "product"}.get(jax.default_backend(), "scatter")
 
 
 def _no_quanta(world: World) -> jax.Array:

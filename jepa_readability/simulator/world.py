@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from jepa_readability.errors import require, require_range
+from jepa_readability.runtime.errors import require, require_range
 
 
 @dataclasses.dataclass(frozen=True)

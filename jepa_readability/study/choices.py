@@ -5,11 +5,13 @@ import math
 from collections.abc import Mapping
 from typing import Any, Self
 
-from jepa_readability.errors import require, require_choice
+from jepa_readability.runtime.errors import require, require_choice
+from jepa_readability.runtime.plan import Plan
 from jepa_readability.simulator import World
-from jepa_readability.study.catalogue import PRESETS, Config
-from jepa_readability.study.config import defaults, flatten, resolve
-from jepa_readability.study.setting import Setting
+from jepa_readability.study.config import Keys, flatten, nest
+from jepa_readability.study.defaults import defaults, resolve
+from jepa_readability.study.factors import FactorSetting
+from jepa_readability.study.presets import PRESETS
 
 # The world's other keys fix the shape of training views, whereas events always draw theirs.
 EVENT_KEYS = tuple(
@@ -17,6 +19,7 @@ EVENT_KEYS = tuple(
     for key in flatten({"world": dataclasses.asdict(World())})
     if not key.startswith("world.constant_")
 )
+_PROBES_OBEY = ("kernels", "render_chunk", "renderer")
 
 
 @dataclasses.dataclass
@@ -27,7 +30,7 @@ class Choices:
     `agree`. `refuse_rest` then knows what would be ignored.
     """
 
-    config: Config
+    config: Keys
     pending: dict[str, str]  # From a key to the flag that set it.
     preset: str | None  # None if the caller named none, which gives the paper's values.
 
@@ -41,7 +44,7 @@ class Choices:
         given = flatten(overrides)
         short = {key: value for key, value in flags.values() if value is not None}
         # A preset's number of events is for its studies.
-        base = {k: v for k, v in PRESETS[name].items() if k.startswith(("world.", "encoder."))}
+        base = flatten({k: v for k, v in PRESETS[name].items() if k in ("world", "encoder")})
         config, spelt_out = resolve(base, given | short), resolve(base, given)
         pending = {key: f"--config.{key}" for key in given}
         for flag, (key, _) in flags.items():
@@ -52,16 +55,21 @@ class Choices:
             pending |= {key: f"--{flag}"} if key in short else {}
         return cls(config, pending, preset)
 
+    def plan(self) -> Plan:
+        keys = [key for key in self.config if key.removeprefix("plan.") in _PROBES_OBEY]
+        self.use(*keys)
+        return partial_setting(self.config, *keys).plan
+
     def use(self, *keys: str) -> None:
         for key in keys:
             self.pending.pop(key, None)
 
-    def agree(self, values: Config, source: str, remedy: str = "Leave it out.") -> None:
+    def agree(self, values: Keys, source: str, remedy: str = "Leave it out.") -> None:
         """A choice may repeat one of the `values` that `source` brings, but can't change it."""
         for key in filter(values.__contains__, list(self.pending)):
             self._require_same(key, values[key], self.pending.pop(key), source, remedy)
 
-    def agree_with_preset(self, values: Config, source: str) -> None:
+    def agree_with_preset(self, values: Keys, source: str) -> None:
         """Likewise for the preset, where `source` leaves it nothing to decide."""
         for key, value in values.items() if self.preset else ():
             self._require_same(key, value, f"--preset={self.preset}", source, "Leave it out.")
@@ -82,7 +90,7 @@ class Choices:
         require(not flags, f"{flags} would have no effect on {work}. Leave {pronoun} out.")
 
 
-def partial_setting(config: Config, *prefixes: str, objective: str = "raw") -> Setting:
+def partial_setting(config: Keys, *prefixes: str, objective: str = "raw") -> FactorSetting:
     """A reference that takes only these keys from `config`, so that no other is checked."""
     taken = {key: value for key, value in config.items() if key.startswith(prefixes)}
-    return Setting(objective, defaults() | taken | {"objective": objective})
+    return FactorSetting(objective, nest(defaults() | taken | {"objective": objective}))

@@ -1,34 +1,22 @@
-"""Every config key with its default, and how layers of overrides become one config."""
+"""Configs as `ConfigDict`s and as dotted keys, and reading a flag's text as a key's value."""
 
 import ast
 import contextlib
-import dataclasses
 import difflib
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
-from jepa_readability.errors import InputError, require
-from jepa_readability.models import Encoder
-from jepa_readability.objectives import BYOL, IJEPA, MAE, Masking, SimCLR
-from jepa_readability.probes.attention import Budget
-from jepa_readability.probes.linear import NOISE
-from jepa_readability.simulator import Viewing, World
-from jepa_readability.study.catalogue import HEAD_DEPTHS, HEAD_WIDTHS, Config
-from jepa_readability.training import Plan, Recipe, Recording, default_plan
+from ml_collections import ConfigDict
 
-OBJECTIVES = {"ijepa": IJEPA, "simclr": SimCLR, "byol": BYOL, "mae": MAE}
-_WARMUP_SHARE = 0.08
-_NOT_KEYS = ("parent", "name", "encoder", "masking")
+from jepa_readability.runtime.errors import InputError, require
 
-# A folder that is older than a key is taken to have its default. Where that is not how the older
-# releases behaved, give the key here with the value that is.
-EARLIER: Config = {}
+Keys = dict[str, Any]  # Config values by dotted key, as flags name them.
 
 
-def flatten(nested: Any, prefix: str = "") -> Config:
+def flatten(nested: Any, prefix: str = "") -> Keys:
     """A dictionary or `ConfigDict` with dotted keys in place of its nesting."""
-    flat: Config = {}
+    flat: Keys = {}
     for key, value in nested.items():
         if hasattr(value, "items"):
             flat |= flatten(value, f"{prefix}{key}.")
@@ -37,81 +25,33 @@ def flatten(nested: Any, prefix: str = "") -> Config:
     return flat
 
 
-def section(config: Config, name: str) -> Config:
-    """The keys directly under `name`, without that prefix."""
-    return {k.rpartition(".")[2]: v for k, v in config.items() if k.rpartition(".")[0] == name}
+def nest(keys: Keys) -> ConfigDict:
+    """The inverse of `flatten`. The result is locked, so that a misspelt key is an error."""
+    config = ConfigDict(sort_keys=False)
+    for key, value in keys.items():
+        *sections, name = key.split(".")
+        part = config
+        for section in sections:
+            if section not in part:
+                part[section] = ConfigDict(sort_keys=False)
+            part = part[section]
+        part[name] = value
+    return config.lock()
 
 
-def _fields(cls: type) -> Config:
-    return {f.name: f.default for f in dataclasses.fields(cls) if f.name not in _NOT_KEYS}
+def require_known(kind: str, name: str, known: Collection[str], command: str = "run") -> None:
+    """Refuses a misspelt name, and offers the nearest known ones."""
+    if name not in known:
+        near = [k for k in known if k.endswith(f".{name}")]
+        near = near or difflib.get_close_matches(name, known) or [k for k in known if name in k]
+        hint = f"Did you mean {' or '.join(near[:5])}?" if near else f"See `{command} --list`."
+        raise InputError(f"Unknown {kind} {name!r}. {hint}")
 
 
-def defaults() -> Config:
-    """The paper's values, and this machine's plan."""
-    plan: Plan = default_plan()
-    return flatten(
-        {
-            "world": dataclasses.asdict(World()),
-            "views": _fields(Viewing),
-            "encoder": _fields(Encoder),
-            "objective": "ijepa",
-            **{name: _fields(objective) for name, objective in OBJECTIVES.items()},
-            "masks": _fields(Masking),
-            "train": {"batch": 128, **_fields(Recipe)},
-            "plan": dataclasses.asdict(plan),
-            "record": _fields(Recording),
-            "measure": {
-                "steps": (),
-                "probes": ("linear",),
-                "copies": ("default",),
-                "spots": (1000,),
-                "references": ("untrained", "raw"),
-            },
-            "probe": {"events": 12_000, "noise": NOISE, **_fields(Budget)},
-            "audit": {"every": 1000, "events": 128},
-        }
-    )
-
-
-def implied() -> Config:
-    """The value of each key in a stored config that lacks it."""
-    return defaults() | EARLIER
-
-
-def unknown(kind: str, name: str, known: Collection[str]) -> InputError:
-    """The error for a misspelt name, with the nearest known ones."""
-    near = difflib.get_close_matches(name, known)
-    near = near or [k for k in known if name in k][:5]
-    hint = f"Did you mean {' or '.join(near)}?" if near else "See `run --list`."
-    return InputError(f"Unknown {kind} {name!r}. {hint}")
-
-
-def resolve(built_in: Config, chosen: Mapping[str, Any]) -> Config:
-    """The defaults, under a preset's and setting's `built_in` values, under the user's own.
-
-    Head sizes follow the encoder's, and the warm-up follows the steps, unless the user chose them.
-    """
-    base = defaults()
-    chosen = {key: _checked(key, value, base) for key, value in chosen.items()}
-    config = base | built_in | chosen
-    unit = math.lcm(4, max(config["encoder.heads"], 1))
-    wider, deeper = (config[k] / base[k] for k in ("encoder.width", "encoder.depth"))
-    derived = {key: max(round(config[key] * wider / unit), 1) * unit for key in HEAD_WIDTHS}
-    derived |= {key: max(round(config[key] * deeper), 1) for key in HEAD_DEPTHS}
-    derived["train.warmup_steps"] = round(_WARMUP_SHARE * config["train.steps"])
-    return config | derived | chosen
-
-
-def _checked(key: str, value: Any, base: Config) -> Any:
-    if key.startswith("custom."):  # Fields of the user's own objective.
-        value = literal(value)
-        parts = tuple(value) if isinstance(value, list | tuple) else (value,)
-        plain = all(isinstance(part, str | int | float | None) for part in parts)
-        require(plain, f"{key} must be a number, a text or a list of those, not {value!r}.")
-        return parts if isinstance(value, list) else value
-    if key not in base:
-        raise unknown("config key", key, base)
-    return coerce(key, value, base[key])
+def checked(key: str, value: Any, known: Keys, command: str = "run") -> Any:
+    """`value` in the type of the key's default."""
+    require_known("config key", key, known, command)
+    return coerce(key, value, known[key])
 
 
 def coerce(name: str, value: Any, example: Any) -> Any:

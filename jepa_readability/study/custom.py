@@ -10,11 +10,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jepa_readability.errors import InputError, require
-from jepa_readability.files import local_path, write_bytes
 from jepa_readability.models import Encoder
 from jepa_readability.objectives import Objective
-from jepa_readability.study.config import OBJECTIVES, defaults, flatten
+from jepa_readability.runtime.errors import InputError, require
+from jepa_readability.runtime.files import local_path, write_bytes
+from jepa_readability.study.config import flatten
+from jepa_readability.study.defaults import OBJECTIVES, defaults
 
 SOURCE = "objective_source"
 

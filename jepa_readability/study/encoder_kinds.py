@@ -4,15 +4,16 @@ import os
 from pathlib import Path
 from typing import Any
 
-from jepa_readability.errors import require, require_range
-from jepa_readability.files import local_path
+from jepa_readability.data.source import MAX_SEED
+from jepa_readability.encoders.runs import encoder_weights
+from jepa_readability.encoders.tokens import TokenFunction, frozen
+from jepa_readability.encoders.torch_checkpoint import read_checkpoint
 from jepa_readability.models import Encoder
-from jepa_readability.probes.events import MAX_SEED
-from jepa_readability.probes.tokens import TokenFunction
-from jepa_readability.study.catalogue import REFERENCES
+from jepa_readability.runtime.errors import require, require_range
+from jepa_readability.runtime.files import local_path
 from jepa_readability.study.choices import Choices, partial_setting
-from jepa_readability.study.encoders import open_run, reference_encoder, trained_encoder
-from jepa_readability.study.released import read_checkpoint
+from jepa_readability.study.encoders import open_run
+from jepa_readability.study.presets import REFERENCES
 
 KINDS = {
     "untrained": "the untrained encoder",
@@ -83,32 +84,31 @@ def _reference(kind: str, choices: Choices, seed: int) -> TokenFunction:
     require_range("The seed", seed, 0, MAX_SEED)
     keys = [f"encoder.{size}" for size in (_SIZES if kind == "untrained" else ["patch"])]
     choices.use(*keys)
-    setting = partial_setting(choices.config, *keys, "world.cells", "world.layers", objective=kind)
+    setting = partial_setting(
+        choices.config, *keys, "world.cells", "world.layers", "plan.", objective=kind
+    )
     setting.encoder.grid(setting.world.cells)
-    return reference_encoder(setting, seed)
+    return setting.reference(seed)
 
 
 def _run(path: Path, choices: Choices, step: int | None, copy: str) -> tuple[TokenFunction, str]:
-    trained, run = open_run(path)
+    stored, encoder, run = open_run(path)
     world, sizes = (
-        {key: value for key, value in trained.config.items() if key.startswith(prefix)}
+        {key: value for key, value in stored.items() if key.startswith(prefix)}
         for prefix in ("world.", "encoder.")
     )
     choices.agree(world, "the run", "For another world, `simulate` it and give --events_file.")
     choices.agree(sizes, "the run")
     choices.agree_with_preset(world | sizes, "the run")
     choices.config |= world
-    function = trained_encoder(trained, run, step, copy)
-    if copy == "default":
-        ema = run.restore(run.steps()[-1] if step is None else step)["opt_state"]["ema"]
-        copy = "ema" if "encoder" in ema.get("params", {}) else "online"
-    return function, copy
+    params, copy = encoder_weights(run, step, copy)
+    return frozen(encoder, params, choices.plan()), copy
 
 
 def _checkpoint(path: Path, choices: Choices, copy: str) -> tuple[TokenFunction, str]:
     # Weights don't show their number of heads, and a preset's is that of another encoder.
     heads = choices.config["encoder.heads"] if "encoder.heads" in choices.pending else Encoder.heads
-    released = read_checkpoint(path, copy, heads)
+    released = read_checkpoint(path, copy, heads, choices.plan())
     sizes = {f"encoder.{size}": getattr(released.encoder, size) for size in _SIZES}
     choices.agree(sizes, str(path))
     return released.function, released.copy

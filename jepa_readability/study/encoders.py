@@ -1,48 +1,24 @@
-"""Frozen encoders, from a run's checkpoint or as one of the references."""
+"""A trained encoder, from the folder of a run or from a file."""
 
 import os
 import re
 from pathlib import Path
 
-import jax
-
-from jepa_readability.errors import require, require_choice
-from jepa_readability.files import local_path
+from jepa_readability.encoders.runs import encoder_weights
+from jepa_readability.encoders.tokens import TokenFunction, frozen
+from jepa_readability.encoders.torch_checkpoint import read_checkpoint
 from jepa_readability.models import Encoder
-from jepa_readability.models.encoder import untrained_params
-from jepa_readability.probes.tokens import TokenFunction, frozen, raw_patches
-from jepa_readability.study.config import implied
-from jepa_readability.study.records import completed
-from jepa_readability.study.released import released_encoder
-from jepa_readability.study.setting import COPIES, Setting
+from jepa_readability.runtime.errors import require
+from jepa_readability.runtime.files import local_path
+from jepa_readability.study.config import Keys, nest
+from jepa_readability.study.defaults import implied
+from jepa_readability.study.register import completed
 from jepa_readability.training import RunFolder
 from jepa_readability.training.workdir import Workdir
 
 
-def reference_encoder(setting: Setting, seed: int) -> TokenFunction:
-    encoder = setting.encoder
-    if setting.config["objective"] == "raw":
-        return raw_patches(encoder.patch)
-    return frozen(
-        encoder, untrained_params(encoder, jax.random.key(seed), setting.world.image_shape)
-    )
-
-
-def trained_encoder(setting: Setting, run: RunFolder, step: int | None, copy: str) -> TokenFunction:
-    """The encoder at `step`, or the latest. The default copy is the EMA one, if there is one."""
-    require_choice("The copy", copy, COPIES)
-    saved = run.steps()
-    require(saved, f"{run.path} has no checkpoint yet.")
-    require(step is None or step in saved, f"{run.path} has checkpoints at {saved}, not at {step}.")
-    state = run.restore(saved[-1] if step is None else step)
-    ema = state["opt_state"]["ema"].get("params", {})
-    require(copy != "ema" or "encoder" in ema, f"{setting.name} has no EMA copy of its encoder.")
-    params = state["params"] if copy == "online" else state["params"] | ema
-    return frozen(setting.encoder, params["encoder"])
-
-
-def open_run(path: Path) -> tuple[Setting, RunFolder]:
-    """The run in a folder `WORKDIR/settings/NAME/seedN`."""
+def open_run(path: Path) -> tuple[Keys, Encoder, RunFolder]:
+    """The stored config, the encoder and the run in a folder `WORKDIR/settings/NAME/seedN`."""
     path = path.resolve()
     require(
         re.fullmatch(r"seed\d+", path.name) and path.is_dir() and path.match("settings/*/*"),
@@ -52,7 +28,7 @@ def open_run(path: Path) -> tuple[Setting, RunFolder]:
     require("objective" in config, f"{path} holds no encoder of images. Name a run of `run`.")
     whole = completed(config, implied())
     stored = {k: tuple(v) if isinstance(v, list) else v for k, v in whole.items()}
-    return Setting(path.parent.name, stored), RunFolder(path)
+    return stored, Encoder(**nest(stored).encoder), RunFolder(path)
 
 
 def load_encoder(
@@ -68,5 +44,6 @@ def load_encoder(
     source = local_path(path)
     if source.is_file():
         require(step is None, f"{source} holds one step only, so don't name one.")
-        return released_encoder(source, copy, Encoder.heads)
-    return trained_encoder(*open_run(source), step, copy)
+        return read_checkpoint(source, copy, Encoder.heads).function
+    _, encoder, run = open_run(source)
+    return frozen(encoder, encoder_weights(run, step, copy)[0])

@@ -6,21 +6,25 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from jepa_readability.files import write_bytes
-from jepa_readability.objectives.masks import sample_masks
-from jepa_readability.probes.events import render_chunk
+from jepa_readability.data.showers import Showers
+from jepa_readability.objectives.masks import Masking, sample_masks
+from jepa_readability.runtime.files import write_bytes
+from jepa_readability.runtime.plan import Plan
 from jepa_readability.simulator import Streams, sample_events, streams
-from jepa_readability.study.setting import Setting
 
 _GRAININESS = (100, 1000, 10_000)
 
 
-def save_examples(path: Path, setting: Setting) -> None:
+def save_examples(
+    path: Path, source: Showers, plan: Plan, masking: Masking | None, grid: int, batch: int
+) -> None:
     """One event as each condition's second view shows it, and at three graininesses."""
-    world, key = setting.world, jax.random.key(0)
+    world, key = source.world, jax.random.key(0)
     base, other = (streams(key, np.array([number])) for number in (0, 1))  # type: ignore[arg-type]
-    draw = jax.jit(lambda keys, spots: sample_events(keys, spots, world, render_chunk()).image[0])
-    spots = setting.viewing.spots
+    draw = jax.jit(
+        lambda keys, spots: sample_events(keys, spots, world, plan.render_chunk).image[0]
+    )
+    spots = source.viewing.spots
     arrays = {
         "first": draw(base, spots),
         "shared": draw(Streams(base.event, base.shape, other.spots), spots),
@@ -28,10 +32,9 @@ def save_examples(path: Path, setting: Setting) -> None:
         "grainy": np.stack([draw(base, n) for n in _GRAININESS]),
         "graininess": _GRAININESS,
     }
-    if setting.config["objective"].startswith("ijepa"):
-        grid, batch = setting.encoder.grid(world.cells), setting.config["train.batch"]
+    if masking:
         sample = jax.jit(sample_masks, static_argnums=(1, 2, 3))
-        masks = jax.device_get(sample(key, batch, setting.masking, grid))
+        masks = jax.device_get(sample(key, batch, masking, grid))
         masks = masks.trim(masks.context_length[0], masks.target_length[0])
         arrays |= {"grid": grid, "context": masks.context[:4], "targets": masks.targets[:4]}
     file = io.BytesIO()

@@ -4,33 +4,36 @@ import dataclasses
 import itertools
 import os
 import runpy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-from jepa_readability.errors import InputError, require, require_choice, require_range
-from jepa_readability.files import local_path
-from jepa_readability.probes.events import MAX_SEED
-from jepa_readability.study import catalogue, custom
-from jepa_readability.study.catalogue import CONTROLS, PRESETS, REFERENCES, SETTINGS, Config
-from jepa_readability.study.config import coerce, flatten, resolve, unknown
+from jepa_readability.data.source import MAX_SEED
+from jepa_readability.runtime.errors import InputError, require, require_choice, require_range
+from jepa_readability.runtime.files import local_path
+from jepa_readability.study import custom
+from jepa_readability.study.config import Keys, coerce, flatten, nest, require_known
+from jepa_readability.study.defaults import resolve
+from jepa_readability.study.factors import FactorSetting
+from jepa_readability.study.presets import CONTROLS, PRESETS, REFERENCES, SETTINGS
 from jepa_readability.study.setting import Setting
 
 _BUILT_IN = SETTINGS | CONTROLS | {name: {"objective": name} for name in REFERENCES}
 _MAX_SETTINGS = 1000
 
+S = TypeVar("S", bound=Setting, covariant=True)
 ConfigSource = str | os.PathLike | Mapping[str, Any] | None
 
 
 @dataclasses.dataclass(frozen=True)
-class Sweep:
-    preset: str
-    settings: list[Setting]  # The references come last.
+class Sweep(Generic[S]):
+    preset: str | None
+    settings: Sequence[S]  # The references come last.
     seeds: tuple[int, ...]
     given: tuple[str, ...] = ()  # The config keys that the user set, anywhere.
     flags: tuple[str, ...] = ()  # Those of them that are overrides.
 
-    def share(self, index: int = 0, count: int = 1) -> list[tuple[Setting, list[int]]]:
+    def share(self, index: int = 0, count: int = 1) -> list[tuple[S, list[int]]]:
         """One of `count` even shares of the runs, with a setting's seeds next to each other."""
         require_range("The number of shards", count, 1, 10**6)
         require_range("The shard's index", index, 0, count - 1)
@@ -41,14 +44,14 @@ class Sweep:
                 for setting in self.settings
                 if setting.trains == trains
                 # Raw patches have no weights, so they are measured once, as seed 0.
-                for seed in ((0,) if setting.config["objective"] == "raw" else self.seeds)
+                for seed in ((0,) if setting.config.get("objective") == "raw" else self.seeds)
             ]
             mine += [run for i, run in enumerate(runs) if i * count // len(runs) == index]
         groups = itertools.groupby(mine, key=lambda run: run[0])
         return [(setting, [seed for _, seed in runs]) for setting, runs in groups]
 
 
-def read_config(source: ConfigSource) -> Config:
+def read_config(source: ConfigSource) -> Keys:
     """The top level of a mapping, or of what a Python file's `get_config()` returns."""
     if not isinstance(source, str | os.PathLike):
         return dict(source.items()) if source else {}
@@ -59,8 +62,16 @@ def read_config(source: ConfigSource) -> Config:
         config = get_config() if get_config else None
     except Exception as error:  # The user's own code may raise anything.
         raise InputError(f"{path} failed with {type(error).__name__}: {error}") from error
-    require(hasattr(config, "items"), f"{path} must define get_config(), which returns a dict.")
+    require(hasattr(config, "items"), f"{path} must define get_config(), to return a ConfigDict.")
     return dict(config.items())  # type: ignore[union-attr]
+
+
+def read_seeds(given: Iterable[int]) -> tuple[int, ...]:
+    seeds = tuple(dict.fromkeys(coerce("A seed", given, (0,))))
+    require(seeds, "Name at least one seed.")
+    for seed in seeds:
+        require_range("A seed", seed, 0, MAX_SEED)
+    return seeds
 
 
 def make_sweep(
@@ -69,22 +80,19 @@ def make_sweep(
     seeds: Iterable[int] | None = None,
     config: ConfigSource = None,
     overrides: Mapping[str, Any] | None = None,
-) -> Sweep:
+) -> Sweep[FactorSetting]:
     """Arguments beat the config, which beats the setting, which beats the preset."""
     file, flags = read_config(config), flatten(overrides or {})
     preset = file.get("preset", "quick") if preset is None else preset
     require_choice("The preset", preset, tuple(PRESETS))
-    seeds = file.get("seeds", catalogue.DEFAULT_SEEDS[preset]) if seeds is None else seeds
-    seeds = tuple(dict.fromkeys(coerce("A seed", seeds, (0,))))
-    for seed in seeds:
-        require_range("A seed", seed, 0, MAX_SEED)
-
-    listed = file.get("settings", catalogue.PRESET_SETTINGS.get(preset, catalogue.DEFAULT_SETTINGS))
+    scale = flatten(PRESETS[preset])
+    file = {key: scale.pop(key) for key in ("settings", "seeds")} | file
+    seeds, listed = read_seeds(file["seeds"] if seeds is None else seeds), file["settings"]
     own = dict(listed.items()) if hasattr(listed, "items") else {}
     for name, part in (*own.items(), ("grid", file.get("grid", {}))):
         require(hasattr(part, "items"), f"{name} must be a dict of config keys, not {part!r}.")
     names = coerce("A setting", (list(own) or listed) if settings is None else settings, ("",))
-    require(names and seeds, "Name at least one setting and one seed.")
+    require(names, "Name at least one setting.")
     shared = flatten(
         {k: v for k, v in file.items() if k not in ("preset", "seeds", "settings", "grid")}
     )
@@ -92,34 +100,34 @@ def make_sweep(
     require_range("The number of settings", len(names) * len(grid), 1, _MAX_SETTINGS)
 
     folder = local_path(config).parent if isinstance(config, str | os.PathLike) else Path()
-    chosen: dict[str, Setting] = {}
+    chosen: dict[str, Keys] = {}
     given = dict(flags)
     for name, point in itertools.product(names, grid):
         changes = flatten(own.get(name, {}))
         base = changes.pop("base", name if name in _BUILT_IN or name not in own else None)
         if base is not None and base not in _BUILT_IN:
-            raise unknown("setting", base, [*_BUILT_IN, *own])
+            require_known("setting", base, [*_BUILT_IN, *(name for name in own if name != base)])
         home = Path() if "objective" in flags else folder
         keys = shared | changes | point | flags
-        resolved = _resolve(PRESETS[preset], _BUILT_IN.get(base, {}), keys, home)
+        resolved = _resolve(scale, _BUILT_IN.get(base, {}), keys, home)
         given |= keys
         label = _label(name, {key: resolved[key] for key in point})
-        earlier = chosen.setdefault(label, Setting(label, resolved))
-        require(earlier.config == resolved, f"Two settings would be named {label}. Rename a class.")
+        earlier = chosen.setdefault(label, resolved)
+        require(earlier == resolved, f"Two settings would be named {label}. Rename a class.")
 
     stray = [key for key in shared | flags if key.startswith("custom.")]
     require(
-        not stray or any(custom.is_custom(s.config["objective"]) for s in chosen.values()),
+        not stray or any(custom.is_custom(keys["objective"]) for keys in chosen.values()),
         f"{', '.join(stray)} would set a field of your own objective, but no setting names one.",
     )
-    plain = resolve(PRESETS[preset], shared | flags)
-    for setting in list(chosen.values()):
-        for reference in _references(setting, plain):
-            chosen.setdefault(reference.name, reference)
-    return Sweep(preset, list(chosen.values()), seeds, tuple(given), tuple(flags))
+    plain = resolve(scale, shared | flags)
+    for keys in list(chosen.values()):
+        chosen |= {k: v for k, v in _references(keys, plain).items() if k not in chosen}
+    built = [FactorSetting(name, nest(keys)) for name, keys in chosen.items()]
+    return Sweep(preset, built, seeds, tuple(given), tuple(flags))
 
 
-def _resolve(preset: Config, setting: Config, keys: Config, home: Path) -> Config:
+def _resolve(preset: Keys, setting: Keys, keys: Keys, home: Path) -> Keys:
     """One setting's config. The defaults that one's own objective declares beat the preset's."""
     config = resolve(preset | setting, keys)
     name = custom.anchored(config["objective"], home.absolute())
@@ -129,7 +137,7 @@ def _resolve(preset: Config, setting: Config, keys: Config, home: Path) -> Confi
     return config | {"objective": name}
 
 
-def _grid_points(grid: Config) -> list[Config]:
+def _grid_points(grid: Keys) -> list[Keys]:
     for key, values in grid.items():
         require(
             isinstance(values, list | tuple | range) and values, f"grid.{key} must list values."
@@ -138,19 +146,15 @@ def _grid_points(grid: Config) -> list[Config]:
     return [dict(zip(grid, point, strict=True)) for point in points]
 
 
-def _label(name: str, changes: Config) -> str:
+def _label(name: str, changes: Keys) -> str:
     texts = (",".join(map(str, v)) if isinstance(v, tuple) else str(v) for v in changes.values())
     values = (text.rpartition(":")[2] for text in texts)  # Of `FILE.py:Class`, the class.
     return "+".join([name, *(f"{key}={value}" for key, value in zip(changes, values, strict=True))])
 
 
-def _references(setting: Setting, plain: Config) -> list[Setting]:
-    """The references for `setting`, named by how its world, encoder or probe is not `plain`."""
-    if not setting.trains:
-        return []
+def _references(keys: Keys, plain: Keys) -> dict[str, Keys]:
+    """A setting's references, named by how its world, encoder or probe is not `plain`."""
     matters = ("world.", "encoder.", "probe.", "measure.spots", "measure.probe")
-    changes = {k: v for k, v in setting.config.items() if k.startswith(matters) and v != plain[k]}
-    return [
-        Setting(_label(name, changes), setting.config | {"objective": name})
-        for name in setting.config["measure.references"]
-    ]
+    changes = {k: v for k, v in keys.items() if k.startswith(matters) and v != plain[k]}
+    names = () if keys["objective"] in REFERENCES else keys["measure.references"]
+    return {_label(name, changes): keys | {"objective": name} for name in names}

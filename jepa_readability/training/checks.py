@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import optax
 
-from jepa_readability.errors import require
+from jepa_readability.runtime.errors import require
 from jepa_readability.training.gradients import loss_and_gradients
 from jepa_readability.training.trainer import Trainer
 

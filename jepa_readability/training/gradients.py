@@ -6,8 +6,8 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jepa_readability.errors import require_choice
 from jepa_readability.objectives.protocol import Batch, Objective, apply
+from jepa_readability.runtime.errors import require_choice
 
 Gradients = tuple[jax.Array, dict]
 
@@ -23,7 +23,7 @@ def loss_and_gradients(
     """The same for any `microbatch`, to rounding. `seeds_axis` names an enclosing `vmap`."""
     require_choice("An objective's microbatching", objective.microbatching, tuple(_STRATEGIES))
     strategy = _STRATEGIES[objective.microbatching if microbatch else "off"]
-    fits, trims = objective.trims(batch)
+    fits, buckets = objective.buckets(batch)
     if seeds_axis:
         # If seeds chose apart, `vmap` would run every branch for all of them.
         fits = jax.lax.pmin(fits.astype(jnp.int32), seeds_axis)
@@ -31,7 +31,7 @@ def loss_and_gradients(
     def branch(trim: Callable[[Batch], Batch]) -> Gradients:
         return strategy(objective, params, ema, trim(batch), microbatch)
 
-    return jax.lax.switch(fits.argmax(), [functools.partial(branch, trim) for trim in trims])
+    return jax.lax.switch(fits.argmax(), [functools.partial(branch, trim) for trim in buckets])
 
 
 def _whole(objective: Objective, params: dict, ema: dict, batch: Batch, _: int) -> Gradients:

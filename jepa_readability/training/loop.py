@@ -11,11 +11,11 @@ import jax
 import numpy as np
 from tqdm.auto import tqdm
 
-from jepa_readability.errors import require, require_range
-from jepa_readability.training import signals
-from jepa_readability.training.boards import Boards
+from jepa_readability.runtime import signals
+from jepa_readability.runtime.errors import require, require_range
 from jepa_readability.training.checks import check_microbatching, fit_memory
 from jepa_readability.training.run_folder import RunFolder
+from jepa_readability.training.tensorboard import TensorBoard
 from jepa_readability.training.trainer import State, Trainer, stack, unstack
 
 # The longest that a held signal should wait for a dispatch to end.
@@ -98,7 +98,7 @@ class _Wave:
     callbacks: Sequence[Callback]
     recording: Recording
     shown: dict = dataclasses.field(default_factory=dict)
-    boards: Boards = dataclasses.field(default_factory=Boards)
+    boards: TensorBoard = dataclasses.field(default_factory=TensorBoard)
 
     def train(self, name: str) -> None:
         resumed = {seed: self._resume(seed, run) for seed, run in self.runs.items()}

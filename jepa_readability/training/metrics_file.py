@@ -5,8 +5,8 @@ import json
 import os
 from pathlib import Path
 
-from jepa_readability.errors import require
-from jepa_readability.files import naming, write_text
+from jepa_readability.runtime.errors import require
+from jepa_readability.runtime.files import naming, write_text
 
 _LOST = "rows_lost_after"
 

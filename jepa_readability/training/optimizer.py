@@ -1,17 +1,18 @@
 """AdamW on the paper's schedules, with the EMA target in its state."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jepa_readability.errors import require, require_range
+from jepa_readability.runtime.errors import require, require_range
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
+class OptimizerConfig:
     """Length and schedules of a run. The defaults are the paper's.
 
     Attributes:
@@ -44,17 +45,17 @@ class Recipe:
 
     def learning_rate_at(self, count: Any) -> jax.Array:
         start, peak, end = self.learning_rate
-        step, warmup = count + 1, self.warmup_steps
-        rising = start + (peak - start) * step / max(warmup, 1)
-        falling = _cosine(peak, end, (step - warmup) / max(self.steps - warmup, 1))
-        return jnp.where(step < warmup, rising, falling)
+        warmup = self.warmup_steps
+        rising = optax.linear_schedule(start, peak, max(warmup, 1))
+        falling = cosine(peak, end, max(self.steps - warmup, 1))
+        return jnp.asarray(optax.join_schedules([rising, falling], [warmup])(count + 1))
 
     def weight_decay_at(self, count: Any) -> jax.Array:
-        return _cosine(self.weight_decay[0], self.weight_decay[1], (count + 1) / self.steps)
+        return cosine(self.weight_decay[0], self.weight_decay[1], self.steps)(count + 1)
 
     def ema_decay_at(self, count: Any) -> jax.Array:
         start, end = self.ema_decay
-        return jnp.asarray(start + (end - start) * count / self.steps)
+        return jnp.asarray(optax.linear_schedule(start, end, self.steps)(count))
 
     def optimizer(self, ema: tuple[str, ...]) -> optax.GradientTransformation:
         """The optimiser, whose state's `"ema"` entry tracks the named submodules."""
@@ -66,8 +67,9 @@ class Recipe:
         )
 
 
-def _cosine(start: float, end: float, progress: Any) -> jax.Array:
-    return end + (start - end) * (1 + jnp.cos(jnp.pi * progress)) / 2
+def cosine(start: float, end: float, steps: int) -> Callable[[Any], Any]:
+    """Unlike optax's own `alpha`, this can also rise from 0."""
+    return lambda count: end + optax.cosine_decay_schedule(start - end, steps)(count)
 
 
 def _matrices(params: dict) -> dict:

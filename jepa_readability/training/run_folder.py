@@ -12,9 +12,10 @@ import numpy as np
 import orbax.checkpoint as ocp
 from flax import traverse_util
 
-from jepa_readability.errors import InputError, require
-from jepa_readability.files import read_json, require_room, write_json
-from jepa_readability.training import locks, metrics_file
+from jepa_readability.runtime import locks
+from jepa_readability.runtime.errors import InputError, require
+from jepa_readability.runtime.files import read_json, require_room, write_json
+from jepa_readability.training import metrics_file
 
 MEASURED = "measured.json"  # A graph run's one measurement.
 _LOGGED = "logged.json"  # In a checkpoint: the last step that had a row of metrics.

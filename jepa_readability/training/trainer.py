@@ -11,17 +11,16 @@ import numpy as np
 import optax
 from jax.tree_util import Partial
 
-from jepa_readability.devices import across_devices, place
+from jepa_readability.data.source import BatchFunction
 from jepa_readability.objectives.protocol import Objective, init_params
+from jepa_readability.runtime.devices import across_devices, place
+from jepa_readability.runtime.plan import Plan
 from jepa_readability.training.gradients import loss_and_gradients
-from jepa_readability.training.optimizer import Recipe
-from jepa_readability.training.plan import Plan
+from jepa_readability.training.optimizer import OptimizerConfig
 
 # Keys depend on seed, purpose and step alone, never on the device or on other seeds.
 _INIT, _DATA, _MASKS = range(3)
 _SEEDS_AXIS = "seeds"
-
-BatchFunction = Callable[[jax.Array], Any]
 
 
 class State(NamedTuple):
@@ -51,7 +50,7 @@ class Trainer:
 
     objective: Objective
     batch_function: BatchFunction
-    recipe: Recipe
+    recipe: OptimizerConfig
     plan: Plan
 
     @functools.cached_property

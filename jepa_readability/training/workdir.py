@@ -12,12 +12,13 @@ from typing import Any
 
 import jax
 
-from jepa_readability.errors import InputError, require
-from jepa_readability.files import local_path, read_json, write_json
-from jepa_readability.training import locks
+from jepa_readability.runtime import locks
+from jepa_readability.runtime.errors import InputError, require
+from jepa_readability.runtime.files import local_path, read_json, write_json
 from jepa_readability.training.run_folder import RunFolder
 
 FORMAT = 1
+KINDS = {"showers": "a study of showers", "graph": "a graph study"}
 GRAPH_FILES = ("corpus.json", "references.json", "graph.json")
 _OURS = ("results.csv", "report.html", "versions.json", "examples.npz", "figures", "settings")
 _LIBRARIES = ("jepa_readability", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
@@ -89,6 +90,10 @@ class Workdir:
         if configs := self.configs():
             return "graph" if any("inputs" in c for c in configs.values()) else "showers"
         return "graph" if any((self.path / name).exists() for name in GRAPH_FILES) else None
+
+    def require_kind(self, kind: str) -> None:
+        held = self.kind() or kind
+        require(held == kind, f"{self.path} holds {KINDS[held]}. Use a new --workdir.")
 
     def setting(self, name: str) -> Path:
         return self.path / "settings" / name

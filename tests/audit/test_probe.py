@@ -8,16 +8,6 @@ from sklearn.preprocessing import StandardScaler
 from jepa_readability.audit import probe, retrieval, selftest, summaries
 
 
-def test_auc_and_balanced_accuracy_agree_with_scikit_learn():
-    rng = np.random.default_rng(0)
-    truth = rng.random(500) < 0.2
-    score = rng.integers(5, size=500) + truth  # Mostly ties.
-    assert probe.auc(truth, score) == pytest.approx(metrics.roc_auc_score(truth, score))
-    names, guess = rng.choice(list("aaabc"), (2, 500))
-    wanted = metrics.balanced_accuracy_score(names, guess)
-    assert probe.balanced_accuracy(names, guess) == pytest.approx(wanted)
-
-
 def test_probe_agrees_with_a_float64_pipeline():
     rng = np.random.default_rng(0)
     label = rng.choice(3, 2000, p=[0.6, 0.3, 0.1])
@@ -53,8 +43,8 @@ def test_one_class_has_no_probe():
 @pytest.mark.parametrize(
     "module, name, broken, check",
     [
-        (probe, "auc", lambda *_: 1.0, "inverted scorer"),
-        (probe, "balanced_accuracy", lambda a, b: np.mean(a == b), "majority guess"),
+        (metrics, "roc_auc_score", lambda *_: 1.0, "inverted scorer"),
+        (metrics, "balanced_accuracy_score", lambda a, b: np.mean(a == b), "majority guess"),
         (summaries, "ceiling", np.log2, "ceiling"),
         (retrieval, "device_counts", lambda *a: np.zeros((5, 512)), "among 2,048"),
         (probe, "linear_probe", lambda *_: None, "separable"),

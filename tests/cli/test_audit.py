@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from jepa_readability.audit import audit, measuring
+from jepa_readability.audit import audit, full_audit
 from jepa_readability.audit.selftest import SelfTestError
 from jepa_readability.cli.main import main
 
@@ -110,7 +110,7 @@ def test_a_failed_self_test_stops_the_measurement(capsys, monkeypatch):
     def fail():
         raise SelfTestError("The self-test failed.")
 
-    monkeypatch.setattr(measuring, "self_test", fail)
+    monkeypatch.setattr(full_audit, "self_test", fail)
     with pytest.raises(SystemExit, match="self-test failed"):
         printed(capsys, "all.npz")
     assert not capsys.readouterr().out

@@ -10,9 +10,8 @@ import pandas as pd
 import pytest
 
 from jepa_readability.cli.main import main
-from jepa_readability.graph.synthetic import PLACEHOLDER, Synthetic
-from jepa_readability.report import graph_findings
-from jepa_readability.study import graph_running
+from jepa_readability.graph.papers.synthetic import PLACEHOLDER, Synthetic
+from jepa_readability.report.graph import findings
 
 SMALL = [
     "--steps=120",
@@ -102,12 +101,12 @@ def test_report_redraws_and_labels_a_synthetic_corpus(study, tmp_path):
 def test_a_skip_s_head_start_is_not_called_learning(study, low, words):
     sealed = study[2]["systems"]["sealed"]
     sealed = sealed | {"lead_over": {"step_0": {"value": 0.2, "low": low, "high": 0.5}}}
-    (finding,) = graph_findings.learning(study[2] | {"systems": {"sealed": sealed}})
+    (finding,) = findings.learning(study[2] | {"systems": {"sealed": sealed}})
     assert words in finding.headline
 
 
 def test_a_second_run_trains_nothing(study, monkeypatch):
-    monkeypatch.delattr(graph_running, "train")
+    monkeypatch.delattr("jepa_readability.study.run.train")
     assert f"{study[2]['bits']['sealed']:.2f}" in graph(*study[1])
 
 

@@ -3,12 +3,12 @@ import math
 import numpy as np
 import pytest
 
-from jepa_readability.graph.bm25 import Index, tokens, without_overlap
-from jepa_readability.graph.ceilings import ceilings, oracle_queries
-from jepa_readability.graph.corpus import ASPECTS, Corpus
-from jepa_readability.graph.exam import Exam
-from jepa_readability.graph.graphs import build_graphs
-from jepa_readability.graph.synthetic import Synthetic
+from jepa_readability.graph.papers.bm25 import Index, tokens, without_overlap
+from jepa_readability.graph.papers.ceilings import ceilings, oracle_queries
+from jepa_readability.graph.papers.corpus import ASPECTS, Corpus
+from jepa_readability.graph.papers.graphs import build_graphs
+from jepa_readability.graph.papers.retrieval_task import RetrievalTask
+from jepa_readability.graph.papers.synthetic import Synthetic
 
 
 def test_bm25_follows_its_formula():
@@ -38,7 +38,7 @@ def test_the_oracle_averages_what_is_visible():
 def test_both_kinds_of_scorer_match_a_direct_count():
     corpus, features = Synthetic(papers=100, width=16).generate()
     graphs = build_graphs(corpus, features)
-    exam, means = Exam.create(corpus, graphs), graphs.aspect_means()
+    exam, means = RetrievalTask.create(corpus, graphs), graphs.aspect_means()
     queries = oracle_queries(means)
     unit = means / np.linalg.norm(means, axis=-1, keepdims=True)
     match = np.einsum("qad,cad->aqc", queries, unit)
@@ -66,7 +66,9 @@ def test_each_ceiling_sees_only_its_own_kind_of_signal():
     ]
     corpus = Corpus("copied", tuple(copied))
     graphs = build_graphs(corpus, features)
-    found = {n: s["train"] for n, s in ceilings(corpus, graphs, Exam.create(corpus, graphs))}
+    found = {
+        n: s["train"] for n, s in ceilings(corpus, graphs, RetrievalTask.create(corpus, graphs))
+    }
     top = found["cheat"]["bits_max"]
     assert found["cheat"]["bits"] == pytest.approx(top)
     assert all(abs(score["bits"]) < 0.3 for name, score in found.items() if "oracle" in name)
@@ -75,9 +77,11 @@ def test_each_ceiling_sees_only_its_own_kind_of_signal():
 
 
 def test_a_large_corpus_asks_with_a_sample_against_the_whole_pool(monkeypatch):
-    monkeypatch.setattr("jepa_readability.graph.exam._ALL_ASK_UP_TO", 99)
-    monkeypatch.setattr("jepa_readability.graph.exam._SAMPLE", 15)
+    monkeypatch.setattr("jepa_readability.graph.papers.retrieval_task._ALL_ASK_UP_TO", 99)
+    monkeypatch.setattr("jepa_readability.graph.papers.retrieval_task._SAMPLE", 15)
     corpus, features = Synthetic(papers=100, width=16).generate()
     graphs = build_graphs(corpus, features)
-    scores = Exam.create(corpus, graphs).score(graphs.aspect_means(), graphs.aspect_means())
+    scores = RetrievalTask.create(corpus, graphs).score(
+        graphs.aspect_means(), graphs.aspect_means()
+    )
     assert [(s["queries"], s["pool"]) for s in scores.values()] == [(45, 100), (30, 100), (45, 100)]

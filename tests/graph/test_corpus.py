@@ -6,8 +6,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from jepa_readability.errors import InputError
-from jepa_readability.graph.corpus import Claim, Paper, read_corpus
+from jepa_readability.graph.papers.corpus import Claim, Paper, read_corpus
+from jepa_readability.runtime.errors import InputError
 
 AUTHORS = {
     "id": "openalex_id",

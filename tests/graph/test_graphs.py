@@ -4,10 +4,16 @@ import jax
 import numpy as np
 import pytest
 
-from jepa_readability.graph.graphs import build_graphs, chunks, return_probabilities, sampler, take
-from jepa_readability.graph.inputs import fit_scaling
-from jepa_readability.graph.measuring import allocation
-from jepa_readability.graph.synthetic import Synthetic
+from jepa_readability.graph.papers.evaluate import allocation
+from jepa_readability.graph.papers.graphs import (
+    build_graphs,
+    chunks,
+    return_probabilities,
+    sampler,
+    take,
+)
+from jepa_readability.graph.papers.inputs import fit_scaling
+from jepa_readability.graph.papers.synthetic import Synthetic
 
 
 def numbered(corpus):
@@ -106,7 +112,7 @@ def test_the_synthetic_corpus_has_the_shares_it_was_given(aspect, paper):
 
 
 def test_a_large_table_is_stored_at_half_size_and_drawn_in_float32(monkeypatch):
-    monkeypatch.setattr("jepa_readability.graph.graphs._HALVED_PAST", 0)
+    monkeypatch.setattr("jepa_readability.graph.papers.graphs._HALVED_PAST", 0)
     graphs = build_graphs(*Synthetic(papers=30, width=8).generate())
     batches = sampler(graphs, 4)
     assert {x.itemsize for x in batches.args[0].features.values()} == {2}

@@ -6,14 +6,14 @@ import optax
 import pytest
 from scipy import special
 
-from jepa_readability.graph import losses
-from jepa_readability.graph.corpus import ASPECTS, Claim
-from jepa_readability.graph.encoder import GinLayer, Linear, Pooling
-from jepa_readability.graph.graphs import RELATIONS, build_graphs, take
-from jepa_readability.graph.measuring import allocation
-from jepa_readability.graph.mixer import attend_in_pairs
-from jepa_readability.graph.objective import GraphJEPA, GraphRecipe, Switches
-from jepa_readability.graph.synthetic import Synthetic
+from jepa_readability.graph.papers.corpus import ASPECTS, Claim
+from jepa_readability.graph.papers.encoder import GinLayer, Linear, Pooling
+from jepa_readability.graph.papers.evaluate import allocation
+from jepa_readability.graph.papers.graphs import RELATIONS, build_graphs, take
+from jepa_readability.graph.papers.mixer import attend_in_pairs
+from jepa_readability.graph.papers.objective import GraphJEPA, GraphJEPAConfig, GraphOptimizerConfig
+from jepa_readability.graph.papers.synthetic import Synthetic
+from jepa_readability.objectives import losses
 from jepa_readability.objectives.protocol import apply, init_params
 
 CORPUS, FEATURES = Synthetic(papers=30, width=8, supports=0.7, implications=0.5).generate()
@@ -40,10 +40,10 @@ def mlp(first, second, x):
 def model(leaks):
     """From a batch to its latents, with every path for text open: attention, a skip, two hops."""
     skip = "projected" if leaks == "none" else "none"
-    switches = Switches(leaks=leaks, cue="aspect", width=8, pooling="attention", skip=skip)
-    objective = GraphJEPA(GRAPHS.relations(), switches)
+    config = GraphJEPAConfig(leaks=leaks, cue="aspect", width=8, pooling="attention", skip=skip)
+    objective = GraphJEPA(GRAPHS.relations(), config)
     params = random_like(jax.eval_shape(lambda: init_params(objective, KEY, batch_of(GRAPHS))))
-    latents = jax.jit(lambda params, batch: apply(objective, params, {}, batch, "latents"))
+    latents = jax.jit(lambda params, batch: apply(objective, params, {}, batch, "pairs"))
     return lambda batch: jax.device_get(latents(params, batch))
 
 
@@ -64,10 +64,10 @@ def test_text_crosses_only_where_a_leak_is_open(leaks, hidden):
     def same(after, side):
         return np.array_equal(getattr(after, side)[:, at], getattr(before, side)[:, at])
 
-    assert same(new_hidden, "queries") == (leaks != "context")
-    assert same(new_rest, "targets") == (leaks != "target")
-    assert not same(new_hidden, "targets")
-    assert not same(new_rest, "queries")
+    assert same(new_hidden, "query") == (leaks != "context")
+    assert same(new_rest, "candidate") == (leaks != "target")
+    assert not same(new_hidden, "candidate")
+    assert not same(new_rest, "query")
 
 
 def test_a_sealed_query_cannot_count_the_hidden_claims():
@@ -77,8 +77,8 @@ def test_a_sealed_query_cannot_count_the_hidden_claims():
     ones = {kind: FEATURES[kind][:30] for kind in FEATURES}
     fewer = build_graphs(type(CORPUS)("fewer", papers), ones)
     before, after = (model("none")(batch_of(graphs)) for graphs in (GRAPHS, fewer))
-    np.testing.assert_array_equal(after.queries[:, 0], before.queries[:, 0])
-    assert not np.allclose(after.queries[:, 1], before.queries[:, 1])
+    np.testing.assert_array_equal(after.query[:, 0], before.query[:, 0])
+    assert not np.allclose(after.query[:, 1], before.query[:, 1])
 
 
 @pytest.mark.parametrize("leaks", ["none", "context", "target"])
@@ -186,7 +186,7 @@ def test_hyperbolic_targets():
 
 
 def test_the_penalty_goes_through_adam_and_the_ema_rises_on_a_cosine():
-    recipe, params = GraphRecipe(90, 0, (1e-3,) * 3), {"encoder": np.float32([2, -2])}
+    recipe, params = GraphOptimizerConfig(90, 0, (1e-3,) * 3), {"encoder": np.float32([2, -2])}
     optimizer = recipe.optimizer(("encoder",))
     updates, state = optimizer.update({"encoder": np.zeros(2)}, optimizer.init(params), params)
     # Adam's first step has the length of the rate, however small the gradient.

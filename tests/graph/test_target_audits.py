@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from jepa_readability.graph.corpus import Claim, Corpus, Paper, read_corpus
-from jepa_readability.graph.graphs import build_graphs
-from jepa_readability.graph.reasoning import aspect_probe, reasoning_probes
-from jepa_readability.graph.synthetic import PLACEHOLDER, Synthetic
-from jepa_readability.graph.target_audits import gates, genericness, reducibility, templating
+from jepa_readability.graph.papers.corpus import Claim, Corpus, Paper, read_corpus
+from jepa_readability.graph.papers.graphs import build_graphs
+from jepa_readability.graph.papers.reasoning import aspect_probe, reasoning_probes
+from jepa_readability.graph.papers.synthetic import PLACEHOLDER, Synthetic
+from jepa_readability.graph.papers.target_audits import gates, genericness, reducibility, templating
 
 WITHIN_PAPER = {"has_claim", "has_method", "has_result", "produces", "grounds"}
 

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from jepa_readability.errors import InputError
-from jepa_readability.graph import text
+from jepa_readability.graph.papers import text
+from jepa_readability.runtime.errors import InputError
 
 TEXTS = {"paper": ["bb", "a"], "claim": ["a", "cccc", "bb"]}
 

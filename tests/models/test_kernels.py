@@ -3,8 +3,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jepa_readability.models.kernels import Arithmetic, arithmetic, attend, permute, project
+from jepa_readability.models.kernels import attend, permute, project
 from jepa_readability.models.transformer import Transformer
+from jepa_readability.runtime.plan import Arithmetic, arithmetic
 
 
 def assert_same_function(ours, plain, shapes, tolerance):

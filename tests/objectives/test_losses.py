@@ -8,7 +8,7 @@ from jepa_readability.objectives import BYOL, IJEPA, MAE, Masking, SimCLR
 from jepa_readability.objectives.ijepa import CollapsingIJEPA
 from jepa_readability.objectives.protocol import apply, init_params
 from jepa_readability.simulator import Views
-from jepa_readability.training import Plan, Recipe, State, Trainer
+from jepa_readability.training import OptimizerConfig, Plan, State, Trainer
 from jepa_readability.training.gradients import loss_and_gradients
 
 ENCODER = Encoder(width=8, depth=1, heads=2)
@@ -135,7 +135,10 @@ def test_trimmed_microbatches_give_the_whole_batchs_gradient(name):
 
 @pytest.mark.parametrize("name", OBJECTIVES)
 def test_each_objective_learns(name):
-    objective, recipe = OBJECTIVES[name], Recipe(300, 10, (1e-3, 2e-2, 1e-3), (0, 0), (1, 1))
+    objective, recipe = (
+        OBJECTIVES[name],
+        OptimizerConfig(300, 10, (1e-3, 2e-2, 1e-3), (0, 0), (1, 1)),
+    )
     params, _, batch = case(objective)
     trainer = Trainer(objective, None, recipe, Plan("float32"))
 

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from jepa_readability.objectives.masks import Masking, buckets, sample_masks
+from jepa_readability.objectives.masks import Masking, bucket_lengths, sample_masks
 
 
 @functools.cache
@@ -53,7 +53,7 @@ def test_the_unbiased_sampler_favours_no_side(part):
 
 @pytest.mark.parametrize("sampler", ["original", "unbiased"])
 def test_buckets_hold_every_batch_with_little_padding(sampler):
-    options = np.array(buckets(Masking(sampler), 16, 128))
+    options = np.array(bucket_lengths(Masking(sampler), 16, 128))
     lengths = np.array([(m.context_length[0], m.target_length[0]) for m in batches(sampler)])
     fits = (lengths[:, None] <= options).all(-1)
     assert fits[:, -1].all() and options[fits.argmax(1)].sum() < 1.3 * lengths.sum()

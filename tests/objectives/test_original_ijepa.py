@@ -4,17 +4,27 @@ import jax
 import numpy as np
 import pytest
 
+from jepa_readability.encoders.torch_weights import _linear, _transformer, encoder_params
 from jepa_readability.models import Encoder
-from jepa_readability.models.torch_weights import encoder_params, predictor_params
 from jepa_readability.objectives import IJEPA, Objective
 from jepa_readability.objectives.ijepa import MaskedViews
 from jepa_readability.objectives.masks import Masks
 from jepa_readability.simulator import Views
-from jepa_readability.training import Plan, Recipe, State, Trainer
+from jepa_readability.training import OptimizerConfig, Plan, State, Trainer
 from jepa_readability.training.gradients import loss_and_gradients
 
 OBJECTIVE = IJEPA(Encoder(width=24, depth=2), predictor_width=12, predictor_depth=2)
-RECIPE = Recipe(6, 2, (2e-3, 1e-2, 1e-5), (0.04, 0.4), (0.9, 1.0))
+RECIPE = OptimizerConfig(6, 2, (2e-3, 1e-2, 1e-5), (0.04, 0.4), (0.9, 1.0))
+
+
+def predictor_params(weights):
+    """Parameters for `Predictor`."""
+    return {
+        "mask_token": weights["mask_token"][0],
+        "embed": _linear(weights, "predictor_embed"),
+        "transformer": _transformer(weights, "predictor_"),
+        "out": _linear(weights, "predictor_proj"),
+    }
 
 
 class Untrimmed(IJEPA):

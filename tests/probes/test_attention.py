@@ -6,22 +6,22 @@ from flax import traverse_util
 from scipy import special
 
 from experiments.speed.torch_probes import AttentionProbe
+from jepa_readability.data.source import Labels
 from jepa_readability.models.transformer import normalise
-from jepa_readability.probes import feeding
+from jepa_readability.probes import batches
 from jepa_readability.probes.attention import (
-    READERS,
-    Budget,
+    NETWORKS,
     Fit,
+    ProbeConfig,
     attention_probe,
     loss_and_gradients,
 )
-from jepa_readability.probes.events import Truth
-from jepa_readability.probes.readers import position_features, token_centres
+from jepa_readability.probes.networks import position_features, token_centres
 
 
 def shapes_of(name, width):
     inputs = np.zeros((1, 16, width), "f"), np.zeros((1, 1, 2), "f")
-    return jax.eval_shape(READERS[name].init, jax.random.key(0), *inputs)
+    return jax.eval_shape(NETWORKS[name].init, jax.random.key(0), *inputs)
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,7 @@ def random_case(name):
     return (
         params,
         rng.normal(2, 3, (4, 16, 6)).astype("f"),
-        feeding.Rows(np.arange(4), position, targets, live),
+        batches.Rows(np.arange(4), position, targets, live),
     )
 
 
@@ -60,7 +60,7 @@ def test_the_folded_probe_is_the_plain_one(piece):
     expected = plain(*map(torch.tensor, (tokens, *rows[1:])))
     expected.backward()
     ours = jax.jit(loss_and_gradients, static_argnums=(0, 4))
-    loss, gradients = ours(READERS["attention"], params, normalise(tokens), rows, piece)
+    loss, gradients = ours(NETWORKS["attention"], params, normalise(tokens), rows, piece)
     assert loss == pytest.approx(expected.item(), rel=1e-5)
     for name, gradient in as_torch(gradients).items():
         np.testing.assert_allclose(gradient, plain.get_parameter(name).grad, rtol=2e-3, atol=2e-7)
@@ -76,7 +76,7 @@ def test_the_small_probe_matches_numpy():
     memory = tokens * p["token_norm"]["scale"] + p["token_norm"]["bias"]
     memory = memory + dense("places", position_features(token_centres(16), 1))
     logits = dense("query", position_features(rows.position, 1)) @ dense("key", memory).mT / 8
-    found = jax.jit(READERS["small"].apply)(params, tokens, rows.position)
+    found = jax.jit(NETWORKS["small"].apply)(params, tokens, rows.position)
     np.testing.assert_allclose(
         found, dense("head", special.softmax(logits, -1) @ memory), atol=1e-5
     )
@@ -89,11 +89,11 @@ def planted():
     tokens, place = rng.standard_normal((1800, 4, 8), "f"), rng.integers(4, size=(1800, 1))
     targets = rng.standard_normal((1800, 1, 3), "f")
     targets[..., 0] = np.take_along_axis(tokens[..., 0], place, 1)
-    return tokens, Truth(np.ones((1800, 1), bool), np.asarray(token_centres(4))[place], targets)
+    return tokens, Labels(np.ones((1800, 1), bool), np.asarray(token_centres(4))[place], targets)
 
 
 def test_it_reads_what_is_there_and_stops_when_nothing_improves(planted):
-    fits = attention_probe(*planted, "standardised", Budget(10**6, (0, 1), patience=100))
+    fits = attention_probe(*planted, "standardised", ProbeConfig(10**6, (0, 1), patience=100))
     for fit in fits.values():
         assert fit.scores["z1"].score > 0.4 and abs(fit.scores["z2"].score) < 0.15
     assert fits[0].scores != fits[1].scores and fits[0].best_step % 100 == 0
@@ -103,7 +103,7 @@ def test_streamed_tokens_and_other_neighbours_change_nothing(planted):
     tokens, truth = planted
     found = []
     for seeds, limit in (((7,), 2**30), ((1, 2, 3, 4, 7), 0)):
-        fit = Fit(READERS["small"], feeding.scaled(tokens, 1500, False), truth, seeds, limit)
+        fit = Fit(NETWORKS["small"], batches.scaled(tokens, 1500, False), truth, seeds, limit)
         fit.advance(5)
         found.append(fit.predict(slice(1500, 1650)))
     np.testing.assert_allclose(found[0][0], found[1][4], atol=1e-5)
@@ -113,4 +113,4 @@ def test_streamed_tokens_and_other_neighbours_change_nothing(planted):
 def test_standardising_uses_the_fit_set_alone(planted):
     tokens = planted[0] * 1e6 + np.arange(1800)[:, None, None] * 1e3
     expected = (tokens - tokens[:900].mean((0, 1))) / tokens[:900].std((0, 1))
-    np.testing.assert_allclose(feeding.scaled(tokens, 900, True), expected, rtol=1e-3, atol=1e-4)
+    np.testing.assert_allclose(batches.scaled(tokens, 900, True), expected, rtol=1e-3, atol=1e-4)

@@ -4,12 +4,13 @@ import pytest
 import torch
 
 from experiments.speed import torch_probes
+from jepa_readability.data.showers import labels_of, simulate
+from jepa_readability.data.source import Labels
+from jepa_readability.encoders.tokens import encode, raw_patches
 from jepa_readability.probes import linear
-from jepa_readability.probes.events import Truth, simulate, truth_of
+from jepa_readability.probes.evaluators import LinearProbe
 from jepa_readability.probes.linear import linear_probe
 from jepa_readability.probes.score import readability, score
-from jepa_readability.probes.tokens import encode, raw_patches
-from jepa_readability.study.readings import probe_rows
 
 
 def test_the_score_of_a_constant_and_of_a_perfect_guess():
@@ -34,14 +35,14 @@ def planted():
     tokens += np.pad(targets[..., :2] * np.float32([1, 3e-3]), [(0, 0), (0, 0), (0, 6)])
     tokens[..., 2:] += 3 * rng.standard_normal((16, 6), np.float32)
     position = rng.uniform(-1, 1, (4800, 4, 2)).astype("f")
-    return tokens, Truth(rng.random((4800, 4)) < 0.8, position, targets.repeat(4, 1))
+    return tokens, Labels(rng.random((4800, 4)) < 0.8, position, targets.repeat(4, 1))
 
 
 def test_it_matches_a_plain_float64_ridge(planted):
     tokens, truth = planted
     tokens = tokens + 100 + 1e-3 * np.random.default_rng(1).standard_normal(tokens.shape, "f")
     data = (torch.tensor(x, dtype=torch.float64) for x in (tokens, truth.position, truth.targets))
-    expected = torch_probes.linear_probe(*data, torch.tensor(truth.live))
+    expected = torch_probes.linear_probe(*data, torch.tensor(truth.mask))
     found = [s.score for s in linear_probe(tokens, truth, [0, 0.1]).scores[0].values()]
     np.testing.assert_allclose(found, expected, atol=2e-3)
 
@@ -61,12 +62,12 @@ def test_only_the_noise_changes_along_the_curve(planted):
     tokens, truth = planted
     # Each token's length now holds the energy, which normalising takes away.
     tokens = tokens * np.exp(0.1 * truth.targets[:, :1, 2:])
-    rows = probe_rows("linear", tokens, truth, {"noise": (0.0, 1e-9)})
+    rows = LinearProbe(noise=(0.0, 1e-9)).fit(tokens, truth)
     clean, faint = (row for row in rows if row["target"] == "energy")
     assert clean["score"] > 0.4 and abs(faint["score"]) < 0.05
     assert faint["normalised_score"] == faint["score"]
     assert clean["normalised_score"] == pytest.approx(faint["score"], abs=1e-3)
-    assert "normalised_score" not in probe_rows("linear", tokens, truth, {"noise": (0.0,)})[0]
+    assert "normalised_score" not in next(LinearProbe(noise=(0.0,)).fit(tokens, truth))
 
 
 def test_constant_tokens_score_nothing(planted):
@@ -77,7 +78,7 @@ def test_constant_tokens_score_nothing(planted):
 
 def test_shape_is_readable_from_raw_patches_at_the_papers_size():
     events = simulate(12_000)
-    truth = truth_of(events.mask, events.xy, events.z, events.energy, 10)
+    truth = labels_of(events.mask, events.xy, events.z, events.energy, 10)
 
     def shape_score(tokens):
         return linear_probe(tokens, truth, [0]).scores[0]["z1"].score

@@ -2,13 +2,14 @@ import numpy as np
 import pytest
 from scipy.spatial.distance import pdist
 
+from jepa_readability.data.showers import Showers
 from jepa_readability.probes.movement import (
     COLLAPSED_BELOW,
     event_distance,
     movement,
-    replica_images,
 )
-from jepa_readability.simulator import World
+from jepa_readability.runtime.plan import default_plan
+from jepa_readability.simulator import Viewing, World
 
 
 def test_it_matches_scipy():
@@ -34,5 +35,7 @@ def test_position_alone_counts_as_collapse(spread, collapsed):
 
 
 def test_replicas_are_nearer_than_events():
-    images = replica_images(World(cells=8), 30).reshape(64, 8, 1, -1)
+    images = (
+        Showers(World(cells=8), Viewing(), 30).replicas(64, 8, default_plan()).reshape(64, 8, 1, -1)
+    )
     assert 0 < movement(images).median < 0.5

@@ -5,8 +5,7 @@ import re
 import numpy as np
 
 from jepa_readability.audit import audit
-from jepa_readability.report import audit_figures
-from jepa_readability.report.audit import write_audit_page
+from jepa_readability.report.audit import figures, write_audit_page
 
 CANDIDATE, NOISE = np.random.default_rng(0).standard_normal((2, 30, 3, 8))
 
@@ -34,6 +33,6 @@ def test_one_constant_matrix_still_gets_a_page(tmp_path):
 
 
 def test_positions_are_coloured_in_numerical_order():
-    colours = audit_figures.category_colours([str(n) for n in range(30, 0, -1)])
+    colours = figures.category_colours([str(n) for n in range(30, 0, -1)])
     assert list(colours) == [str(n) for n in range(1, 31)]
     assert len(set(colours.values())) == 30

@@ -1,6 +1,6 @@
 import pandas as pd
 
-from jepa_readability.report.finding import finding
+from jepa_readability.report.factors.finding import finding
 
 CONFIGS = {"good": {"objective": "ijepa"}, "control": {"objective": "ijepa_collapsing"}}
 

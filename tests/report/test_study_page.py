@@ -6,9 +6,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from jepa_readability.files import write_json
-from jepa_readability.report import curves, drawing, results, scores, tables
+from jepa_readability.report import drawing
+from jepa_readability.report.factors import curves, results, scores, tables
 from jepa_readability.report.page import write_report
+from jepa_readability.runtime.files import write_json
 from jepa_readability.training.workdir import Workdir
 
 SHARED, REDRAWN = "ijepa_shared_default", "ijepa_redrawn_default"

@@ -4,9 +4,8 @@ import jax
 import pytest
 
 from jepa_readability import InputError
-from jepa_readability.study import running
+from jepa_readability.study import run as running
 from jepa_readability.study.sweep import make_sweep
-from jepa_readability.study.watching import watchers
 from tests import tiny
 
 HEADER = """
@@ -94,6 +93,6 @@ def test_a_batch_of_another_type_gets_a_note_that_the_audit_is_off(file, capsys)
     changed = "    def prepare(self, key, views):\n        return [views.first]"
     file.write_text(f"{HEADER}class Mine(Objective):\n    encoder: Encoder{LOSS}{changed}")
     setting = prepare(file).settings[0]
-    state, (audit,) = jax.device_get(setting.trainer.init(1)), watchers(setting)
+    state, (audit,) = jax.device_get(setting.trainer.init(1)), setting.callbacks()
     assert audit.measure(state) == audit.measure(state) == {}
     assert capsys.readouterr().err.count("The audit is off for mine") == 1

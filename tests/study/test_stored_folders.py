@@ -10,11 +10,20 @@ import pandas as pd
 import pytest
 
 import jepa_readability
-from jepa_readability.graph.objective import Switches
+from jepa_readability.graph.papers.objective import GraphJEPAConfig
 from jepa_readability.models import Encoder
 from jepa_readability.objectives import IJEPA
 from jepa_readability.simulator import World
-from jepa_readability.study import config, graph_settings, measuring, running, setting
+from jepa_readability.study import (
+    defaults,
+    encoders,
+    evaluate,
+    factors,
+    paper_presets,
+    papers,
+    setting,
+)
+from jepa_readability.study import run as running
 from jepa_readability.training import Plan, RunFolder, default_plan
 from tests import tiny
 from tests.study.stored import GRAPH, HOME, STUDY
@@ -30,19 +39,21 @@ def new_fields(monkeypatch):
     class NewIJEPA(IJEPA):
         novel: int = 7
 
-    world, plan, switches = (
+    world, plan, model = (
         dataclasses.make_dataclass("New", [("novel", int, 7)], bases=(base,), frozen=True)
-        for base in (World, Plan, Switches)
+        for base in (World, Plan, GraphJEPAConfig)
     )
-    for module in (config, setting):
+    for module in (defaults, encoders, factors, setting):
         for name, cls in (("Encoder", NewEncoder), ("World", world), ("Plan", plan)):
-            monkeypatch.setattr(module, name, cls)
-    monkeypatch.setattr(config, "default_plan", lambda: plan(**dataclasses.asdict(default_plan())))
-    monkeypatch.setitem(config.OBJECTIVES, "ijepa", NewIJEPA)
-    monkeypatch.setitem(setting._CLASSES, "ijepa", NewIJEPA)
-    monkeypatch.setattr(setting, "_published", setting._published.__wrapped__)
-    monkeypatch.setattr(graph_settings, "Switches", switches)
-    for table in (graph_settings.DEFAULTS, getattr(graph_settings, "IMPLIED", {})):
+            monkeypatch.setattr(module, name, cls, raising=False)
+    monkeypatch.setattr(
+        defaults, "default_plan", lambda: plan(**dataclasses.asdict(default_plan()))
+    )
+    monkeypatch.setitem(defaults.OBJECTIVES, "ijepa", NewIJEPA)
+    monkeypatch.setitem(factors._CLASSES, "ijepa", NewIJEPA)
+    monkeypatch.setattr(factors, "_published", factors._published.__wrapped__)
+    monkeypatch.setattr(papers, "GraphJEPAConfig", model)
+    for table in (paper_presets.DEFAULTS, getattr(paper_presets, "IMPLIED", {})):
         monkeypatch.setitem(table, "model.novel", 7)
 
 
@@ -73,7 +84,7 @@ def test_a_stored_study_resumes(study, new_fields, command):
 def test_a_new_key_is_held_to_its_earlier_value(study, new_fields, refusal, monkeypatch):
     words = *STUDY, f"--workdir={study}"
     assert "encoder.novel was 7 and is now 8" in refusal(*words, "--config.encoder.novel=8")
-    monkeypatch.setitem(config.EARLIER, "world.novel", 0)
+    monkeypatch.setitem(defaults.EARLIER, "world.novel", 0)
     assert "world.novel was 0 and is now 7" in refusal(*words)
 
 
@@ -84,7 +95,7 @@ def register(study, settings, **changes):
 
 def test_old_and_new_settings_share_a_table(study, new_fields):
     register(study, {"new": {"base": tiny.SETTING, "ijepa.novel": 8}})
-    results = jepa_readability.report.results.read_results(running.Workdir(study))
+    results = jepa_readability.report.factors.results.read_results(running.Workdir(study))
     assert set(results["ijepa.novel"][results.setting == tiny.SETTING]) == {7}
 
 
@@ -98,8 +109,8 @@ def test_an_unfinished_probe_is_still_found(study, new_fields):
     path = study / HOME / f"seed1/measurements/step20-ema-attention-spots30.{digest}.npz"
     path.touch()
     chosen, folder = register(study, [tiny.SETTING], **{"measure.probes": "attention"})
-    subject = measuring.Subject(chosen, 1, folder.run(tiny.SETTING, 1), 20, "ema", 30)
-    assert subject.fit_file("attention").path == path
+    (job,) = chosen.jobs(1, folder.run(tiny.SETTING, 1), 20)
+    assert evaluate.checkpoint_path(study / HOME, job) == path
 
 
 def test_a_stored_graph_study_reports_and_resumes(graph, new_fields, command, refusal):

@@ -4,7 +4,7 @@ import jax
 import pytest
 
 from jepa_readability import InputError
-from jepa_readability.study.catalogue import SETTINGS
+from jepa_readability.study.presets import SETTINGS
 from jepa_readability.study.sweep import make_sweep
 
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"

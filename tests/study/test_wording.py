@@ -5,8 +5,9 @@ import json
 import jax
 import pytest
 
-from jepa_readability.report import graph_findings, graph_tables
-from jepa_readability.study import running, watching
+from jepa_readability.report.graph import findings, tables
+from jepa_readability.study import monitor
+from jepa_readability.study import run as running
 from tests import tiny
 from tests.study.stored import HOME
 
@@ -15,8 +16,8 @@ pytestmark = pytest.mark.usefixtures("no_figures")
 
 def test_collapsed_is_said_of_the_encoder_alone(study, command, monkeypatch):
     setting = running.prepare(None, [tiny.SETTING], overrides=tiny.CONFIG)[0].settings[0]
-    monkeypatch.setattr(watching, "glance", lambda *_: {"bits": 0.0, "verdict": "collapsed"})
-    (audit,) = watching.watchers(setting)
+    monkeypatch.setattr(monitor, "glance", lambda *_: {"bits": 0.0, "verdict": "collapsed"})
+    (audit,) = setting.callbacks()
     row = audit.measure(jax.device_get(setting.trainer.init(1)))
     assert [row[key] for key in audit.shown] == [0.0, "degenerate"]
     assert row["verdict"] == "collapsed"
@@ -41,6 +42,6 @@ def test_an_interval_shows_that_it_includes_zero(graph):
     baseline["bits"] = 2.0
     for lead in baseline["lead_over"].values():
         lead |= {"value": 0.013, "low": -0.004, "high": 0.03}
-    assert "interval -0.004 to +0.03" in next(graph_findings.ceilings(results)).detail
+    assert "interval -0.004 to +0.03" in next(findings.ceilings(results)).detail
     results["controls"]["bm25"]["train"] |= {"bits_low": -0.004, "bits_high": 0.03}
-    assert "(-0.004 to 0.03)" in graph_tables.as_text(results)
+    assert "(-0.004 to 0.03)" in tables.as_text(results)

@@ -1,0 +1,1 @@
+"""Sources: what a study trains on, and what it probes."""

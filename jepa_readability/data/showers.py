@@ -1,0 +1,137 @@
+"""The calorimeter as a source: view pairs for training, and labelled events for probing."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from flax.traverse_util import flatten_dict
+from tqdm.auto import tqdm
+
+from jepa_readability.data.source import (
+    MAX_SEED,
+    BatchFunction,
+    Labels,
+    ProbeSet,
+    Source,
+    Splits,
+    evaluation_key,
+)
+from jepa_readability.runtime.devices import across_devices
+from jepa_readability.runtime.errors import require, require_range
+from jepa_readability.runtime.plan import Plan, default_plan
+from jepa_readability.simulator import Events, Viewing, World, sample_events, sample_views, streams
+from jepa_readability.simulator.render import MAX_SPOTS
+
+TARGETS = ("z1", "z2", "energy")
+MIN_EVENTS = 120
+CHUNK = 50
+_MAX_BYTES = 16 * 2**30
+_MAX_BATCH_CELLS = 2**28
+
+
+@dataclasses.dataclass(frozen=True)
+class Showers(Source):
+    """`spots` is the graininess of the probed events. `stored` ones take their place."""
+
+    world: World
+    viewing: Viewing
+    spots: int = 1000
+    stored: ProbeSet | None = None
+
+    @property
+    def identity(self) -> Mapping[str, Any]:
+        return flatten_dict({"world": dataclasses.asdict(self.world)}, sep=".")
+
+    @property
+    def probe_key(self) -> str:
+        return repr((self.world, self.spots))
+
+    def batches(self, size: int, plan: Plan) -> BatchFunction:
+        world, viewing = self.world, self.viewing
+        require_range("train.batch", size, 2, _MAX_BATCH_CELLS // int(np.prod(world.image_shape)))
+        return lambda key: sample_views(key, size, viewing, world, plan.render_chunk, plan.renderer)
+
+    def probe_set(self, size: int, plan: Plan) -> ProbeSet:
+        return self.stored or fixed_events(self.world, size, self.spots, plan)
+
+    def replicas(self, events: int, replicas: int, plan: Plan) -> np.ndarray:
+        return _replicas(self.world, self.spots, events, replicas, plan)
+
+
+def check_size(events: int, spots: int, world: World) -> None:
+    require_range("The number of spots", spots, 1, MAX_SPOTS)
+    most = min(_MAX_BYTES // (4 * int(np.prod(world.image_shape))), 10**6)
+    require_range("The number of events, at this image size,", events, 1, most)
+
+
+@functools.cache
+def simulator(world: World, chunk: int, renderer: str) -> Any:
+    def events(numbers: jax.Array, seed: jax.Array, spots: jax.Array) -> Events:
+        keys = streams(evaluation_key(seed), numbers)
+        return sample_events(keys, spots, world, chunk, renderer=renderer)
+
+    return across_devices(events, (0, None, None))
+
+
+def simulate(
+    events: int,
+    spots: int = 1000,
+    seed: int = 0,
+    world: World = World(),  # noqa: B008
+    plan: Plan | None = None,
+) -> Events:
+    """Events as host arrays. Event i's particles and shapes depend on `seed` and i alone."""
+    check_size(events, spots, world)
+    require_range("The seed", seed, 0, MAX_SEED)
+    plan = plan or default_plan()
+    draw = simulator(world, plan.render_chunk, plan.renderer)
+    numbers = np.arange(jax.local_device_count() * CHUNK).reshape(-1, CHUNK)
+    out: list[np.ndarray] = []
+    for start in tqdm(range(0, events, numbers.size), "simulating", leave=False, delay=2):
+        chunk = [np.concatenate(x) for x in jax.device_get(draw(start + numbers, seed, spots))]
+        out = out or [np.empty((events, *x.shape[1:]), x.dtype) for x in chunk]
+        for whole, part in zip(out, chunk, strict=True):
+            whole[start : start + numbers.size] = part[: events - start]
+    return Events(*out)  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=1)
+def fixed_events(world: World, events: int, spots: int, plan: Plan) -> ProbeSet:
+    return probe_set_of(simulate(events, spots, 0, world, plan)._asdict(), world.face)
+
+
+@functools.lru_cache(maxsize=1)
+def _replicas(world: World, spots: int, events: int, replicas: int, plan: Plan) -> np.ndarray:
+    def images() -> jax.Array:
+        numbers = jax.numpy.arange(events * replicas)
+        keys = streams(evaluation_key(), numbers // replicas)
+        keys = keys._replace(shape=streams(evaluation_key(), numbers).shape)
+        return sample_events(keys, spots, world, plan.render_chunk, renderer=plan.renderer).image
+
+    return np.asarray(jax.jit(images)())
+
+
+def probe_set_of(events: Mapping[str, Any], face: float) -> ProbeSet:
+    """From the arrays of `simulate`, which may lack `image`."""
+    labels = labels_of(events["mask"], events["xy"], events["z"], events["energy"], face)
+    return ProbeSet(events.get("image"), {}, labels.splits, labels)
+
+
+def labels_of(
+    mask: np.ndarray, xy: np.ndarray, z: np.ndarray, energy: np.ndarray, face: float
+) -> Labels:
+    """Of the particles that enter on the face: z₁, z₂, and ln E standardised on the train split."""
+    require(len(mask) >= MIN_EVENTS, f"A probe needs {MIN_EVENTS} events or more, not {len(mask)}.")
+    position = np.asarray(xy, np.float32) / np.float32(face / 2)
+    mask = np.asarray(mask, bool) & (np.abs(position) < 1).all(-1) & (energy > 0)
+    splits = Splits.in_order(len(mask))
+    require(all(mask[s].any() for s in splits), "Too few particles enter on the face to probe.")
+    log_energy = np.log(np.where(mask, energy, 1.0))
+    fitted = log_energy[splits.train][mask[splits.train]]
+    standard = (log_energy - fitted.mean()) / max(fitted.std(), 1e-6)
+    targets = np.concatenate([z, standard[..., None]], axis=-1)
+    keep = mask[..., None]
+    return Labels(mask, np.where(keep, position, 0), np.where(keep, targets, 0).astype(np.float32))

@@ -1,0 +1,1 @@
+"""Anything that turns images into tokens, frozen."""

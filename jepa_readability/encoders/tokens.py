@@ -1,0 +1,133 @@
+"""From any encoder to the (events, tokens, width) array that every probe reads."""
+
+import dataclasses
+import functools
+import math
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from tqdm.auto import tqdm
+
+from jepa_readability.models import Encoder
+from jepa_readability.models.encoder import patchify
+from jepa_readability.runtime.devices import across_devices
+from jepa_readability.runtime.errors import require
+from jepa_readability.runtime.plan import Plan, default_plan
+
+MAX_WIDTH = 2048
+LARGEST_VALUE = 1e15  # Its square must fit in float32.
+_BLOCK_VALUES = 2**21
+CHUNK = 100
+
+# Images (events, x, y, layer) to tokens (events, tokens, width), on a square row-major grid.
+TokenFunction = Callable[[np.ndarray], Any]
+
+
+def raw_patches(patch: int) -> TokenFunction:
+    """The reference that keeps everything: each patch's own values."""
+    return functools.partial(patchify, patch=patch)  # type: ignore[arg-type]
+
+
+@functools.cache
+def encode_pieces(encoder: Encoder) -> Callable:
+    def encode(params: dict, pieces: jax.Array) -> jax.Array:
+        with jax.default_matmul_precision("highest"):
+            return jax.lax.map(lambda images: encoder.apply({"params": params}, images), pieces)
+
+    return across_devices(encode, (None, 0))
+
+
+def frozen(encoder: Encoder, params: dict, plan: Plan | None = None) -> TokenFunction:
+    """`encoder` with these parameters, in float32, on all local devices."""
+    devices = jax.local_device_count()
+    piece = 2 if (plan or default_plan()).kernels == "cpu" else CHUNK
+
+    def tokens(images: np.ndarray) -> np.ndarray:
+        images = np.asarray(images, np.float32)
+        padded = np.pad(images, [(0, -len(images) % (devices * piece)), *[(0, 0)] * 3])
+        pieces = padded.reshape(devices, -1, piece, *images.shape[1:])
+        out = np.asarray(encode_pieces(encoder)(params, pieces))
+        return out.reshape(-1, *out.shape[3:])[: len(images)]
+
+    return tokens
+
+
+def spool(chunks: Iterable[np.ndarray]) -> np.ndarray:
+    """The chunks end to end, mapped from a temporary file, since they may not fit in memory."""
+    with tempfile.TemporaryFile() as file:
+        for chunk in chunks:
+            file.write(np.ascontiguousarray(chunk).data)
+        file.flush()
+        return np.memmap(file, chunk.dtype, "r").reshape(-1, *chunk.shape[1:])
+
+
+def encode(function: TokenFunction, images: np.ndarray) -> np.ndarray:
+    """The tokens of all images, in float32."""
+
+    def chunk(start: int) -> np.ndarray:
+        some = images[start : start + CHUNK]
+        tokens = np.asarray(function(some), np.float32)
+        check_shape(tokens.shape, len(some))
+        return tokens
+
+    return spool(map(chunk, tqdm(range(0, len(images), CHUNK), "encoding", leave=False, delay=2)))
+
+
+@dataclasses.dataclass
+class Model:
+    """A frozen encoder. It keeps its latest tokens, which several probes may ask for."""
+
+    function: TokenFunction
+    known: tuple[Any, np.ndarray] | None = None  # Images, and their tokens.
+
+    def tokens(self, images: np.ndarray) -> np.ndarray:
+        if self.known is None or self.known[0] is not images:
+            self.known = images, encode(self.function, images)
+        return self.known[1]
+
+
+def check_shape(shape: tuple[int, ...], events: int) -> int:
+    """The side of the token grid, if `shape` is that of usable tokens for this many events."""
+    require(len(shape) == 3, f"Tokens must be (events, tokens, width), not {shape}.")
+    require(shape[0] == events, f"There are tokens for {shape[0]} events, but {events} events.")
+    require(1 <= shape[2] <= MAX_WIDTH, f"Token width must be 1 to {MAX_WIDTH}, not {shape[2]}.")
+    grid = math.isqrt(shape[1])
+    extra = shape[1] - grid**2
+    remedy = (
+        f"If the first {extra} are class or register tokens, pass --drop_tokens={extra}."
+        if extra in (1, 2, 4, 5, 8, 9, 16, 17)
+        else "They must be one per patch, in row-major order."
+    )
+    require(grid and not extra, f"{shape[1]} tokens per event are not a square grid. {remedy}")
+    return grid
+
+
+def spans(tokens: np.ndarray) -> list[slice]:
+    """The events, a few at a time."""
+    step = max(_BLOCK_VALUES // tokens[0].size, 1)
+    return [slice(start, start + step) for start in range(0, len(tokens), step)]
+
+
+def checked(tokens: np.ndarray, span: slice) -> np.ndarray:
+    """Some events in float32, unless they hold values that no probe could use."""
+    with np.errstate(over="ignore"):
+        block = np.asarray(tokens[span], np.float32)
+    usable = np.abs(block).max((1, 2)) < LARGEST_VALUE
+    require(
+        usable.all(),
+        f"The tokens of event {span.start + usable.argmin()} hold NaN, infinity or a value over "
+        f"{LARGEST_VALUE:g}. Check the encoder, and that it didn't overflow float16.",
+    )
+    return block
+
+
+def blocks(tokens: np.ndarray) -> Iterator[np.ndarray]:
+    return (checked(tokens, span) for span in spans(tokens))
+
+
+def check_values(tokens: np.ndarray) -> None:
+    for _ in blocks(tokens):
+        pass

@@ -1,0 +1,115 @@
+"""The PyTorch checkpoints that Kakati released."""
+
+import logging
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jepa_readability.encoders.tokens import TokenFunction, frozen
+from jepa_readability.encoders.torch_weights import encoder_names, encoder_params
+from jepa_readability.formats.arrays import list_names
+from jepa_readability.models import Encoder
+from jepa_readability.models.transformer import positions
+from jepa_readability.runtime.errors import InputError, require, require_choice
+from jepa_readability.runtime.plan import Plan
+
+_ENTRIES = {
+    "default": ("target_encoder", "encoder", "model"),
+    "ema": ("target_encoder",),
+    "online": ("encoder", "model"),
+}
+_ROUNDING = 4e-3  # Of fixed positions, by bfloat16 or by the EMA's many steps.
+_REMEDY = "For another model, save its tokens and use --tokens."
+
+
+class Checkpoint(NamedTuple):
+    function: TokenFunction
+    encoder: Encoder
+    copy: str  # `ema` or `online`.
+
+
+def read_checkpoint(path: Path, copy: str, heads: int, plan: Plan | None = None) -> Checkpoint:
+    """The encoder in a checkpoint. Its weights give every size but the number of heads."""
+    require_choice("The copy", copy, tuple(_ENTRIES))
+    entry, weights = _read_weights(path, _ENTRIES[copy])
+    try:
+        params = encoder_params(weights)
+        width, layers, patch, _ = weights["patch_embed.proj.weight"].shape
+        ratio = len(weights["blocks.0.mlp.fc1.bias"]) // width
+    except (KeyError, ValueError) as error:
+        raise InputError(
+            f"{path} holds no encoder of the paper's kind ({error!r}). {_REMEDY}"
+        ) from error
+    depth = len(params["transformer"]) - 1
+    extra = sorted(weights.keys() - encoder_names(depth) - {"pos_embed"})
+    require(
+        not extra,
+        f"{path} has weights that the paper's encoder lacks: {list_names(extra)}. {_REMEDY}",
+    )
+    encoder = Encoder(patch, width, depth, heads, ratio)
+    example = np.zeros((1, 2 * patch, 2 * patch, layers), np.float32)
+    expected = jax.eval_shape(encoder.init, jax.random.key(0), example)["params"]
+    require(
+        jax.tree.map(np.shape, params) == jax.tree.map(np.shape, expected),
+        f"{path} holds another kind of Transformer. {_REMEDY}",
+    )
+    function = frozen(encoder, params, plan)
+    grid = _grid(path, weights.get("pos_embed"), width)
+
+    def checked(images: np.ndarray) -> np.ndarray:
+        side = encoder.grid(images.shape[1])
+        require(
+            images.shape[-1] == layers and grid in (None, side),
+            f"{path} was trained on another image size than {images.shape[1:]}. Check --preset.",
+        )
+        return function(images)
+
+    return Checkpoint(checked, encoder, "ema" if entry == "target_encoder" else "online")
+
+
+def _grid(path: Path, stored: np.ndarray | None, width: int) -> int | None:
+    """The side of the token grid, if `stored` are the fixed positions that `Encoder` adds."""
+    if stored is None:
+        logging.getLogger(__name__).warning(
+            f"{path} has no pos_embed, so it is given the paper's fixed positions. If it was "
+            "trained with others, save its tokens and use --tokens."
+        )
+        return None
+    grid = math.isqrt(stored.size // width)
+    fixed = np.asarray(positions(grid, width))
+    require(
+        stored.shape in (fixed.shape, (1, *fixed.shape))
+        and np.allclose(stored, fixed, rtol=0, atol=_ROUNDING),
+        f"pos_embed in {path} holds learned or other positions than the paper's. {_REMEDY}",
+    )
+    return grid
+
+
+def _read_weights(path: Path, entries: tuple[str, ...]) -> tuple[str, dict[str, np.ndarray]]:
+    """The first of `entries` that the file has, and its encoder's weights."""
+    try:
+        import torch
+    except ImportError as error:
+        raise InputError(f"Reading {path} needs PyTorch: pip install torch.") from error
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # PyTorch raises many kinds, and suggests unpickling.
+        raise InputError(
+            f"{path} is not a PyTorch checkpoint of plain tensors, or it is cut off. Name "
+            "untrained, raw, a run's folder or a released checkpoint."
+        ) from error
+    found = checkpoint if isinstance(checkpoint, Mapping) else {}
+    entry = next((name for name in entries if isinstance(found.get(name), Mapping)), None)
+    held = ", ".join(map(str, list(found)[:10])) or "no named entries"
+    require(entry, f"{path} has no {' or '.join(entries)} entry. It holds {held}.")
+    prefix = "encoder." if entry == "model" else ""
+    named = {str(key).removeprefix("module."): value for key, value in found[entry].items()}
+    return str(entry), {
+        key.removeprefix(prefix): value.detach().float().numpy()
+        for key, value in named.items()
+        if key.startswith(prefix) and torch.is_tensor(value)
+    }

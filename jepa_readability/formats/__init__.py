@@ -1,0 +1,1 @@
+"""Users' arrays and tables, from any supported file."""

@@ -1,0 +1,139 @@
+"""Running a model over papers, and auditing what comes out."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jepa_readability.audit import retrieval, spectra, summaries
+from jepa_readability.audit.glance import glance
+from jepa_readability.audit.variance import shares
+from jepa_readability.audit.verdict import verdict
+from jepa_readability.graph.papers import reasoning
+from jepa_readability.graph.papers.graphs import Graphs, chunks, take
+from jepa_readability.graph.papers.inputs import Scaling
+from jepa_readability.graph.papers.objective import GraphJEPA, skip_gate
+from jepa_readability.graph.papers.retrieval_task import RetrievalTask, flat, row_names, rows_of
+from jepa_readability.objectives.protocol import Objective, Pairs, apply
+
+_CHUNK = 512
+_CURVE_PAPERS = 2000
+_PROBED_PAPERS = 4000
+
+
+class Weights(NamedTuple):
+    params: dict
+    ema: dict
+
+    @classmethod
+    def of(cls, checkpoint: dict) -> "Weights":
+        return cls(checkpoint["params"], checkpoint["opt_state"]["ema"].get("params", {}))
+
+
+def allocation(latents: np.ndarray) -> dict[str, Any]:
+    """What (papers, aspects, width) spend their variance on, and in how many directions."""
+    rows, names = flat(latents), row_names(len(latents))
+    found = shares(rows, **names)
+    ratio, energy = spectra.shared_mean(rows)
+    return {
+        "aspect_share": found.category,
+        "paper_share": found.instance,
+        "rank": spectra.rank_within(rows, names["category"]),
+        "pooled_rank": spectra.rank_within(rows),
+        "dc_ratio": ratio,
+        "dc_energy": energy,
+    }
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Inference:
+    """Measures one objective on one corpus, in float32 and a chunk of papers at a time."""
+
+    objective: Objective
+    graphs: Graphs
+    splits: Mapping[str, np.ndarray]
+    scaling: Scaling
+
+    @functools.cached_property
+    def _pairs(self) -> Callable[[Weights, Graphs], Pairs]:
+        return jax.jit(lambda w, batch: apply(self.objective, w.params, w.ema, batch, "pairs"))
+
+    @functools.cached_property
+    def _probed(self) -> Callable[[Weights, Graphs], tuple]:
+        def probed(_: GraphJEPA, batch: Graphs, target: GraphJEPA) -> tuple:
+            return target.whole_patches(batch), target.claims_without_evidence(batch)
+
+        return jax.jit(lambda w, batch: apply(self.objective, w.params, w.ema, batch, probed))
+
+    def _run(self, function: Callable, weights: Weights, papers: np.ndarray) -> list[tuple]:
+        """For each chunk: its results on the host, and how many papers and claims of it count."""
+        weights, parts = jax.device_put(weights), []
+        with jax.default_matmul_precision("highest"):
+            for batch, count in chunks(self.graphs, papers, _CHUNK):
+                found = jax.device_get(function(weights, self.scaling(batch)))
+                parts.append((found, count, batch.starts["claim"][count]))
+        return parts
+
+    def latents(self, weights: Weights, papers: np.ndarray) -> tuple[np.ndarray, ...]:
+        parts = self._run(self._pairs, weights, papers)
+        return tuple(np.concatenate([both[i][:n] for both, n, _ in parts]) for i in range(2))
+
+    def _answers(self, targets: np.ndarray, train: np.ndarray) -> np.ndarray:
+        """The targets as the loss saw them, with the training papers in place of a batch."""
+        if isinstance(self.objective, GraphJEPA) and self.objective.config.center:
+            return targets - targets[train].mean(0, np.float64).astype(np.float32)
+        return targets
+
+    def curve_point(self, weights: Weights) -> dict[str, Any]:
+        """A few figures from a pool of at most 2,000 papers, so at a cost that is bounded."""
+        share = min(1, _CURVE_PAPERS / self.graphs.papers)
+        some = {split: papers[: int(share * len(papers))] for split, papers in self.splits.items()}
+        papers = np.sort(np.concatenate(list(some.values())))
+        at = {split: np.searchsorted(papers, chosen) for split, chosen in some.items()}
+        queries, targets = self.latents(weights, papers)
+        answers, names = self._answers(targets, at["train"]), row_names(len(papers))
+        point = glance(queries, answers)
+        if point["bits"] is not None:
+            point["target_share"] = shares(flat(targets), **names).category
+            for split in ("train", "held_out"):
+                rows = rows_of(at[split])
+                ranks = retrieval.ranks(flat(queries), flat(answers), rows=rows, **names)
+                point[f"bits_{split}"] = summaries.bits(ranks)
+        return point | {"gate": skip_gate(weights.params)}
+
+    def measure(
+        self, weights: Weights, task: RetrievalTask, *, trained: bool
+    ) -> dict[str, Any] | None:
+        """The full audit, or None after divergence. Frames and probes are for `trained` ones."""
+        queries, targets = self.latents(weights, np.arange(self.graphs.papers))
+        if not (np.isfinite(queries).all() and np.isfinite(targets).all()):
+            return None
+        scores = task.score(queries, self._answers(targets, self.splits["train"]), frames=trained)
+        of_queries = allocation(queries)
+        spread = shares(flat(queries), **row_names(len(queries)))
+        for score in scores.values():
+            score["verdict"] = verdict(
+                score["bits"], score["pool"], spread, of_queries["dc_energy"]
+            )
+        return {
+            "scores": scores,
+            "queries": of_queries,
+            "targets": allocation(targets),
+            "gate": skip_gate(weights.params),
+            "probes": self._probes(weights, targets) if trained else {},
+        }
+
+    def _probes(self, weights: Weights, targets: np.ndarray) -> dict[str, Any]:
+        if not isinstance(self.objective, GraphJEPA):
+            return {}
+        papers = np.concatenate(list(self.splits.values()))[:_PROBED_PAPERS]
+        if not self.graphs.challenges.any():
+            return reasoning.aspect_probe(targets[papers])
+        parts = self._run(self._probed, weights, papers)
+        patches = np.concatenate([found[0][:count] for found, count, _ in parts])
+        claims = np.concatenate([found[1][:count] for found, _, count in parts])
+        structure = take(self.graphs._replace(features={}), papers)
+        return reasoning.reasoning_probes(structure, patches, claims)

@@ -1,0 +1,86 @@
+"""Each probe as an evaluator, whose rows go to the results table."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping
+from typing import ClassVar
+
+import numpy as np
+
+from jepa_readability.data.source import Labels, Source
+from jepa_readability.encoders.tokens import Model, check_values, encode
+from jepa_readability.probes import movement
+from jepa_readability.probes.attention import NETWORKS, ProbeConfig, attention_probe
+from jepa_readability.probes.linear import NOISE, linear_probe
+from jepa_readability.probes.protocol import Evaluator
+from jepa_readability.probes.score import Score
+
+
+def _collapse(tokens: np.ndarray) -> dict:
+    distance = movement.event_distance(tokens)
+    return {"event_distance": distance, "collapsed": distance < movement.COLLAPSED_BELOW}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ObjectProbe(Evaluator):
+    """Reads the factors of each object in an image from the tokens."""
+
+    events: int = 12_000
+
+    def rows(self, model: Model, source: Source) -> list[dict]:
+        probe_set = source.probe_set(self.events, self.plan)
+        assert probe_set.objects is not None
+        tokens = model.tokens(probe_set.inputs)
+        fits, collapse = list(self.fit(tokens, probe_set.objects)), _collapse(tokens)
+        return [{"probe": self.name, **row, **collapse} for row in fits]
+
+    def fit(self, tokens: np.ndarray, labels: Labels) -> Iterable[dict]:
+        raise NotImplementedError
+
+
+def _by_target(scores: Mapping[str, Score], **columns: float) -> list[dict]:
+    return [{**columns, "target": target, **score._asdict()} for target, score in scores.items()]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LinearProbe(ObjectProbe):
+    name: ClassVar[str] = "linear"
+    noise: tuple[float, ...] = NOISE
+
+    def fit(self, tokens: np.ndarray, labels: Labels) -> Iterable[dict]:
+        by_noise, share, curve = linear_probe(tokens, labels, self.noise)
+        for noise, scores in by_noise.items():
+            for row in _by_target(scores, probe_seed=0, noise=noise, position_share=share):
+                normalised = curve[noise][row["target"]]._asdict() if curve else {}
+                yield row | {f"normalised_{key}": value for key, value in normalised.items()}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AttentionProbe(ProbeConfig, ObjectProbe):
+    def fit(self, tokens: np.ndarray, labels: Labels) -> Iterable[dict]:
+        fits = attention_probe(tokens, labels, self.name, self, self.checkpoint, self.plan)
+        for seed, fit in fits.items():
+            yield from _by_target(fit.scores, probe_seed=seed, noise=0.0, best_step=fit.best_step)
+
+
+class Movement(Evaluator):
+    """`low` and `high` are the quartiles over positions. A collapsed encoder's values are None."""
+
+    name = "movement"
+
+    def rows(self, model: Model, source: Source) -> list[dict]:
+        shape = movement.EVENTS, movement.REPLICAS
+        tokens = encode(model.function, source.replicas(*shape, self.plan))
+        check_values(tokens)
+        tokens = tokens.reshape(*shape, *tokens.shape[1:])
+        *tokenwise, pooled = (None if math.isnan(x) else x for x in movement.movement(tokens))
+        scores = {"movement": Score(*tokenwise), "movement_pooled": Score(pooled, None, None)}  # type: ignore[arg-type]
+        rows = _by_target(scores, probe_seed=0, noise=0.0)
+        return [{"probe": self.name, **row, **_collapse(tokens[:, 0])} for row in rows]
+
+
+EVALUATORS: dict[str, type[Evaluator]] = {
+    "linear": LinearProbe,
+    **{name: type(name, (AttentionProbe,), {"name": name}) for name in NETWORKS},
+    "movement": Movement,
+}

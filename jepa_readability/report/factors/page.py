@@ -1,0 +1,63 @@
+"""The self-contained HTML page of a study of known factors."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import pandas as pd
+
+from jepa_readability.report import drawing
+from jepa_readability.report.factors import curves, results, scores, tables, trends
+from jepa_readability.report.factors.finding import finding
+from jepa_readability.report.factors.pictures import pictures, read_examples
+from jepa_readability.report.factors.published import PAPER_STEPS
+from jepa_readability.runtime.errors import InputError, warn
+from jepa_readability.training.workdir import Workdir
+
+
+def write(workdir: str | os.PathLike) -> Path:
+    folder = Workdir.open(workdir)
+    table, configs = results.per_seed(results.write_results(folder)), folder.configs()
+    metrics = curves.read_metrics(folder)
+    damage = folder.lost_rows()
+    try:
+        examples = read_examples(folder.path / "examples.npz")
+    except InputError as error:
+        examples, damage = {}, [*damage, str(error)]
+    for line in damage:
+        warn(line)
+    plots = _plots(configs, results.naming_copies(table), metrics, examples)
+    steps = [max(run.steps(), default=0) for name in configs for run in folder.runs(name).values()]
+    return drawing.write_page(
+        folder,
+        "factors/page.html",
+        plots,
+        name=folder.path.resolve().name,
+        steps=max(steps, default=0),
+        paper_steps=PAPER_STEPS,
+        finding=[] if results.failures(folder) else finding(metrics, configs),
+        summary=tables.summary(table),
+        variants=tables.variants(table),
+        published=tables.beside_published(table),
+        comparisons=tables.comparisons(table),
+        verdicts=curves.verdicts(metrics),
+        warnings=results.failures(folder) + tables.collapses(table) + damage,
+        configs=configs,
+    )
+
+
+def _plots(
+    configs: Mapping, table: pd.DataFrame, metrics: Mapping, examples: Mapping
+) -> Iterator[drawing.Plot]:
+    """Whichever figures the results allow."""
+    colours = drawing.colours(configs)
+    yield from scores.final_scores(table, colours)
+    yield from scores.noise_curves(table, colours)
+    yield from trends.by_factor(table, configs, colours)
+    yield from trends.against_movement(table, colours)
+    yield from trends.over_training(table, colours)
+    yield from trends.against_graininess(table, colours)
+    yield from curves.losses(metrics, colours)
+    yield from curves.audits(metrics, colours)
+    if examples:
+        yield from pictures(examples)

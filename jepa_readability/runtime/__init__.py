@@ -1,0 +1,1 @@
+"""Errors, atomic files, locks, signals, devices and the execution plan."""

@@ -1,0 +1,111 @@
+"""A sweep as a job array on Slurm, followed by one job for the report."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from jepa_readability.runtime.errors import InputError, require, require_choice, require_range
+from jepa_readability.runtime.files import local_path
+from jepa_readability.study.register import register
+from jepa_readability.study.run import prepare, run
+
+_REQUEUES = 100
+# A signal waits for any compilation under way, which takes minutes for a GPU.
+_WARNING_SECONDS = 300
+_REPORT_MINUTES = 60
+_GPU_OPTION = re.compile(r"gres.*|.*gpu.*")
+
+
+class _Job:
+    """One share of a study. If Slurm cuts it short, submitit queues it again and it resumes."""
+
+    def __init__(self, workdir: str, **arguments: Any) -> None:
+        self.workdir, self.arguments = workdir, arguments
+
+    def __call__(self) -> None:
+        run(self.workdir, **self.arguments)
+
+    def checkpoint(self) -> Any:
+        import submitit
+
+        return submitit.helpers.DelayedSubmission(self)
+
+
+def launch(
+    workdir: str | os.PathLike,
+    executor: str,
+    jobs: int | None = None,
+    minutes: int = 24 * 60,
+    sbatch: Mapping[str, str | bool] | None = None,
+    **arguments: Any,
+) -> list[str]:
+    """Submits `run(workdir, **arguments)` as `jobs` shards, and returns the ids of the jobs.
+
+    The `local` executor runs the same jobs as processes here, and waits for them.
+    """
+    require_choice("The executor", executor, ("slurm", "local"))
+    try:
+        import submitit
+    except ImportError as error:
+        raise InputError("Launching jobs needs submitit: pip install submitit.") from error
+    on_slurm = executor == "slurm"
+    require(not on_slurm or submitit.SlurmExecutor.affinity() > 0, "Slurm is not on this machine.")
+    # submitit tells a time limit from a pre-emption only by the limit that it was given.
+    options = dict(sbatch or {})
+    require("time" not in options, "Give the time limit as --minutes, not through --sbatch.")
+    require_range("The number of minutes", minutes, 5, 10**6)
+    sweep, stages = prepare(**arguments)
+    require(on_slurm or jax.default_backend() == "cpu", "Local jobs can't share an accelerator.")
+    jobs = max(sum(setting.trains for setting in sweep.settings), 1) if jobs is None else jobs
+    require_range("The number of jobs", jobs, 1, 1000)
+    path = str(
+        register(workdir, sweep, "measure" in stages, arguments.get("stop_at")).path.absolute()
+    )
+
+    # submitit reads % in its folder's name as a placeholder.
+    require("%" not in path, f"The path of a launched study can't hold a %, as {path} does.")
+    queue = submitit.AutoExecutor(
+        local_path(path) / "jobs", executor, slurm_max_num_timeout=_REQUEUES
+    )
+
+    def submit(work: list[_Job], minutes: int, options: dict) -> list:
+        requeue = {} if "no_requeue" in options else {"requeue": True}
+        queue.update_parameters(
+            name="jepa-readability",
+            timeout_min=minutes,
+            slurm_signal_delay_s=min(_WARNING_SECONDS, minutes * 20),
+            slurm_additional_parameters=requeue | options,
+        )
+        try:
+            submitted = queue.submit_array(work)
+            for job in () if on_slurm else submitted:
+                job.result()
+        except (
+            submitit.core.utils.FailedJobError,
+            submitit.core.utils.UncompletedJobError,
+        ) as error:
+            raise InputError(
+                f"A job failed or was refused. See the lines above, and {path}/jobs."
+            ) from error
+        return submitted
+
+    submitted, work = [], [stage for stage in stages if stage != "report"]
+    if work:
+        shards = [{"stages": work, "shard": (i, jobs)} for i in range(jobs)]
+        submitted += submit([_Job(path, **arguments | s) for s in shards], minutes, options)
+    if "report" in stages:
+        after = {"dependency": f"afterany:{submitted[0].job_id.partition('_')[0]}"} if work else {}
+        # Drawing needs no GPU, and a short job leaves the queue sooner.
+        modest = {k: v for k, v in options.items() if not _GPU_OPTION.fullmatch(k)}
+        report = [_Job(path, **arguments | {"stages": ["report"]})]
+        try:
+            submitted += submit(report, min(minutes, _REPORT_MINUTES), modest | after)
+        except InputError:
+            if modest == options:
+                raise
+            # Some partitions take only jobs that ask for a GPU.
+            submitted += submit(report, min(minutes, _REPORT_MINUTES), options | after)
+    return [job.job_id for job in submitted]

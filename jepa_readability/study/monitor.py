@@ -1,0 +1,54 @@
+"""The collapse audit during training, on one fixed batch that no run trains on."""
+
+import functools
+
+import jax
+import numpy as np
+
+from jepa_readability.audit.glance import glance
+from jepa_readability.data.source import Source, evaluation_key
+from jepa_readability.objectives.protocol import Batch, Pairs, apply
+from jepa_readability.report.factors.curves import verdict_word
+from jepa_readability.runtime.errors import warn
+from jepa_readability.runtime.plan import Plan
+from jepa_readability.study.setting import Setting
+from jepa_readability.training import Callback, State
+
+
+@functools.lru_cache(maxsize=1)
+def _examples(source: Source, size: int, plan: Plan) -> Batch:
+    return jax.jit(source.batches(size, plan))(evaluation_key())
+
+
+def audit(setting: Setting) -> Callback:
+    objective = setting.objective
+
+    @functools.cache
+    def batch() -> Batch:
+        examples = _examples(setting.source, setting.config.audit.events, setting.plan)
+        prepared = jax.device_get(jax.jit(objective.prepare)(jax.random.key(0), examples))
+        fits, buckets = objective.buckets(prepared)
+        return buckets[int(np.argmax(fits))](prepared)
+
+    @jax.jit
+    def pairs(params: dict, ema: dict, batch: Batch) -> Pairs | None:
+        with jax.default_matmul_precision("highest"):
+            return apply(objective, params, ema, batch, "pairs")
+
+    @functools.cache
+    def warn_once() -> None:
+        warn(
+            f"The audit is off for {setting.name}: its `pairs` returns None, as the default does "
+            "once `prepare` changes the batch's type. Define `pairs`, or set audit.every=0."
+        )
+
+    def measure(state: State) -> dict:
+        audited = jax.device_get(pairs(state.params, state.ema, batch()))
+        if audited is None:
+            warn_once()
+            return {}
+        mask = slice(None) if audited.live is None else audited.live
+        row = glance(*jax.tree.map(lambda x: x[mask], audited[:4]))
+        return row | {"audit": verdict_word(row["verdict"])}
+
+    return Callback(setting.config.audit.every, measure, shown=("bits", "audit"))

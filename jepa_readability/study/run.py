@@ -1,0 +1,137 @@
+"""The one runner of every study: train, measure, report."""
+
+import gc
+import itertools
+import os
+import sys
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import jax
+import pandas as pd
+from tqdm.auto import tqdm
+
+from jepa_readability.data.showers import fixed_events
+from jepa_readability.report.factors.results import write_results
+from jepa_readability.report.page import write_report
+from jepa_readability.runtime import devices
+from jepa_readability.runtime.errors import require, require_choice, require_range, warn
+from jepa_readability.study import idle_keys
+from jepa_readability.study.config import coerce
+from jepa_readability.study.evaluate import evaluate, pending
+from jepa_readability.study.factors import FactorSetting
+from jepa_readability.study.register import guarded_run, register
+from jepa_readability.study.setting import Setting
+from jepa_readability.study.sweep import ConfigSource, Sweep, make_sweep
+from jepa_readability.training import train
+from jepa_readability.training.workdir import Workdir
+
+STAGES = ("train", "measure", "report")
+
+
+def run(
+    workdir: str | os.PathLike,
+    *,
+    preset: str | None = None,
+    settings: Iterable[str] | None = None,
+    seeds: Iterable[int] | None = None,
+    config: ConfigSource = None,
+    overrides: Mapping[str, Any] | None = None,
+    stop_at: int | None = None,
+    stages: Iterable[str] = STAGES,
+    shard: tuple[int, int] = (0, 1),
+) -> pd.DataFrame:
+    """Does whatever part of a study `workdir` doesn't hold yet, and returns all its results.
+
+    Args:
+      workdir: the study's folder.
+      preset: `tour`, `quick` (the default), `desk` or `paper`.
+      settings: names of published settings, or of those that `config` defines.
+      seeds: the training seeds.
+      config: a Python file with `get_config()`, or the mapping that one would return.
+      overrides: config values by dotted key, which beat all others.
+      stop_at: ends training at this step, with the schedules of the full length.
+      stages: any of `train`, `measure` and `report`.
+      shard: (i, n) makes this the i-th, from 0, of n processes that share out the runs.
+    """
+    sweep, stages = prepare(preset, settings, seeds, config, overrides, stop_at, stages)
+    try:
+        return write_results(execute(workdir, sweep, stages, stop_at, shard))
+    finally:
+        fixed_events.cache_clear()
+
+
+def execute(
+    workdir: str | os.PathLike,
+    sweep: Sweep,
+    stages: Collection[str] = STAGES,
+    stop_at: int | None = None,
+    shard: tuple[int, int] = (0, 1),
+) -> Workdir:
+    """Does this shard's part of `stages`, for any kind of setting."""
+    mine = sweep.share(*shard)
+    folder = register(workdir, sweep, "measure" in stages, stop_at)
+    if set(stages) != {"report"}:
+        devices.announce(sweep.settings[0].plan)
+    for setting, seeds in mine if "train" in stages else ():
+        if _train(folder, setting, seeds, stop_at):
+            # JAX's caches, and a reference cycle, hold each device's copy of the stored data.
+            jax.clear_caches()
+            gc.collect()
+    if "measure" in stages:
+        _measure(folder, mine, stop_at)
+    if "report" in stages:
+        sweep.settings[0].prepare_report(folder)
+        write_report(folder.path)
+    else:
+        for line in folder.lost_rows():
+            warn(line)
+    return folder
+
+
+def prepare(
+    preset: str | None = None,
+    settings: Iterable[str] | None = None,
+    seeds: Iterable[int] | None = None,
+    config: ConfigSource = None,
+    overrides: Mapping[str, Any] | None = None,
+    stop_at: int | None = None,
+    stages: Iterable[str] = STAGES,
+) -> tuple[Sweep[FactorSetting], tuple[str, ...]]:
+    """The sweep and the stages, once every argument has been checked."""
+    devices.set_up()
+    chosen = coerce("A stage", stages, STAGES)
+    require(chosen, f"Name at least one stage of {', '.join(STAGES)}.")
+    for stage in chosen:
+        require_choice("A stage", stage, STAGES)
+    if stop_at is not None:
+        require_range("stop_at", stop_at, 1, 10**9)
+    sweep = make_sweep(preset, settings, seeds, config, overrides)
+    for setting in sweep.settings:
+        setting.check()
+    idle_keys.check(sweep)
+    for a, b in itertools.combinations(
+        [(s.name, s.identity) for s in sweep.settings if s.trains], 2
+    ):
+        if a[1] == b[1]:
+            print(f"At this scale {a[0]} and {b[0]} train the same model.", file=sys.stderr)
+    return sweep, chosen
+
+
+def _train(folder: Workdir, setting: Setting, seeds: list[int], stop_at: int | None) -> bool:
+    """Returns whether that put stored data on the devices."""
+    runs = {seed: guarded_run(folder, setting, seed) for seed in seeds}
+    if not any(map(setting.wants_training, runs.values())):
+        return False
+    trainer, keep = setting.trainer, setting.config.measure.steps
+    train(trainer, runs, stop_at, keep, setting.callbacks(), setting.recording, setting.name)
+    return bool(jax.tree.leaves(trainer.source))
+
+
+def _measure(folder: Workdir, mine: list[tuple[Setting, list[int]]], stop_at: int | None) -> None:
+    runs = [(s, seed, folder.run(s.name, seed)) for s, seeds in mine for seed in seeds]
+    jobs = [(s, run, job) for s, seed, run in runs for job in pending(s, seed, run, stop_at)]
+    # In this order each probe set is made once.
+    jobs.sort(key=lambda entry: entry[2].source.probe_key)
+    for _ in tqdm(range(len(jobs)), "measuring", unit="probe", disable=not jobs):
+        evaluate(folder, *jobs.pop(0))  # Which frees a model's tokens after its last job.

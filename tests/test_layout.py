@@ -1,0 +1,65 @@
+"""The order of imports, and the names that have been released."""
+
+import ast
+import configparser
+import importlib
+import importlib.metadata
+import re
+from pathlib import Path
+
+import pytest
+
+from jepa_readability import moved
+from jepa_readability.objectives import IJEPA
+
+ROOT = Path(__file__).parents[1]
+ORDER = (
+    *("runtime", "formats", "simulator", "data", "models", "objectives", "training"),
+    *("encoders", "audit", "probes", "graph", "report", "study", "cli"),
+)
+
+
+def imports(folder):
+    for path in folder.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from ((path, alias.name) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield from ((path, f"{node.module}.{alias.name}") for alias in node.names)
+
+
+def test_every_package_has_a_place():
+    packages = {path.parent.name for path in ROOT.glob("jepa_readability/*/__init__.py")}
+    assert packages == set(ORDER)
+
+
+@pytest.mark.parametrize("package", ORDER)
+def test_imports_point_up(package):
+    allowed = ORDER[: ORDER.index(package) + 1]
+    for path, name in imports(ROOT / "jepa_readability" / package):
+        top, _, rest = name.partition(".")
+        assert top != "jepa_readability" or rest.partition(".")[0] in allowed, f"{path}: {name}"
+
+
+def test_every_requirement_is_imported():
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    required = {re.split("[><=]", line)[0] for line in setup["options"]["install_requires"].split()}
+    modules = {name.partition(".")[0] for _, name in imports(ROOT / "jepa_readability")}
+    homes = importlib.metadata.packages_distributions()
+    used = {d.lower().replace("_", "-") for module in modules for d in homes.get(module, ())}
+    assert required <= used
+
+
+@pytest.mark.parametrize(("old", "new"), moved.MOVED.items())
+def test_a_moved_module_is_still_where_it_was(old, new):
+    old, new = (importlib.import_module(f"jepa_readability.{name}") for name in (old, new))
+    assert old is new
+
+
+def test_an_objective_may_define_buckets_under_their_released_name():
+    class Mine(IJEPA):
+        def trims(self, batch):
+            return batch
+
+    assert Mine.buckets(None, 3) == 3 and IJEPA.trims.__name__ == "buckets"
