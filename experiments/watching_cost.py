@@ -37,7 +37,7 @@ def cost(preset: str, name: str) -> dict:
             audit.measure(state)
         times.append(((trained - start) / steps, time.perf_counter() - trained))
     step, look = np.median(times[1:], axis=0)
-    length = trainer.recipe.steps
+    length = trainer.optimizer_config.steps
     looks = 1 + length // audit.every
     row = {"preset": preset, "setting": name, "looks": looks, "step": step, "look": look}
     return row | {"share": looks * look / (length * step)}

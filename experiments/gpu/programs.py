@@ -70,7 +70,7 @@ def probes(setting: FactorSetting, seeds: int) -> list[Program]:
             ("simulate", showers.simulator(setting.world, 0, setting.plan.renderer),
              (True, False, False),
              _array(1, showers.CHUNK, dtype="int32"), number, number),
-            ("encode", tokens.encode_pieces(setting.encoder), (False, True),
+            ("encode", tokens.encode_microbatches(setting.encoder), (False, True),
              params, _stacked(images, 1)),
         ]
     ]  # fmt: skip

@@ -78,7 +78,7 @@ def steps(
     trainer = make_sweep("paper", [SETTINGS[objective]]).settings[0].trainer
     sample = jax.jit(lambda key: sample_masks(key, 128, Masking(), 16))
     drawn = jax.device_get([sample(jax.random.key(i)) for i in range(rounds * STEPS + 2)])
-    masks = [m.trim(m.context_length[0], m.target_length[0])[:2] for m in drawn]
+    masks = [m.truncate(m.context_length[0], m.target_length[0])[:2] for m in drawn]
     masks = [[_tensor(index).long() for index in pair] for pair in masks]
     trials = torch_steps.trial_batches(_torch_images(256), masks)
     variant, variants = torch_steps.fastest(

@@ -62,11 +62,11 @@ def _missed_by(result: _Result) -> Iterator[str]:
             f"{probe['accuracy']:.3f} ({probe['shuffled_accuracy']:.3f} on shuffled labels)."
         )
     for side, plural in (("candidate", "candidates"), ("query", "queries")):
-        found = result[side]
-        if max(found["rank"], found["rankme"]) >= min(THRESHOLDS.rank, result["width"] / 2):
+        stats = result[side]
+        if max(stats["rank"], stats["rankme"]) >= min(THRESHOLDS.rank, result["width"] / 2):
             yield (
-                f"The {plural} have an effective rank of {found['rank']:.1f} and a RankMe of "
-                f"{found['rankme']:.1f}, at width {result['width']}."
+                f"The {plural} have an effective rank of {stats['rank']:.1f} and a RankMe of "
+                f"{stats['rankme']:.1f}, at width {result['width']}."
             )
     if result["cosine"] >= THRESHOLDS.cosine:
         yield f"A regression loss looks low: 1 − cos is {max(1 - result['cosine'], 0):.4f}."
@@ -93,12 +93,12 @@ def _advice(result: _Result, failed: bool) -> Iterator[str]:
         if best["bits"] >= THRESHOLDS.bits:
             yield f"Identity is faint, not gone: {FRAME_NAMES[name]} gives {best['bits']:.2f} bits."
     if mapped := result["linear_map"]:
-        reading = f"A linear map from the {mapped['from']} recovers {mapped['bits']:z.2f} bits"
+        sentence = f"A linear map from the {mapped['from']} recovers {mapped['bits']:z.2f} bits"
         if mapped["bits"] > THRESHOLDS.identity_bits:
             blame = ", so look at the predictor" if failed else ""
-            yield f"{reading}: the {mapped['from']} does hold identity{blame}."
+            yield f"{sentence}: the {mapped['from']} does hold identity{blame}."
         elif failed:
-            yield f"{reading} of {mapped['bits_max']:.2f}."
+            yield f"{sentence} of {mapped['bits_max']:.2f}."
     control = result["control"]
     if failed and control and (control["bits"] or 0) >= THRESHOLDS.bits:
         yield f"The frozen inputs recover {control['bits']:.2f} bits, so the model loses identity."
@@ -116,16 +116,16 @@ def _name_warnings(result: _Result) -> Iterator[str]:
 def _warnings(result: _Result) -> Iterator[str]:
     paired = result["query"] is not None
     for side, plural in (("query", "queries"), ("candidate", "candidates" if paired else "rows")):
-        if not (found := result[side]):
+        if not (stats := result[side]):
             continue
-        if found["constant"]:
+        if stats["constant"]:
             yield f"The {plural} are constant in direction, up to rounding."
-        elif found["dc_ratio"] > THRESHOLDS.dc_ratio:
+        elif stats["dc_ratio"] > THRESHOLDS.dc_ratio:
             yield (
-                f"The {plural} are nearly constant: their mean is {found['dc_ratio']:,.0f} times "
+                f"The {plural} are nearly constant: their mean is {stats['dc_ratio']:,.0f} times "
                 "their spread. Faint differences can still retrieve, but 16-bit floats lose them."
             )
-        share = found["category_share"] or 0
+        share = stats["category_share"] or 0
         if share > THRESHOLDS.share and result["verdict"] != "collapsed":
             yield f"The category takes {share:.2%} of the variance of the {plural}."
     if result["labels"] is not None and result["probe"] is None:

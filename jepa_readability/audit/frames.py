@@ -48,9 +48,9 @@ class Whitening(NamedTuple):
         return project(rows.astype(np.float64) - self.mean, self.matrix)
 
 
-def fit_frame(name: str, found: Moments, *, epsilon: float = 1e-5) -> Rescaling | Whitening:
+def fit_frame(name: str, stats: Moments, *, epsilon: float = 1e-5) -> Rescaling | Whitening:
     """The map that one of `FRAMES` names, from `moments(rows, axes=True)`. Call it on rows."""
-    mean, eigenvalues, axes = found
+    mean, eigenvalues, axes = stats
     if name != "zca":
         removed = axes[: _REMOVED[name]]
         return Rescaling(mean, removed, np.zeros(len(removed)), 1.0)
@@ -76,9 +76,9 @@ def ranks_in_frames(
     owner = encode(instance, np.arange(len(query)))
     parts: dict[str, list] = {name: [] for name in frames}
     for at, pool in by_category(asking, category, len(query)):
-        found = moments(candidate, pool, axes=True)
+        stats = moments(candidate, pool, axes=True)
         for name in frames:
-            frame = fit_frame(name, found)
+            frame = fit_frame(name, stats)
             comparison = Comparison(query[asking[at]], candidate, asking[at], pool, owner, frame)
             parts[name].append((at, pool_ranks(comparison, owner)))
     return {name: in_order(part) for name, part in parts.items()}

@@ -165,11 +165,11 @@ def _measure(
     target = bank.category if bank.label is None else bank.label
     if target is not None:
         yield "linear probe"
-        reading = linear_probe(
+        probe = linear_probe(
             bank.candidate, target, instance=bank.instance, labelled=target >= 0, seed=seed
         )
         name = "category" if bank.label is None else "label"
-        result["probe"] = reading and {"target": name, **reading._asdict()}
+        result["probe"] = probe and {"target": name, **probe._asdict()}
     if bank.category is not None and len(bank.category_names) > 1:
         yield "phase analysis"
         result["phase"] = _phase(bank, bank.category, result)
@@ -179,15 +179,15 @@ def _names(bank: Bank) -> dict[str, Any]:
     return {"category": bank.category, "instance": bank.instance}
 
 
-def _brief(found: Ranks, seed: int) -> dict[str, float]:
-    bits, low, high = summaries.bootstrap(summaries.query_bits(found), found.instance, seed=seed)
-    top, mrr = summaries.bits_max(found), float(np.mean(1 / found.rank))
+def _brief(ranked: Ranks, seed: int) -> dict[str, float]:
+    bits, low, high = summaries.bootstrap(summaries.query_bits(ranked), ranked.instance, seed=seed)
+    top, mrr = summaries.bits_max(ranked), float(np.mean(1 / ranked.rank))
     return {"bits": bits, "bits_low": low, "bits_high": high, "bits_max": top, "mrr": mrr}
 
 
 def _allocation(matrix: np.ndarray, bank: Bank) -> dict[str, Any]:
-    found = shares(matrix, **_names(bank))
-    return dict(zip(("category_share", "instance_share", "constant"), found, strict=True))
+    allocation = shares(matrix, **_names(bank))
+    return dict(zip(("category_share", "instance_share", "constant"), allocation, strict=True))
 
 
 def _geometry(bank: Bank) -> dict[str, Any]:
@@ -220,19 +220,19 @@ def _retrieve(
     query: np.ndarray, bank: Bank, rows: np.ndarray, seed: int, result: dict[str, Any]
 ) -> Iterator[str]:
     yield "retrieval"
-    found = result["ranks"] = ranks(query, bank.candidate, rows=rows, **_names(bank))
-    result |= summaries.summarise(found, seed=seed)
-    result["distribution"] = summaries.distribution(found)
+    ranked = result["ranks"] = ranks(query, bank.candidate, rows=rows, **_names(bank))
+    result |= summaries.summarise(ranked, seed=seed)
+    result["distribution"] = summaries.distribution(ranked)
     asking, gold = query[rows], bank.candidate[rows]
     result["cosine"] = float(np.einsum("ij,ij->i", unit(asking), unit(gold)).mean(dtype=np.float64))
     result["identical"] = bool(np.array_equal(asking, gold))
     if bank.category is not None:
-        codes, each = bank.category[rows], summaries.query_bits(found)
+        codes, each = bank.category[rows], summaries.query_bits(ranked)
         result["by_category"] = [
             {
                 "name": bank.category_names[codes[at[0]]],
                 "bits": float(each[at].mean()),
-                "bits_max": summaries.bits_max(found.take(at)),
+                "bits_max": summaries.bits_max(ranked.take(at)),
                 "queries": len(at),
             }
             for at in members(codes, len(rows))
@@ -245,8 +245,8 @@ def _retrieve(
 def _in_pools(
     query: np.ndarray, bank: Bank, pools: np.ndarray, rows: np.ndarray, seed: int
 ) -> dict[str, Any]:
-    found = ranks_in_pools(query, bank.candidate, pools, rows=rows, **_names(bank))
-    return {str(size): _brief(value, seed) for size, value in found.items()}
+    by_size = ranks_in_pools(query, bank.candidate, pools, rows=rows, **_names(bank))
+    return {str(size): _brief(value, seed) for size, value in by_size.items()}
 
 
 def _control(
@@ -255,11 +255,11 @@ def _control(
     result = dict.fromkeys((*summaries.KEYS, "distribution", "difference", "hard_pools"))
     result |= _allocation(frozen.candidate, frozen)
     if frozen.query is not None:
-        found = ranks(frozen.query, frozen.candidate, rows=rows, **_names(frozen))
-        result |= summaries.summarise(found, seed=seed)
-        result["distribution"] = summaries.distribution(found)
+        ranked = ranks(frozen.query, frozen.candidate, rows=rows, **_names(frozen))
+        result |= summaries.summarise(ranked, seed=seed)
+        result["distribution"] = summaries.distribution(ranked)
         if own is not None:
-            result["difference"] = summaries.paired_bootstrap(own, found, seed=seed)._asdict()
+            result["difference"] = summaries.paired_bootstrap(own, ranked, seed=seed)._asdict()
         if pools is not None:
             result["hard_pools"] = _in_pools(frozen.query, frozen, pools, rows, seed)
     return result

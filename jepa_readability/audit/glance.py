@@ -56,18 +56,18 @@ def glance(
 
     with fitting_threads(len(queries), width):
         rows = sample_rows(len(queries))
-        found = ranks(queries, candidates, rows=rows, category=category, instance=instance)
+        ranked = ranks(queries, candidates, rows=rows, category=category, instance=instance)
         allocation = shares(queries, category=category, instance=instance)
         ratio, energy = shared_mean(queries)
         used = [rank_within(side, category, most=_MOST_SPECTRA) for side in (queries, candidates)]
-    bits = summaries.bits(found)
+    bits = summaries.bits(ranked)
     figures = (
         bits,
-        summaries.bits_max(found),
+        summaries.bits_max(ranked),
         allocation.category,
         allocation.instance,
         ratio,
         *used,
     )
-    outcome = verdict(bits, float(np.median(found.pool)), allocation, energy)
+    outcome = verdict(bits, float(np.median(ranked.pool)), allocation, energy)
     return dict(zip(_FIGURES, figures, strict=True)) | {"verdict": outcome}

@@ -50,11 +50,11 @@ def mapped_ranks(
     gram += (_PENALTY * gram.diagonal().mean() or 1) * np.eye(len(gram))
     predicted = x_test @ np.linalg.solve(gram, x.T @ centred(candidate, fit))
 
-    found = []
+    parts = []
     for at, pool in by_category(asking, codes, count):
         # The mean goes back in, so that a prediction of rounding noise is seen to be one.
         mean = mean_row(candidate, fitted[codes[pool[0]]])
         frame = Rescaling(mean, np.zeros((0, len(mean))), np.zeros(0), 1.0)
         comparison = Comparison(predicted[at] + mean, candidate, asking[at], pool, owner, frame)
-        found.append((at, pool_ranks(comparison, owner)))
-    return in_order(found)
+        parts.append((at, pool_ranks(comparison, owner)))
+    return in_order(parts)

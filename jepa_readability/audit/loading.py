@@ -29,11 +29,11 @@ def load(
         require_choice("A source's name", role, ROLES)
     given = {role: str(source) for role, source in sources.items() if source is not None}
     keys = array_names(file) if file else []
-    found: dict[str, Any] = {}
+    arrays: dict[str, Any] = {}
     if file and keys is None:
         free = [role for role in _PAIR if role not in given]
         require(free, f"Both query and candidate are given, so {file} has no use. Leave it out.")
-        found[free[0]] = map_npy(file)
+        arrays[free[0]] = map_npy(file)
     elif file and keys is not None:
         chosen = [*given.values(), str(control)]
         own = [role for role in ROLES if role in keys and role not in (*given, *chosen)]
@@ -52,16 +52,16 @@ def load(
                 file,
                 list_names(unused),
             )
-        found = {role: read_array(file, role) for role in own}
-    found |= {role: _read(source, role, file, keys or []) for role, source in given.items()}
+        arrays = {role: read_array(file, role) for role in own}
+    arrays |= {role: _read(source, role, file, keys or []) for role, source in given.items()}
     if control is not None:
         paired = local_path(control).is_file() and set(_PAIR) <= set(array_names(control) or ())
-        found["control"] = (
+        arrays["control"] = (
             tuple(read_array(control, role) for role in _PAIR)
             if paired
             else _read(str(control), "control", file, keys or [])
         )
-    return found
+    return arrays
 
 
 def _read(source: str, role: str, file: _Path | None, keys: list[str]) -> np.ndarray:

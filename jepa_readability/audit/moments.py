@@ -54,10 +54,10 @@ def moments(
     kept = np.flatnonzero(values > 1e-13 * values[-1])[::-1]
     if vectors is None:
         return Moments(mean, values[kept], np.zeros((0, width)))
-    found = vectors.T[kept]
+    basis = vectors.T[kept]
     if few:
-        found = found @ centred / np.sqrt(len(index) * values[kept, None])
-    return Moments(mean, values[kept], found)
+        basis = basis @ centred / np.sqrt(len(index) * values[kept, None])
+    return Moments(mean, values[kept], basis)
 
 
 def group_means(

@@ -51,8 +51,8 @@ def simulate(
 def predict(shares: Iterable[float], *, draws: int = 4, **model: Any) -> np.ndarray:
     """Bits as (draws, shares), with the options of `simulate`. They vary with the draw of u."""
     shares = list(shares)
-    found = (simulate(shares, seed=seed, **model) for seed in range(draws))
-    return np.array([[summaries.bits(r) for r in draw] for draw in found])
+    samples = (simulate(shares, seed=seed, **model) for seed in range(draws))
+    return np.array([[summaries.bits(r) for r in draw] for draw in samples])
 
 
 def critical_share(*, draws: int = 4, queries: int = 4000, **model: Any) -> float:
@@ -60,11 +60,11 @@ def critical_share(*, draws: int = 4, queries: int = 4000, **model: Any) -> floa
     low, high = -8.0, 0.0
     for _ in range(8):
         middle = (low + high) / 2
-        found = concatenate(
+        ranked = concatenate(
             next(simulate([1 - 10**middle], queries=queries, seed=seed, **model))
             for seed in range(draws)
         )
-        lost = np.mean(1 / found.rank) < 2 * summaries.chance_mrr(found.pool).mean()
+        lost = np.mean(1 / ranked.rank) < 2 * summaries.chance_mrr(ranked.pool).mean()
         low, high = (middle, high) if lost else (low, middle)
     return 1 - 10 ** ((low + high) / 2)
 

@@ -35,7 +35,7 @@ def hard_pools(
     owner, groups = encode(instance, np.arange(count)), encode(group, np.zeros(count))
     # Adding a number per query to one per candidate, modulo 1, draws alike for any tiling.
     turn, place = np.random.default_rng(seed).random((2, count), np.float32)
-    found = np.full((len(asking), size), -1)
+    pools = np.full((len(asking), size), -1)
     for at, pool in by_category(asking, category, count):
         own = asking[at]
         comparison = Comparison(reference[own], reference, own, pool, owner, block=block)
@@ -55,8 +55,8 @@ def hard_pools(
             index[tile.queries] = np.where(top < kept, earlier, theirs[np.maximum(top - kept, 0)])
             best[tile.queries] = np.take_along_axis(key, top, 1)
         index[np.isinf(best)] = -1
-        found[at, :kept] = np.take_along_axis(index, np.argsort(-best, axis=1), 1)
-    return found
+        pools[at, :kept] = np.take_along_axis(index, np.argsort(-best, axis=1), 1)
+    return pools
 
 
 def ranks_in_pools(

@@ -55,11 +55,11 @@ def ranks(
     """
     asking = np.arange(len(query)) if rows is None else np.asarray(rows)
     owner = encode(instance, np.arange(len(candidate)))
-    found = []
+    parts = []
     for at, pool in by_category(asking, category, len(candidate)):
         comparison = Comparison(query[asking[at]], candidate, asking[at], pool, owner, frame, block)
-        found.append((at, pool_ranks(comparison, owner)))
-    return in_order(found)
+        parts.append((at, pool_ranks(comparison, owner)))
+    return in_order(parts)
 
 
 def by_category(
@@ -74,8 +74,8 @@ def by_category(
 
 def in_order(parts: list[tuple[np.ndarray, Ranks]]) -> Ranks:
     """Undoes `by_category`, given each category's positions and ranks."""
-    positions, found = zip(*parts, strict=True)
-    return concatenate(found).take(np.argsort(np.concatenate(positions)))
+    positions, ranked = zip(*parts, strict=True)
+    return concatenate(ranked).take(np.argsort(np.concatenate(positions)))
 
 
 def pool_ranks(comparison: Comparison, instance: np.ndarray) -> Ranks:
@@ -94,8 +94,8 @@ def _totals(comparison: Comparison) -> np.ndarray:
     waiting: list[tuple[slice, Any]] = []
 
     def collect() -> None:
-        for span, found in waiting:
-            totals[:, span] += np.array(found)[:, : span.stop - span.start]
+        for span, counts in waiting:
+            totals[:, span] += np.array(counts)[:, : span.stop - span.start]
         waiting.clear()
 
     for tile in comparison.tiles():

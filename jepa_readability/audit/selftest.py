@@ -8,7 +8,7 @@ import numpy as np
 from jepa_readability.audit import probe, retrieval, summaries
 
 _CEILINGS = {3: 0.862, 1_001: 8.531, 20_000: 12.845, 57_903: 14.379}
-_Check = tuple[str, float, float, float]  # Name, found, expected and tolerance.
+_Check = tuple[str, float, float, float]  # Name, value, expected and tolerance.
 
 
 class SelfTestError(RuntimeError):
@@ -19,10 +19,10 @@ class SelfTestError(RuntimeError):
 def self_test() -> tuple[str, ...]:
     """The names of the checks, all passed, or else `SelfTestError`. It runs once per process."""
     checks = list(_checks())
-    for name, found, expected, tolerance in checks:
-        if not abs(found - expected) <= tolerance:
+    for name, value, expected, tolerance in checks:
+        if not abs(value - expected) <= tolerance:
             raise SelfTestError(
-                f"The audit's self-test failed: {name} gave {found:.4g}, not {expected:.4g}. "
+                f"The audit's self-test failed: {name} gave {value:.4g}, not {expected:.4g}. "
                 "Nothing was measured. Try JAX_PLATFORMS=cpu, or reinstall JAX and NumPy."
             )
     return tuple(check[0] for check in checks)
@@ -32,11 +32,11 @@ def _checks() -> Iterator[_Check]:
     from sklearn import metrics  # Late, since it takes a second.
 
     rng = np.random.default_rng(0)
-    truth = np.arange(4000) % 2 == 1
-    yield "AUC of a perfect scorer", metrics.roc_auc_score(truth, truth * 1.0), 1, 0
-    yield "AUC of an inverted scorer", metrics.roc_auc_score(truth, truth * -1.0), 0, 0
-    yield "AUC of a constant scorer", metrics.roc_auc_score(truth, np.ones(4000)), 0.5, 0
-    yield "AUC of a random scorer", metrics.roc_auc_score(truth, rng.random(4000)), 0.5, 0.04
+    labels = np.arange(4000) % 2 == 1
+    yield "AUC of a perfect scorer", metrics.roc_auc_score(labels, labels * 1.0), 1, 0
+    yield "AUC of an inverted scorer", metrics.roc_auc_score(labels, labels * -1.0), 0, 0
+    yield "AUC of a constant scorer", metrics.roc_auc_score(labels, np.ones(4000)), 0.5, 0
+    yield "AUC of a random scorer", metrics.roc_auc_score(labels, rng.random(4000)), 0.5, 0.04
     majority = metrics.balanced_accuracy_score(np.arange(100) < 5, np.zeros(100, bool))
     yield "balanced accuracy of the majority guess", majority, 0.5, 0
 
@@ -53,11 +53,11 @@ def _checks() -> Iterator[_Check]:
             ("random", others, rows, 0, 6 / np.sqrt(count)),
             ("constant", same, same, top - np.log2((count + 1) / 2), 1e-9),
         ):
-            found = summaries.bits(retrieval.ranks(query, candidate))
-            yield f"{name} retrieval among {count:,}", found, expected, tolerance
+            value = summaries.bits(retrieval.ranks(query, candidate))
+            yield f"{name} retrieval among {count:,}", value, expected, tolerance
 
     features = rng.standard_normal((1000, 4))
     for name, signal, expected, tolerance in (("separable", 10, 1, 0), ("random", 0, 0.5, 0.12)):
-        reading = probe.linear_probe(features + signal * truth[:1000, None], truth[:1000])
-        found = reading.accuracy if reading else np.nan
-        yield f"a probe on {name} labels", found, expected, tolerance
+        result = probe.linear_probe(features + signal * labels[:1000, None], labels[:1000])
+        value = result.accuracy if result else np.nan
+        yield f"a probe on {name} labels", value, expected, tolerance

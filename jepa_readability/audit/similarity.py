@@ -142,5 +142,5 @@ class Comparison:
 
     def gaps(self, tile: Tile) -> np.ndarray:
         """The tile's gaps on the host, without padding."""
-        found = np.asarray((gaps if self.on_host else device_gaps)(tile.query, tile.candidate))
-        return found[: len(self.rows[tile.queries]), : len(self.pool[tile.candidates])]
+        padded = np.asarray((gaps if self.on_host else device_gaps)(tile.query, tile.candidate))
+        return padded[: len(self.rows[tile.queries]), : len(self.pool[tile.candidates])]

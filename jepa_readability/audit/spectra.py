@@ -28,13 +28,13 @@ def rank_within(
     """
     pools = [pool for pool in members(category, len(matrix)) if len(pool) > 1]
     chosen = np.random.default_rng(0).permutation(len(pools))[:most]
-    found = [effective_rank(moments(matrix, pools[i]).eigenvalues) for i in chosen]
-    return float(np.mean(found)) if found else 0.0
+    ranks = [effective_rank(moments(matrix, pools[i]).eigenvalues) for i in chosen]
+    return float(np.mean(ranks)) if ranks else 0.0
 
 
-def rankme(found: Moments) -> float:
+def rankme(stats: Moments) -> float:
     """The effective rank of the uncentred singular values, from moments with their axes."""
-    factor = np.vstack([np.sqrt(found.eigenvalues)[:, None] * found.axes, found.mean])
+    factor = np.vstack([np.sqrt(stats.eigenvalues)[:, None] * stats.axes, stats.mean])
     return effective_rank(linalg.svdvals(factor))
 
 

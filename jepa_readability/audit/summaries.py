@@ -55,12 +55,12 @@ def bits_max(ranks: Ranks) -> float:
 
 def summarise(ranks: Ranks, *, seed: int = 0) -> dict[str, Any]:
     """Every summary, as plain numbers. `pool` is the median, and `_low`, `_high` are intervals."""
-    found = bootstrap(query_bits(ranks), ranks.instance, seed=seed)
+    interval = bootstrap(query_bits(ranks), ranks.instance, seed=seed)
     mrr = bootstrap(1 / ranks.rank, ranks.instance, seed=seed)
     return {
-        "bits": found.value,
-        "bits_low": found.low,
-        "bits_high": found.high,
+        "bits": interval.value,
+        "bits_low": interval.low,
+        "bits_high": interval.high,
         "bits_max": bits_max(ranks),
         "mrr": mrr.value,
         "mrr_low": mrr.low,

@@ -62,13 +62,13 @@ def tables(result: _Result) -> Iterator[Table]:
     if systems:
         yield _retrieval(systems)
     yield _geometry(result)
-    others = [(FRAME_NAMES[name], found) for name, found in (result["frames"] or {}).items()]
+    others = [(FRAME_NAMES[name], score) for name, score in (result["frames"] or {}).items()]
     if mapped := result["linear_map"]:
         others.append((f"a linear map from the {mapped['from']}", mapped))
     if others:
-        yield Table(("Retrieval after", "bits"), [(name, _bits(found)) for name, found in others])
+        yield Table(("Retrieval after", "bits"), [(name, _bits(score)) for name, score in others])
     if hard := {name: s["hard_pools"] for name, s in systems.items() if s["hard_pools"]}:
-        rows = [(f"K = {k}", *(_bits(found[k]) for found in hard.values())) for k in hard["model"]]
+        rows = [(f"K = {k}", *(_bits(score[k]) for score in hard.values())) for k in hard["model"]]
         yield Table(("Hard pools", *hard), rows)
     if len(result["by_category"] or []) > 1:
         weakest = sorted(result["by_category"], key=lambda c: c["bits"])[:_MOST_CATEGORIES]
@@ -91,8 +91,8 @@ def tables(result: _Result) -> Iterator[Table]:
         yield _phase(result["phase"])
 
 
-def _bits(found: _Result) -> str:
-    return "{bits:z.2f} [{bits_low:z.2f}, {bits_high:z.2f}] of {bits_max:.2f}".format_map(found)
+def _bits(score: _Result) -> str:
+    return "{bits:z.2f} [{bits_low:z.2f}, {bits_high:z.2f}] of {bits_max:.2f}".format_map(score)
 
 
 def _retrieval(systems: dict[str, _Result]) -> Table:
@@ -130,16 +130,16 @@ def _geometry(result: _Result) -> Table:
     return Table(("Geometry", *shown), [row for row in rows if any(row[1:])])
 
 
-def _phase(found: _Result) -> Table:
+def _phase(phase: _Result) -> Table:
     forms = [
-        ("predicted from ρ = {share:.4f} alone", "bits_from_share", found["match_from_share"]),
-        ("with κ = {kappa:z.2f} and ε = {epsilon:.2f}", "bits_predicted", found["match"]),
+        ("predicted from ρ = {share:.4f} alone", "bits_from_share", phase["match_from_share"]),
+        ("with κ = {kappa:z.2f} and ε = {epsilon:.2f}", "bits_predicted", phase["match"]),
         ("measured", "bits_measured", None),
     ]
     remarks = {None: "", True: ", a match", False: ", no match"}
     rows = [
-        (name.format_map(found), f"{found[key]:z.2f} of {found['bits_max']:.2f}{remarks[match]}")
+        (name.format_map(phase), f"{phase[key]:z.2f} of {phase['bits_max']:.2f}{remarks[match]}")
         for name, key, match in forms
-        if found[key] is not None
+        if phase[key] is not None
     ]
-    return Table((f"Phase model, for a pool of {found['pool']:,}", "bits"), rows)
+    return Table((f"Phase model, for a pool of {phase['pool']:,}", "bits"), rows)

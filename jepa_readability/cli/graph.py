@@ -94,5 +94,5 @@ def _write_texts(corpus: str, columns: dict[str, str], out: str) -> None:
     require(not path.exists(), f"{path} exists. Name a new file for --write_texts.")
     texts = papers.texts()
     write_json(path, texts)
-    counts = ", ".join(f"{len(found):,} {kind}" for kind, found in texts.items())
+    counts = ", ".join(f"{len(nodes):,} {kind}" for kind, nodes in texts.items())
     print(f"Wrote {counts} texts to {path}. Papers left out: {papers.left_out:,}.")

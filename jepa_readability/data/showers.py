@@ -130,8 +130,8 @@ def labels_of(
     splits = Splits.in_order(len(mask))
     require(all(mask[s].any() for s in splits), "Too few particles enter on the face to probe.")
     log_energy = np.log(np.where(mask, energy, 1.0))
-    fitted = log_energy[splits.train][mask[splits.train]]
-    standard = (log_energy - fitted.mean()) / max(fitted.std(), 1e-6)
+    train = log_energy[splits.train][mask[splits.train]]
+    standard = (log_energy - train.mean()) / max(train.std(), 1e-6)
     targets = np.concatenate([z, standard[..., None]], axis=-1)
     keep = mask[..., None]
     return Labels(mask, np.where(keep, position, 0), np.where(keep, targets, 0).astype(np.float32))

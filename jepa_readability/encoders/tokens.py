@@ -32,10 +32,12 @@ def raw_patches(patch: int) -> TokenFunction:
 
 
 @functools.cache
-def encode_pieces(encoder: Encoder) -> Callable:
-    def encode(params: dict, pieces: jax.Array) -> jax.Array:
+def encode_microbatches(encoder: Encoder) -> Callable:
+    def encode(params: dict, microbatches: jax.Array) -> jax.Array:
         with jax.default_matmul_precision("highest"):
-            return jax.lax.map(lambda images: encoder.apply({"params": params}, images), pieces)
+            return jax.lax.map(
+                lambda images: encoder.apply({"params": params}, images), microbatches
+            )
 
     return across_devices(encode, (None, 0))
 
@@ -43,13 +45,13 @@ def encode_pieces(encoder: Encoder) -> Callable:
 def frozen(encoder: Encoder, params: dict, plan: Plan | None = None) -> TokenFunction:
     """`encoder` with these parameters, in float32, on all local devices."""
     devices = jax.local_device_count()
-    piece = 2 if (plan or default_plan()).kernels == "cpu" else CHUNK
+    microbatch = 2 if (plan or default_plan()).kernels == "cpu" else CHUNK
 
     def tokens(images: np.ndarray) -> np.ndarray:
         images = np.asarray(images, np.float32)
-        padded = np.pad(images, [(0, -len(images) % (devices * piece)), *[(0, 0)] * 3])
-        pieces = padded.reshape(devices, -1, piece, *images.shape[1:])
-        out = np.asarray(encode_pieces(encoder)(params, pieces))
+        padded = np.pad(images, [(0, -len(images) % (devices * microbatch)), *[(0, 0)] * 3])
+        microbatches = padded.reshape(devices, -1, microbatch, *images.shape[1:])
+        out = np.asarray(encode_microbatches(encoder)(params, microbatches))
         return out.reshape(-1, *out.shape[3:])[: len(images)]
 
     return tokens

@@ -102,12 +102,12 @@ def _read_weights(path: Path, entries: tuple[str, ...]) -> tuple[str, dict[str, 
             f"{path} is not a PyTorch checkpoint of plain tensors, or it is cut off. Name "
             "untrained, raw, a run's folder or a released checkpoint."
         ) from error
-    found = checkpoint if isinstance(checkpoint, Mapping) else {}
-    entry = next((name for name in entries if isinstance(found.get(name), Mapping)), None)
-    held = ", ".join(map(str, list(found)[:10])) or "no named entries"
+    contents = checkpoint if isinstance(checkpoint, Mapping) else {}
+    entry = next((name for name in entries if isinstance(contents.get(name), Mapping)), None)
+    held = ", ".join(map(str, list(contents)[:10])) or "no named entries"
     require(entry, f"{path} has no {' or '.join(entries)} entry. It holds {held}.")
     prefix = "encoder." if entry == "model" else ""
-    named = {str(key).removeprefix("module."): value for key, value in found[entry].items()}
+    named = {str(key).removeprefix("module."): value for key, value in contents[entry].items()}
     return str(entry), {
         key.removeprefix(prefix): value.detach().float().numpy()
         for key, value in named.items()

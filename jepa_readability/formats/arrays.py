@@ -77,9 +77,9 @@ def list_names(names: Sequence[str]) -> str:
     return (shown or "nothing") + (f" and {len(names) - 20:,} more" if len(names) > 20 else "")
 
 
-def _require_keys(file: Path, wanted: Sequence[str], found: Sequence[str]) -> None:
-    missing = [key for key in wanted if key not in found]
-    require(not missing, f"{file} lacks {', '.join(missing)}. It holds {list_names(found)}.")
+def _require_keys(file: Path, wanted: Sequence[str], held: Sequence[str]) -> None:
+    missing = [key for key in wanted if key not in held]
+    require(not missing, f"{file} lacks {', '.join(missing)}. It holds {list_names(held)}.")
 
 
 def map_npy(path: str | os.PathLike) -> np.ndarray:
@@ -104,10 +104,10 @@ def read_npz(
             raise InputError(f"{file} is one array, not an .npz archive. Save with numpy.savez.")
         with archive:
             _require_keys(file, required, archive.files)
-            found = {key: archive[key] for key in (*required, *optional) if key in archive}
-    for key, array in found.items():
+            arrays = {key: archive[key] for key in (*required, *optional) if key in archive}
+    for key, array in arrays.items():
         require(isinstance(array, np.ndarray), f"{key} in {file} is no NumPy array. {_REMEDY}")
-    return {key: _typed(array) for key, array in found.items()}
+    return {key: _typed(array) for key, array in arrays.items()}
 
 
 def _is_safetensors(file: Path) -> bool:

@@ -37,7 +37,7 @@ def check_size(name: str, width: int, depth: int, heads: int) -> None:
 
 
 class Encoder(nn.Module):
-    """Images (batch, x, y, layer) to tokens (batch, tokens, width). The defaults are the paper's.
+    """Images (batch, x, y, layer) to tokens (batch, tokens, width). The defaults are Kakati's.
 
     With `index` (batch, n), it sees only those tokens; `valid` (n,) is false on their padding.
     """
@@ -76,7 +76,7 @@ class Encoder(nn.Module):
 
 
 def untrained_params(encoder: Encoder, key: jax.Array, image_shape: tuple[int, ...]) -> dict:
-    """The paper's untrained reference, whose block l has its output projections over √(2l)."""
+    """Kakati's untrained reference, whose block l has its output projections over √(2l)."""
     params = jax.jit(encoder.init)(key, jnp.zeros((1, *image_shape)))["params"]
     for layer in range(encoder.depth):
         for name in ("proj", "fc2"):

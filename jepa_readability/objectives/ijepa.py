@@ -22,8 +22,8 @@ class MaskedViews(NamedTuple):
     masks: Masks
 
 
-def _trim(lengths: tuple[int, int], batch: MaskedViews) -> MaskedViews:
-    return MaskedViews(batch.views, batch.masks.trim(*lengths))
+def _to_bucket(lengths: tuple[int, int], batch: MaskedViews) -> MaskedViews:
+    return MaskedViews(batch.views, batch.masks.truncate(*lengths))
 
 
 class IJEPA(Objective):
@@ -53,14 +53,14 @@ class IJEPA(Objective):
         options = bucket_lengths(self.masking, self.encoder.grid(cells), events)
         lengths = jnp.array([batch.masks.context_length[0], batch.masks.target_length[0]])
         fits = (lengths <= jnp.array(options)).all(1)
-        return fits, [functools.partial(_trim, option) for option in options]
+        return fits, [functools.partial(_to_bucket, option) for option in options]
 
     def predict(self, batch: MaskedViews) -> jax.Array:
         """Predictions (batch, blocks, tokens, width) from the first view's context."""
         images, masks = batch.views.first, batch.masks
         visible = jnp.arange(masks.context.shape[1]) < masks.context_length[0]
         context = self.encoder(images, masks.context, visible)
-        valid = jnp.concatenate([visible, _live_targets(masks)])
+        valid = jnp.concatenate([visible, _target_mask(masks)])
         grid = self.encoder.grid(images.shape[1])
         return self.predictor(context, masks.context, masks.targets, grid, valid)
 
@@ -70,11 +70,11 @@ class IJEPA(Objective):
 
     def __call__(self, batch: MaskedViews, target: Self) -> jax.Array:
         error = optax.huber_loss(self.predict(batch), target.targets(batch))
-        return error.mean(where=_live_targets(batch.masks)[:, None])
+        return error.mean(where=_target_mask(batch.masks)[:, None])
 
     def pairs(self, batch: MaskedViews, target: Self) -> Pairs:
-        index, live = batch.masks.targets, _live_targets(batch.masks)
-        return Pairs.of_tokens(self.predict(batch), target.targets(batch), index, live)
+        index, mask = batch.masks.targets, _target_mask(batch.masks)
+        return Pairs.of_tokens(self.predict(batch), target.targets(batch), index, mask)
 
 
 class CollapsingIJEPA(IJEPA):
@@ -87,5 +87,5 @@ class CollapsingIJEPA(IJEPA):
         return super().__call__(batch, self)
 
 
-def _live_targets(masks: Masks) -> jax.Array:
+def _target_mask(masks: Masks) -> jax.Array:
     return jnp.arange(masks.targets.shape[-1]) < masks.target_length[0]

@@ -51,7 +51,7 @@ class Masks(NamedTuple):
     context_length: jax.Array  # (batch,)
     target_length: jax.Array  # (batch,)
 
-    def trim(self, context: int, target: int) -> "Masks":
+    def truncate(self, context: int, target: int) -> "Masks":
         return self._replace(context=self.context[:, :context], targets=self.targets[..., :target])
 
 

@@ -29,8 +29,8 @@ class Pairs(NamedTuple):
         """From tokens (events, ..., width) at the positions `index` (events, ...)."""
         events = jnp.arange(len(index)).repeat(index[0].size)
         query, candidate = (x.reshape(index.size, -1) for x in (query, candidate))
-        live = jnp.broadcast_to(live, index.shape).ravel()
-        return cls(query, candidate, index.ravel(), events, live)
+        mask = jnp.broadcast_to(live, index.shape).ravel()
+        return cls(query, candidate, index.ravel(), events, mask)
 
 
 class Objective(nn.Module):

@@ -1,4 +1,4 @@
-"""Fitting the paper's attention probes, with several probe seeds side by side."""
+"""Fitting Kakati's attention probes, with several probe seeds side by side."""
 
 import contextlib
 import dataclasses
@@ -46,7 +46,7 @@ _OPTIMIZER = optax.adam(2e-3)
 
 @dataclasses.dataclass(frozen=True)
 class ProbeConfig:
-    """The defaults are the paper's. A `patience` stops a fit that long after its best step."""
+    """The defaults are Kakati's. A `patience` stops a fit that long after its best step."""
 
     steps: int = 40_000
     seeds: tuple[int, ...] = (0, 1)
@@ -75,11 +75,11 @@ class _Best(NamedTuple):
 
 
 def loss_and_gradients(
-    network: Network, params: dict, pool: jax.Array, rows: Rows, piece: int = 0
+    network: Network, params: dict, pool: jax.Array, rows: Rows, microbatch: int = 0
 ) -> tuple[jax.Array, dict]:
-    """Mean squared error over live particles, for the whole batch or `piece` events at a time.
+    """Mean squared error over the particles, for the whole batch or `microbatch` events at a time.
 
-    Pieces skip the slots that none of their events fill, so sort the events by particle count.
+    A microbatch skips the slots that none of its events fill, so sort the events by particle count.
     """
     count = jnp.maximum(rows.mask.sum(), 1) * network.outputs
 
@@ -92,7 +92,7 @@ def loss_and_gradients(
         return jax.value_and_grad(loss)(params)
 
     slots = rows.mask.shape[1]
-    if not piece:
+    if not microbatch:
         return part(rows, slots)
     lengths = sorted({-(-slots * fifths // 5) for fifths in (2, 3, 4, 5)})
     branches = [functools.partial(part, slots=length) for length in lengths]
@@ -101,19 +101,19 @@ def loss_and_gradients(
         choice = (rows.mask.sum(1).max() > np.array(lengths)).sum()
         return jax.tree.map(jnp.add, total, jax.lax.switch(choice, branches, rows)), None
 
-    pieces = jax.tree.map(lambda x: x.reshape(-1, piece, *x.shape[1:]), rows)
-    return jax.lax.scan(add, (jnp.zeros(()), jax.tree.map(jnp.zeros_like, params)), pieces)[0]
+    microbatches = jax.tree.map(lambda x: x.reshape(-1, microbatch, *x.shape[1:]), rows)
+    return jax.lax.scan(add, (jnp.zeros(()), jax.tree.map(jnp.zeros_like, params)), microbatches)[0]
 
 
 @functools.cache
-def programs(network: Network, piece: int) -> tuple[Callable, Callable]:
+def programs(network: Network, microbatch: int) -> tuple[Callable, Callable]:
     """`advance` and `predict`, over (devices, seeds per device)."""
 
     def advance(state: Any, pool: jax.Array, rows: Rows, steps: jax.Array) -> Any:
         def step(i: jax.Array, state: Any) -> Any:
             params, opt_state = state
             batch = jax.tree.map(lambda x: x[i], rows)
-            _, gradients = loss_and_gradients(network, params, pool, batch, piece)
+            _, gradients = loss_and_gradients(network, params, pool, batch, microbatch)
             updates, opt_state = _OPTIMIZER.update(gradients, opt_state)
             return optax.apply_updates(params, updates), opt_state
 
@@ -123,8 +123,10 @@ def programs(network: Network, piece: int) -> tuple[Callable, Callable]:
         def read(rows: Rows) -> Any:
             return network.apply(params, tokens_of(pool, rows), rows.position)
 
-        pieces = jax.tree.map(lambda x: x.reshape(-1, piece or len(x), *x.shape[1:]), rows)
-        return jnp.concatenate(jax.lax.map(read, pieces))
+        microbatches = jax.tree.map(
+            lambda x: x.reshape(-1, microbatch or len(x), *x.shape[1:]), rows
+        )
+        return jnp.concatenate(jax.lax.map(read, microbatches))
 
     def over_seeds(function: Callable) -> Callable:
         def on_device(state: Any, pool: jax.Array, rows: Rows, *shared: Any) -> Any:
@@ -132,8 +134,10 @@ def programs(network: Network, piece: int) -> tuple[Callable, Callable]:
                 return function(own[0], pool, own[1], *shared)
 
             # Always in float32, since a probe must read faint directions.
-            with Plan("float32", kernels="cpu" if piece else "accelerator").applied():
-                return jax.lax.map(one, (state, rows)) if piece else jax.vmap(one)((state, rows))
+            with Plan("float32", kernels="cpu" if microbatch else "accelerator").applied():
+                return (
+                    jax.lax.map(one, (state, rows)) if microbatch else jax.vmap(one)((state, rows))
+                )
 
         return across_devices(on_device)
 
@@ -177,8 +181,10 @@ class Fit:
         self.step = int(snapshot["step"])
 
     def _batch(self, seed: int, step: int) -> np.ndarray:
-        fitted = self._labels.splits[0].stop
-        events = np.random.default_rng([seed, step]).choice(fitted, BATCH, replace=fitted < BATCH)
+        train_size = self._labels.splits.train.stop
+        events = np.random.default_rng([seed, step]).choice(
+            train_size, BATCH, replace=train_size < BATCH
+        )
         return events[np.argsort(self._labels.mask[events].sum(1), kind="stable")]
 
     def advance(self, steps: int) -> None:
@@ -222,11 +228,11 @@ def attention_probe(
     """
     check_shape(tokens.shape, len(labels.mask))
     network, labels = NETWORKS[variant], masked_last(labels)
-    fitted, validation, test = labels.splits
+    train, validation, test = labels.splits
     targets, seeds = labels.targets[..., : network.outputs], len(config.seeds)
     fit = Fit(
         network,
-        scaled(tokens, fitted.stop, variant == "standardised"),
+        scaled(tokens, train.stop, variant == "standardised"),
         labels,
         config.seeds,
         plan=plan,

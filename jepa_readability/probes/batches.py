@@ -1,4 +1,4 @@
-"""Getting scaled tokens, and the truth that goes with them, to the attention probe's devices."""
+"""Getting scaled tokens, and their labels, to the attention probe's devices."""
 
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ _LARGEST_HALF = float(np.finfo(np.float16).max)
 
 
 class Rows(NamedTuple):
-    """Events (..., events) for a probe to fit or read, with their live particles first."""
+    """Events (..., events) for a probe to fit or read, with their masked-out slots last."""
 
     index: Any  # Into the pool of tokens that comes with them.
     position: Any
@@ -24,13 +24,13 @@ class Rows(NamedTuple):
     mask: Any
 
 
-def scaled(tokens: np.ndarray, fitted: int, standardise: bool) -> np.ndarray:
+def scaled(tokens: np.ndarray, train_size: int, standardise: bool) -> np.ndarray:
     """Tokens normalised one by one, or standardised on the train split, in Kakati's float16."""
     if not standardise:
         return spool(np.asarray(jax.jit(normalise)(block), np.float16) for block in blocks(tokens))
-    count = fitted * tokens.shape[1]
-    mean = sum(block.sum((0, 1), np.float64) for block in blocks(tokens[:fitted])) / count
-    squares = sum(np.square(block - mean).sum((0, 1)) for block in blocks(tokens[:fitted]))
+    count = train_size * tokens.shape[1]
+    mean = sum(block.sum((0, 1), np.float64) for block in blocks(tokens[:train_size])) / count
+    squares = sum(np.square(block - mean).sum((0, 1)) for block in blocks(tokens[:train_size]))
     deviation = np.where(squares > 0, np.sqrt(squares / count), 1)
     standard = ((block - mean) / deviation for block in blocks(tokens))
     return spool(x.clip(-_LARGEST_HALF, _LARGEST_HALF).astype(np.float16) for x in standard)

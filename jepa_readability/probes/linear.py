@@ -63,8 +63,8 @@ def linear_probe(
     of noise is to be read from `curve`, which is empty if no level is above 0.
     """
     grid = check_shape(tokens.shape, len(labels.mask))
-    fit, validation, test = labels.splits
-    means, position_share = _position_means(tokens, fit.stop)
+    train, validation, test = labels.splits
+    means, position_share = _position_means(tokens, train.stop)
     levels = _levels(noise)
     event, slot = np.nonzero(labels.mask)
     place, bins = _neighbourhoods(labels.position[event, slot], grid)
@@ -78,20 +78,20 @@ def linear_probe(
             rows = _Rows(near, event[i], place[i], labels.targets[event[i], slot[i]], weight)
             yield chosen, rows
 
-    held_out = labels.targets[fit.stop :]
+    held_out = labels.targets[train.stop :]
     predictions = np.zeros((len(levels), len(PENALTIES), *held_out.shape), np.float32)
 
     def fit_bin(number: int) -> None:
         sums, placed = _no_sums(len(levels), tokens.shape[-1]), jnp.asarray(means)
-        for _, rows in batches(np.flatnonzero((bins == number) & (event < fit.stop))):
+        for _, rows in batches(np.flatnonzero((bins == number) & (event < train.stop))):
             # Waiting keeps blocks from piling up in memory.
             sums = _accumulate(levels, jax.block_until_ready(sums), rows, placed)
         model = _solve(sums)
-        for i, rows in batches(np.flatnonzero((bins == number) & (event >= fit.stop))):
+        for i, rows in batches(np.flatnonzero((bins == number) & (event >= train.stop))):
             predicted = np.asarray(_predict(levels, model, rows, placed))
-            predictions[:, :, event[i] - fit.stop, slot[i]] = predicted[:, :, : len(i)]
+            predictions[:, :, event[i] - train.stop, slot[i]] = predicted[:, :, : len(i)]
 
-    used = np.unique(bins[event < fit.stop]).tolist()
+    used = np.unique(bins[event < train.stop]).tolist()
     # The bins already share out the cores, and LAPACK's own threads would spin beside them.
     with threadpool_limits(1, "blas"):
         list(tqdm(on_threads(fit_bin, used), "linear probe", len(used), leave=False, delay=5))
@@ -105,9 +105,9 @@ def linear_probe(
         # A penalty too small for float32 can fail to factorise; it then never wins.
         best = np.nanargmin(np.median(errors, axis=1), axis=0)
         chosen = np.stack([predicted[b, validating:, :, t] for t, b in enumerate(best)], axis=-1)
-        found = score(labels.targets[test], chosen, labels.mask[test])
-        scores[level] = dict(zip(TARGETS, found, strict=True))
-    curve = {level: found for level, found in scores.items() if level is not None}
+        by_target = score(labels.targets[test], chosen, labels.mask[test])
+        scores[level] = dict(zip(TARGETS, by_target, strict=True))
+    curve = {level: by_target for level, by_target in scores.items() if level is not None}
     return LinearResult({float(n): scores[n or None] for n in noise}, position_share, curve)
 
 
@@ -147,13 +147,13 @@ def _block_sums(block: jax.Array, weight: jax.Array) -> tuple[jax.Array, ...]:
     return jnp.stack(first), jnp.stack(sums), power.sum(), (bound < LARGEST_VALUE).all()
 
 
-def _position_means(tokens: np.ndarray, fitted: int) -> tuple[np.ndarray, float]:
+def _position_means(tokens: np.ndarray, train_size: int) -> tuple[np.ndarray, float]:
     """Each position's mean token in training, plain and normalised, and the latter's share."""
 
     def sums(span: slice) -> tuple:
         with np.errstate(over="ignore"):
             block = np.asarray(tokens[span], np.float32)
-        weight = span.start + np.arange(len(block)) < fitted
+        weight = span.start + np.arange(len(block)) < train_size
         first, part, power, usable = jax.device_get(_block_sums(block, weight))
         if not usable:
             checked(tokens, span)
@@ -163,8 +163,8 @@ def _position_means(tokens: np.ndarray, fitted: int) -> tuple[np.ndarray, float]
     for part, power in on_threads(sums, spans(tokens)):  # All events, so that all are checked.
         total += part
         squares += float(power)
-    means = total / fitted
-    variance = squares / fitted - np.square(means[1].mean(0)).sum()
+    means = total / train_size
+    variance = squares / train_size - np.square(means[1].mean(0)).sum()
     share = means[1].var(0).sum() / variance if variance > 1e-6 else 0.0
     return means.astype(np.float32), float(min(share, 1))
 

@@ -1,4 +1,4 @@
-"""The networks of the paper's attention probes.
+"""The networks of Kakati's attention probes.
 
 Each maps `tokens` (events, tokens, width), already normalised or standardised, and `position`
 (events, particles, 2) to (events, particles, outputs). No particle sees another. Weights start as

@@ -1,4 +1,4 @@
-"""The paper's score, with a bootstrap interval over events."""
+"""Kakati's score, with a bootstrap interval over events."""
 
 from typing import NamedTuple
 
@@ -15,13 +15,13 @@ class Score(NamedTuple):
     high: float
 
 
-def readability(truth: np.ndarray, prediction: np.ndarray) -> np.ndarray:
+def readability(target: np.ndarray, prediction: np.ndarray) -> np.ndarray:
     """d = median |y − median y| − median |ŷ − y|, over the last axis.
 
-    It is 0 for the best constant guess, and about 0.67 for a perfect reading of a unit normal.
+    It is 0 for the best constant prediction, and about 0.67 for a perfect reading of a unit normal.
     """
-    spread = _median(np.abs(truth - _median(truth)[..., None]))
-    return spread - _median(np.abs(prediction - truth))
+    spread = _median(np.abs(target - _median(target)[..., None]))
+    return spread - _median(np.abs(prediction - target))
 
 
 def _median(x: np.ndarray) -> np.ndarray:
@@ -32,12 +32,12 @@ def _median(x: np.ndarray) -> np.ndarray:
     )
 
 
-def score(truth: np.ndarray, prediction: np.ndarray, mask: np.ndarray) -> list[Score]:
+def score(target: np.ndarray, prediction: np.ndarray, mask: np.ndarray) -> list[Score]:
     """One score per target of (events, slots, targets) arrays, over the particles under `mask`.
 
     Particles of one event share an image, so the bootstrap resamples whole events.
     """
-    y, predicted = (np.ascontiguousarray(x[mask].T) for x in (truth, prediction))
+    y, predicted = (np.ascontiguousarray(x[mask].T) for x in (target, prediction))
     event = np.nonzero(mask)[0]
     rng = np.random.default_rng(0)
     draws = []

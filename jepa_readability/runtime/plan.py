@@ -79,7 +79,7 @@ class Plan:
 
 
 def default_plan() -> Plan:
-    """The plan that suits this machine. A CPU wants pieces that fit its cache."""
+    """The plan that suits this machine. A CPU wants microbatches that fit its cache."""
     device = jax.local_devices()[0]
     if device.platform == "cpu":
         return Plan(

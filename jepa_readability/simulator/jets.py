@@ -11,7 +11,7 @@ _TRIES = 8
 
 
 class Jet(NamedTuple):
-    """Particles in `particles_max` slots. The live ones come first; the rest hold zeros."""
+    """Particles in `particles_max` slots. The filled ones come first; the rest hold zeros."""
 
     mask: jax.Array  # (slots,)
     xy: jax.Array  # (slots, 2)

@@ -26,7 +26,7 @@ def render(
     world: World,
     renderer: str | None = None,
 ) -> jax.Array:
-    """Cell energies (x, y, layer) from `spots` equal spots per live particle and layer.
+    """Cell energies (x, y, layer) from `spots` equal spots per particle and layer.
 
     `spots` may be traced, and memory doesn't grow with it. Every renderer counts the same spots,
     and the default is the one that suits this machine.
@@ -49,7 +49,7 @@ def _add(total: jax.Array, cell: jax.Array, quanta: jax.Array) -> jax.Array:
 
 
 def _waves(spots: Spots) -> jax.Array:
-    """For a CPU: scatters only the live particles' spots, a cache's worth at a time."""
+    """For a CPU: scatters only the filled slots' spots, a cache's worth at a time."""
     blocks = -(-spots.count // BLOCK)
 
     def numbers(wave: jax.Array | int) -> tuple[jax.Array, jax.Array]:

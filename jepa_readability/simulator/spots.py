@@ -38,8 +38,8 @@ class Spots(NamedTuple):
         """The flat cell and the quanta (layer, spot) of a block's spots."""
         spot = block * BLOCK + jnp.arange(BLOCK)
         quanta = self.share[particle, :, None] + (spot < self.remainder[particle, :, None])
-        live = (spot < self.count) & (particle < self.jet.mask.sum())
-        return _flat_cell(*self.place(particle, bits), self.world), jnp.where(live, quanta, 0)
+        mask = (spot < self.count) & (particle < self.jet.mask.sum())
+        return _flat_cell(*self.place(particle, bits), self.world), jnp.where(mask, quanta, 0)
 
 
 def spot_bits(key: jax.Array, block: jax.Array, layers: int) -> jax.Array:

@@ -99,8 +99,8 @@ def sample_events(
     else:
         images = jax.lax.map(image, batch, batch_size=chunk if chunk > 1 else None)
     z, alpha, t_max = shapes.z, shapes.alpha, shapes.t_max
-    live = jets.mask
-    return Events(images, *jets, z * live[..., None], alpha * live, t_max * live)
+    mask = jets.mask
+    return Events(images, *jets, z * mask[..., None], alpha * mask, t_max * mask)
 
 
 def sample_graininess(key: jax.Array, viewing: Viewing) -> jax.Array | int:

@@ -36,7 +36,7 @@ class Material:
 
 @dataclasses.dataclass(frozen=True)
 class World:
-    """The calorimeter block and the jets that enter it. The defaults are the paper's."""
+    """The calorimeter block and the jets that enter it. The defaults are Kakati's."""
 
     face: float = 10.0
     depth: float = 20.0

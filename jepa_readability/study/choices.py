@@ -32,7 +32,7 @@ class Choices:
 
     config: Keys
     pending: dict[str, str]  # From a key to the flag that set it.
-    preset: str | None  # None if the caller named none, which gives the paper's values.
+    preset: str | None  # None if the caller named none, which gives Kakati's values.
 
     @classmethod
     def create(

@@ -35,7 +35,7 @@ def save_examples(
     if masking:
         sample = jax.jit(sample_masks, static_argnums=(1, 2, 3))
         masks = jax.device_get(sample(key, batch, masking, grid))
-        masks = masks.trim(masks.context_length[0], masks.target_length[0])
+        masks = masks.truncate(masks.context_length[0], masks.target_length[0])
         arrays |= {"grid": grid, "context": masks.context[:4], "targets": masks.targets[:4]}
     file = io.BytesIO()
     np.savez_compressed(file, **arrays)  # type: ignore[arg-type]

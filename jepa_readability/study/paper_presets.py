@@ -80,15 +80,15 @@ SETTINGS: dict[str, Keys] = {
 def resolve(
     names: Iterable[str] | None, overrides: Mapping[str, Any], synthetic: bool
 ) -> tuple[dict[str, Keys], Synthetic]:
-    """These settings and then the positive control, and the recipe of the synthetic corpus."""
+    """These settings and then the positive control, and the generator of the synthetic corpus."""
     names = coerce("A setting", DEFAULT_SETTINGS if names is None else names, DEFAULT_SETTINGS)
     require(names, "Name at least one setting. `graph --list` shows them.")
     for name in names:
         require_known("setting", name, SETTINGS, "graph")
     known = DEFAULTS | flatten({"synthetic": dataclasses.asdict(Synthetic())})
     chosen = {key: checked(key, value, known, "graph") for key, value in overrides.items()}
-    recipe = nest(chosen).get("synthetic", {})
-    require(synthetic or not recipe, "synthetic.* keys describe the built-in corpus, not --corpus.")
+    fields = nest(chosen).get("synthetic", {})
+    require(synthetic or not fields, "synthetic.* keys describe the built-in corpus, not --corpus.")
     require(
         "model.leaks" not in chosen,
         "A setting's name tells its protocol. Choose a sealed_* or leak_* one, not model.leaks.",
@@ -105,4 +105,4 @@ def resolve(
     # The control gets as much training as the models, and none of their other choices.
     control = {k: v for k, v in (base | _REPAIR).items() if not k.startswith("model.")}
     control |= {key: chosen[key] for key in ("train.steps", "train.batch") if key in chosen}
-    return settings | {CONTROL: control}, Synthetic(**recipe)
+    return settings | {CONTROL: control}, Synthetic(**fields)

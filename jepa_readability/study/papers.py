@@ -143,7 +143,7 @@ def run_graph(
     """
     devices.set_up()
     synthetic = corpus is None
-    configs, recipe = resolve(settings, overrides or {}, synthetic)
+    configs, generator = resolve(settings, overrides or {}, synthetic)
     chosen = [PaperSetting.create(name, keys) for name, keys in configs.items()]
     seeds = read_seeds(((1,) if synthetic else (1, 2, 3)) if seeds is None else seeds)
     require(not (text_model and features), "Give --text_model or --features, not both.")
@@ -153,7 +153,7 @@ def run_graph(
     )
 
     if corpus is None:
-        data = EmbeddedCorpus(*recipe.generate(), "synthetic", dataclasses.asdict(recipe))
+        data = EmbeddedCorpus(*generator.generate(), "synthetic", dataclasses.asdict(generator))
     else:
         papers = read_corpus(corpus, columns=columns)
         vectors = text.read_features(features, papers.texts()) if features else {}

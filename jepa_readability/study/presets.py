@@ -7,7 +7,7 @@ from jepa_readability.study.config import Keys, nest
 _STEPS_PER_EPOCH = 500
 _PUBLISHED_EPOCHS = (4, 9, 19, 29, 49, 74, 99, 149, 199, 299, 399, 499)
 
-# Sizes of heads are given for the paper's encoder, and scale with the encoder in use.
+# Sizes of heads are given for Kakati's encoder, and scale with the encoder in use.
 HEAD_WIDTHS = (
     "ijepa.predictor_width",
     "simclr.projector_width",
@@ -61,7 +61,7 @@ SETTINGS: dict[str, Keys] = {
 
 REFERENCES = ("untrained", "raw")
 
-# Not in the paper: a run that the collapse audit must flag.
+# Not published: a run that the collapse audit must flag.
 CONTROLS: dict[str, Keys] = {"ijepa_collapse_control": {"objective": "ijepa_collapsing"}}
 
 _SMALL_WORLD: Keys = {
@@ -76,7 +76,7 @@ _SMALL_WORLD: Keys = {
 }
 
 # A world in which I-JEPA learns within a minute. Few showers make a patch predictable, inputs a few
-# times the paper's keep position from swamping them, and masks of one size compile quickly.
+# times Kakati's keep position from swamping them, and masks of one size compile quickly.
 _TOUR: Keys = {
     "world.face": 3.75,
     "world.cells": 24,
@@ -122,7 +122,7 @@ PRESETS: dict[str, ConfigDict] = {
     "paper": nest(_STUDY | _PAPER),
 }
 
-# The settings that the paper's main figures compare.
+# The settings that Kakati's main figures compare.
 METHODS = (
     "ijepa_shared_default",
     "ijepa_shared_deeper",

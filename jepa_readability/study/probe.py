@@ -46,7 +46,7 @@ def probe(
       tokens: in place of `encoder`, the tokens of `events_file`, or the `.npy` file of them.
       drop_tokens: how many class and register tokens come before the grid.
       probe: `linear`, `attention`, `single`, `standardised`, `small` or `movement`.
-      steps: of an attention probe; the paper's 40,000 by default.
+      steps: of an attention probe; Kakati's 40,000 by default.
       spots: the graininess of the fixed events; 1,000 by default.
       events: their number; 12,000 by default.
       preset: the world and the untrained encoder; `paper` by default. A run brings its own.

@@ -27,11 +27,11 @@ def fit_memory(trainer: Trainer, seeds: int) -> Trainer:
     limit = memory_limit()
     while limit < math.inf and (need := _need(trainer, seeds, limit)) > limit:
         together, plan = trainer.layout(seeds)[1], trainer.plan
-        piece = plan.microbatch or len(jax.tree.leaves(_batch_shapes(trainer))[0])
+        microbatch = plan.microbatch or len(jax.tree.leaves(_batch_shapes(trainer))[0])
         if together > 1:
             key, value = "seeds_per_device", max(int(together * limit / need), 1)
-        elif piece > 1 and trainer.objective.microbatching != "off":
-            key, value = "microbatch", max(int(piece * min(limit / need, 0.5)), 1)
+        elif microbatch > 1 and trainer.objective.microbatching != "off":
+            key, value = "microbatch", max(int(microbatch * min(limit / need, 0.5)), 1)
         else:
             break  # The headroom may yet be enough.
         print(f"To fit in {limit / 1e9:.1f} GB, plan.{key} is now {value}.", file=sys.stderr)
@@ -53,7 +53,7 @@ def _batch_shapes(trainer: Trainer) -> object:
 
 
 def check_microbatching(trainer: Trainer) -> None:
-    """Refuses a user's objective if a few examples give other gradients in pieces than together."""
+    """Refuses a user's objective if a few examples give other gradients split than together."""
     objective = trainer.objective
     parts = objective, *(x for x in vars(objective).values() if hasattr(x, "apply"))
     built_in = all(type(part).__module__.startswith("jepa_readability.") for part in parts)
@@ -67,11 +67,9 @@ def check_microbatching(trainer: Trainer) -> None:
     @jax.jit
     def errors(params: dict, ema: dict, source: jax.tree_util.Partial) -> list[jax.Array]:
         batch = jax.tree.map(lambda x: x[:_EXAMPLES], trainer.batch(np.int32(0), 0, source))  # type: ignore[arg-type]
-        piece = min(len(jax.tree.leaves(batch)[0]) // 2, trainer.plan.microbatch)
+        size = min(len(jax.tree.leaves(batch)[0]) // 2, trainer.plan.microbatch)
         with dataclasses.replace(trainer.plan, precision="float32").applied():
-            whole, split = (
-                loss_and_gradients(objective, params, ema, batch, n) for n in (0, piece)
-            )
+            whole, split = (loss_and_gradients(objective, params, ema, batch, n) for n in (0, size))
         pairs = zip(whole, split, strict=True)
         return [optax.tree.norm(optax.tree.sub(a, b)) / optax.tree.norm(a) for a, b in pairs]
 

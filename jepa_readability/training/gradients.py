@@ -1,4 +1,4 @@
-"""The loss and gradient of a whole batch, computed whole or in pieces."""
+"""The loss and gradient of a whole batch, computed whole or by gradient accumulation."""
 
 import functools
 from collections.abc import Callable
@@ -28,10 +28,10 @@ def loss_and_gradients(
         # If seeds chose apart, `vmap` would run every branch for all of them.
         fits = jax.lax.pmin(fits.astype(jnp.int32), seeds_axis)
 
-    def branch(trim: Callable[[Batch], Batch]) -> Gradients:
-        return strategy(objective, params, ema, trim(batch), microbatch)
+    def branch(bucket: Callable[[Batch], Batch]) -> Gradients:
+        return strategy(objective, params, ema, bucket(batch), microbatch)
 
-    return jax.lax.switch(fits.argmax(), [functools.partial(branch, trim) for trim in buckets])
+    return jax.lax.switch(fits.argmax(), [functools.partial(branch, bucket) for bucket in buckets])
 
 
 def _whole(objective: Objective, params: dict, ema: dict, batch: Batch, _: int) -> Gradients:
@@ -39,16 +39,20 @@ def _whole(objective: Objective, params: dict, ema: dict, batch: Batch, _: int) 
 
 
 def _mean(objective: Objective, params: dict, ema: dict, batch: Batch, size: int) -> Gradients:
-    pieces, count = _split(batch, size)
-    total = _sum_over(lambda piece: _whole(objective, params, ema, piece, 0), pieces, params)
+    microbatches, count = _split(batch, size)
+    total = _sum_over(
+        lambda microbatch: _whole(objective, params, ema, microbatch, 0), microbatches, params
+    )
     return jax.tree.map(lambda x: x / count, total)
 
 
-def _coupled(objective: Objective, params: dict, ema: dict, batch: Batch, size: int) -> Gradients:
-    """Embeds every piece, differentiates the coupling, then embeds each again to go backward."""
+def _grad_cache(
+    objective: Objective, params: dict, ema: dict, batch: Batch, size: int
+) -> Gradients:
+    """GradCache: embeds all, differentiates the coupling, then embeds each again to go backward."""
 
-    def embed(params: dict, piece: Batch) -> jax.Array:
-        return objective.apply({"params": params}, piece, method="embed")  # type: ignore[return-value]
+    def embed(params: dict, microbatch: Batch) -> jax.Array:
+        return objective.apply({"params": params}, microbatch, method="embed")  # type: ignore[return-value]
 
     def couple(params: dict, embeddings: jax.Array) -> jax.Array:
         whole = embeddings.reshape(-1, *embeddings.shape[2:])
@@ -57,25 +61,27 @@ def _coupled(objective: Objective, params: dict, ema: dict, batch: Batch, size: 
     def backward(pair: tuple[Batch, jax.Array]) -> Gradients:
         return jax.value_and_grad(lambda p: jnp.vdot(embed(p, pair[0]), pair[1]))(params)
 
-    pieces, _ = _split(batch, size)
-    embeddings = jax.lax.map(functools.partial(embed, params), pieces)
+    microbatches, _ = _split(batch, size)
+    embeddings = jax.lax.map(functools.partial(embed, params), microbatches)
     loss, (direct, cotangents) = jax.value_and_grad(couple, argnums=(0, 1))(params, embeddings)
-    _, through_embeddings = _sum_over(backward, (pieces, cotangents), params)
+    _, through_embeddings = _sum_over(backward, (microbatches, cotangents), params)
     return loss, jax.tree.map(jnp.add, direct, through_embeddings)
 
 
-_STRATEGIES = {"off": _whole, "mean": _mean, "coupled": _coupled}
+_STRATEGIES = {"off": _whole, "mean": _mean, "coupled": _grad_cache}
 
 
 def _split(batch: Batch, most: int) -> tuple[Batch, int]:
-    """The batch as equal pieces of at most `most` examples, and their number."""
+    """The batch as equal microbatches of at most `most` examples, and their number."""
     examples = len(jax.tree.leaves(batch)[0])
     size = max(n for n in range(1, most + 1) if examples % n == 0)
     return jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), batch), examples // size
 
 
-def _sum_over(function: Callable[[Batch], Gradients], pieces: Batch, params: dict) -> Gradients:
-    def add(total: Gradients, piece: Batch) -> tuple[Gradients, None]:
-        return jax.tree.map(jnp.add, total, function(piece)), None
+def _sum_over(
+    function: Callable[[Batch], Gradients], microbatches: Batch, params: dict
+) -> Gradients:
+    def add(total: Gradients, microbatch: Batch) -> tuple[Gradients, None]:
+        return jax.tree.map(jnp.add, total, function(microbatch)), None
 
-    return jax.lax.scan(add, (jnp.zeros(()), jax.tree.map(jnp.zeros_like, params)), pieces)[0]
+    return jax.lax.scan(add, (jnp.zeros(()), jax.tree.map(jnp.zeros_like, params)), microbatches)[0]

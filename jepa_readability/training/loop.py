@@ -42,8 +42,8 @@ class Recording:
     def __post_init__(self) -> None:
         require_range("record.log_every", self.log_every, 1, 10**9)
         require_range("record.save_seconds", self.save_seconds, 0, 10**9)
-        found = not self.tensorboard or importlib.util.find_spec("tensorboardX")
-        require(found, "record.tensorboard needs tensorboardX: pip install tensorboardX.")
+        usable = not self.tensorboard or importlib.util.find_spec("tensorboardX")
+        require(usable, "record.tensorboard needs tensorboardX: pip install tensorboardX.")
 
 
 def train(
@@ -55,7 +55,7 @@ def train(
     recording: Recording = Recording(),
     name: str = "training",
 ) -> None:
-    """Brings each seed's run to `stop_at`, or to the recipe's end, from wherever it stands.
+    """Brings each seed's run to `stop_at`, or to the schedule's end, from wherever it stands.
 
     Checkpoints at the steps in `keep` are written and never deleted. A seed whose loss stops being
     finite is marked failed, and the others go on. A signal first saves, and then takes effect.
@@ -63,7 +63,11 @@ def train(
     Where a seed trains, and beside which others, changes its rounding. So that depends on `runs`
     alone, and never on which of them are left: a resumed call gives an unbroken one's bits.
     """
-    end = trainer.recipe.steps if stop_at is None else min(stop_at, trainer.recipe.steps)
+    end = (
+        trainer.optimizer_config.steps
+        if stop_at is None
+        else min(stop_at, trainer.optimizer_config.steps)
+    )
     left = {seed: run for seed, run in runs.items() if _has_work(run, end)}
     if not left:
         return
@@ -98,7 +102,7 @@ class _Wave:
     callbacks: Sequence[Callback]
     recording: Recording
     shown: dict = dataclasses.field(default_factory=dict)
-    boards: TensorBoard = dataclasses.field(default_factory=TensorBoard)
+    tensorboard: TensorBoard = dataclasses.field(default_factory=TensorBoard)
 
     def train(self, name: str) -> None:
         resumed = {seed: self._resume(seed, run) for seed, run in self.runs.items()}
@@ -117,7 +121,7 @@ class _Wave:
         title = f"{name}, seeds {','.join(map(str, self.runs))}"
         done = int(steps[alive].min())
         bar = tqdm(desc=title, total=self.end, initial=done, unit="step", mininterval=1)
-        with bar, self.boards, signals.holding() as interrupted:
+        with bar, self.tensorboard, signals.holding() as interrupted:
             while done < self.end:
                 counts = alive * np.maximum(self._next_stop(done, stride) - steps, 0)
                 began = time.monotonic()
@@ -184,7 +188,7 @@ class _Wave:
         return row
 
     def _log(self, run: RunFolder, step: int, losses: np.ndarray, state: State | None) -> bool:
-        """Logs the stretch that ended at `step`, and says whether its losses were all finite."""
+        """Logs the steps that ended at `step`, and says whether its losses were all finite."""
         first = int(step) - len(losses) + 1
         finite = int(np.isfinite(losses).cumprod().sum())
         # An update can overflow after the last loss was taken.
@@ -196,7 +200,7 @@ class _Wave:
             {"step": at, "loss": float(loss), **(measured if at == step else {})}
             for at, loss in enumerate(losses[:finite], first)
             if at % self.recording.log_every == 0
-            or at in (1, self.trainer.recipe.steps)
+            or at in (1, self.trainer.optimizer_config.steps)
             or (at == step and measured)
         ]
         self._write(run, rows)
@@ -208,4 +212,4 @@ class _Wave:
     def _write(self, run: RunFolder, rows: list[dict]) -> None:
         run.log(rows)
         if self.recording.tensorboard:
-            self.boards.write(run.path / "tensorboard", rows)
+            self.tensorboard.write(run.path / "tensorboard", rows)

@@ -57,7 +57,7 @@ def rewind(path: Path, step: int, logged: int | None) -> None:
 
 
 def losses(path: Path, step: int, logged: int | None) -> list[tuple[int, int]]:
-    """The first and last step of each stretch whose rows are gone.
+    """The first and last step of each range whose rows are gone.
 
     Args:
       path: the file.

@@ -1,4 +1,4 @@
-"""AdamW on the paper's schedules, with the EMA target in its state."""
+"""AdamW on Kakati's schedules, with the EMA target in its state."""
 
 import dataclasses
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from jepa_readability.runtime.errors import require, require_range
 
 @dataclasses.dataclass(frozen=True)
 class OptimizerConfig:
-    """Length and schedules of a run. The defaults are the paper's.
+    """Length and schedules of a run. The defaults are Kakati's.
 
     Attributes:
       learning_rate: at the start, after the linear warm-up, and at the end of a cosine.

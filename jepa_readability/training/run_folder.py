@@ -133,7 +133,7 @@ class RunFolder:
         metrics_file.rewind(self._metrics, step, self._logged(step))
 
     def lost_rows(self, end: int | None = None) -> list[tuple[int, int]]:
-        """The first and last step of each stretch whose rows are gone. `end` always gets a row."""
+        """The first and last step of each range whose rows are gone. `end` always gets a row."""
         step = max(self.steps(), default=-1)
         return metrics_file.losses(self._metrics, step, end if step == end else self._logged(step))
 

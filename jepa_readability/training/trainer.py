@@ -50,12 +50,12 @@ class Trainer:
 
     objective: Objective
     batch_function: BatchFunction
-    recipe: OptimizerConfig
+    optimizer_config: OptimizerConfig
     plan: Plan
 
     @functools.cached_property
     def _optimizer(self) -> optax.GradientTransformation:
-        return self.recipe.optimizer(self.objective.ema)
+        return self.optimizer_config.optimizer(self.objective.ema)
 
     @functools.cached_property
     def source(self) -> Partial:
@@ -98,8 +98,8 @@ class Trainer:
     ) -> tuple[State, jax.Array]:
         """What one device runs for its seeds between two visits of the host.
 
-        Seeds on a device share a trim, which changes their rounding. So all draw their batches for
-        the same step, even those that sit it out, and none depends on how far another has come.
+        Seeds on a device share a bucket, which changes their rounding. So all draw their batches
+        for the same step, even those that sit it out, and none depends on how far another has come.
         """
         starts, stops = states.step, states.step + steps
         axis = _SEEDS_AXIS if len(steps) > 1 else None

@@ -73,11 +73,11 @@ class Workdir:
             f"{folder} holds a study of showers or of graphs, but no format.json. {_MEND_FORMAT}",
         )
         remedy = _MEND_FORMAT if has_runs else "If it is your own, choose another folder."
-        found = read_json(marker, remedy, dict).get("format")
-        require(type(found) is int, f"{marker} names no format of a study. {remedy}")
+        version = read_json(marker, remedy, dict).get("format")
+        require(type(version) is int, f"{marker} names no format of a study. {remedy}")
         require(
-            found <= FORMAT,
-            f"{folder} has format {found}, and this release reads up to {FORMAT}. Upgrade it.",
+            version <= FORMAT,
+            f"{folder} has format {version}, and this release reads up to {FORMAT}. Upgrade it.",
         )
         return cls(folder)
 
@@ -125,7 +125,7 @@ class Workdir:
         return {name: config for name in names if (config := self.config(name)) is not None}
 
     def lost_rows(self) -> list[str]:
-        """A warning for each stretch of a run's metrics that is gone."""
+        """A warning for each range of steps whose metrics are gone."""
         return [
             f"{(run.path / 'metrics.jsonl').relative_to(self.path)} is truncated: its rows for "
             f"steps {first} to {last} are missing from the curves. No score depends on them."

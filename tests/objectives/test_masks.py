@@ -11,7 +11,7 @@ from jepa_readability.objectives.masks import Masking, bucket_lengths, sample_ma
 def batches(sampler):
     draw = jax.jit(sample_masks, static_argnums=(1, 2, 3))
     drawn = (jax.device_get(draw(jax.random.key(i), 128, Masking(sampler), 16)) for i in range(150))
-    return [m.trim(m.context_length[0], m.target_length[0]) for m in drawn]
+    return [m.truncate(m.context_length[0], m.target_length[0]) for m in drawn]
 
 
 def coverage(sampler, part):

@@ -52,15 +52,15 @@ def as_torch(params):
     }
 
 
-@pytest.mark.parametrize("piece", [0, 2])
-def test_the_folded_probe_is_the_plain_one(piece):
+@pytest.mark.parametrize("microbatch", [0, 2])
+def test_the_folded_probe_is_the_plain_one(microbatch):
     params, tokens, rows = random_case("attention")
     plain = AttentionProbe(6)
     plain.load_state_dict(as_torch(params))
     expected = plain(*map(torch.tensor, (tokens, *rows[1:])))
     expected.backward()
     ours = jax.jit(loss_and_gradients, static_argnums=(0, 4))
-    loss, gradients = ours(NETWORKS["attention"], params, normalise(tokens), rows, piece)
+    loss, gradients = ours(NETWORKS["attention"], params, normalise(tokens), rows, microbatch)
     assert loss == pytest.approx(expected.item(), rel=1e-5)
     for name, gradient in as_torch(gradients).items():
         np.testing.assert_allclose(gradient, plain.get_parameter(name).grad, rtol=2e-3, atol=2e-7)

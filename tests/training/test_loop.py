@@ -42,7 +42,7 @@ def test_seeds_resume_from_different_steps_and_in_several_waves(unbroken, tmp_pa
 
 
 class Marked(toy.Padded):
-    """Its loss shows which trim was taken, as rounding would."""
+    """Its loss shows which bucket was taken, as rounding would."""
 
     def __call__(self, batch, target):
         return super().__call__(batch, target) * len(batch)

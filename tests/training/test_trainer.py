@@ -115,7 +115,7 @@ def test_a_visit_to_the_host_would_be_seen():
     assert HOST_VISIT.search(lowered(toy.trainer(batch), "cpu"))
 
 
-def test_seeds_on_one_device_take_a_trim_that_fits_them_all():
+def test_seeds_on_one_device_take_a_bucket_that_fits_them_all():
     trainer = dataclasses.replace(toy.trainer(), objective=toy.Padded())
     together, apart = (losses(trainer, [1, 2, 3], layout) for layout in ((1, 3), (3, 1)))
     np.testing.assert_allclose(list(together.values()), list(apart.values()), rtol=1e-5)

@@ -39,12 +39,12 @@ class Index:
         self._counter = CountVectorizer(analyzer=list, dtype=np.float64)
         # A last, dropped document keeps the vocabulary from being empty.
         counts = self._counter.fit_transform(map(tokens, [*documents, "a"]))[:-1]
-        found, lengths = sparse.coo_array(counts), np.asarray(counts.sum(1)).ravel()
-        holding = np.bincount(found.col, minlength=found.shape[1])
+        terms, lengths = sparse.coo_array(counts), np.asarray(counts.sum(1)).ravel()
+        holding = np.bincount(terms.col, minlength=terms.shape[1])
         idf = np.log1p((len(documents) - holding + 0.5) / (holding + 0.5))
-        damping = _K1 * (1 - _B + _B * lengths[found.row] / (lengths.mean() or 1))
-        found.data = idf[found.col] * found.data * (_K1 + 1) / (found.data + damping)
-        self._weights = found.T.tocsr()
+        damping = _K1 * (1 - _B + _B * lengths[terms.row] / (lengths.mean() or 1))
+        terms.data = idf[terms.col] * terms.data * (_K1 + 1) / (terms.data + damping)
+        self._weights = terms.T.tocsr()
 
     def scores(self, queries: Iterable[Sequence[str]]) -> np.ndarray:
         """(queries, documents), for queries that are lists of tokens."""

@@ -92,7 +92,7 @@ class Corpus:
             "evidence": [text for claim in claims for text in claim.supports + claim.challenges],
             "implication": [text for claim in claims for text in claim.implications],
         }
-        return {kind: found for kind, found in texts.items() if found}
+        return {kind: nodes for kind, nodes in texts.items() if nodes}
 
     @functools.cached_property
     def splits(self) -> dict[str, np.ndarray]:
@@ -185,11 +185,11 @@ def _by_key(record: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]
     return cells
 
 
-def _check_columns(found: Mapping, names: Mapping[str, tuple], needed: list[str]) -> None:
+def _check_columns(cells: Mapping, names: Mapping[str, tuple], needed: list[str]) -> None:
     for ours in needed:
         require(
-            found.keys() & names[ours],
-            f"no column is named {' or '.join(names[ours])}; there are {list(found)[:20]}. "
+            cells.keys() & names[ours],
+            f"no column is named {' or '.join(names[ours])}; there are {list(cells)[:20]}. "
             f"Name yours with --columns={ours}=NAME.",
         )
 

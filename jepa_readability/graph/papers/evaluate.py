@@ -36,11 +36,11 @@ class Weights(NamedTuple):
 def allocation(latents: np.ndarray) -> dict[str, Any]:
     """What (papers, aspects, width) spend their variance on, and in how many directions."""
     rows, names = flat(latents), row_names(len(latents))
-    found = shares(rows, **names)
+    spread = shares(rows, **names)
     ratio, energy = spectra.shared_mean(rows)
     return {
-        "aspect_share": found.category,
-        "paper_share": found.instance,
+        "aspect_share": spread.category,
+        "paper_share": spread.instance,
         "rank": spectra.rank_within(rows, names["category"]),
         "pooled_rank": spectra.rank_within(rows),
         "dc_ratio": ratio,
@@ -73,8 +73,8 @@ class Inference:
         weights, parts = jax.device_put(weights), []
         with jax.default_matmul_precision("highest"):
             for batch, count in chunks(self.graphs, papers, _CHUNK):
-                found = jax.device_get(function(weights, self.scaling(batch)))
-                parts.append((found, count, batch.starts["claim"][count]))
+                outputs = jax.device_get(function(weights, self.scaling(batch)))
+                parts.append((outputs, count, batch.starts["claim"][count]))
         return parts
 
     def latents(self, weights: Weights, papers: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -133,7 +133,7 @@ class Inference:
         if not self.graphs.challenges.any():
             return reasoning.aspect_probe(targets[papers])
         parts = self._run(self._probed, weights, papers)
-        patches = np.concatenate([found[0][:count] for found, count, _ in parts])
-        claims = np.concatenate([found[1][:count] for found, _, count in parts])
+        patches = np.concatenate([outputs[0][:count] for outputs, count, _ in parts])
+        claims = np.concatenate([outputs[1][:count] for outputs, _, count in parts])
         structure = take(self.graphs._replace(features={}), papers)
         return reasoning.reasoning_probes(structure, patches, claims)

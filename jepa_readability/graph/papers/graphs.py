@@ -182,7 +182,7 @@ def _sample(graphs: Graphs, key: jax.Array, *, batch: int, room: Mapping[str, in
     bounds = np.arange(batch + 1) * graphs.papers // batch
 
     def draw(attempt: jax.Array) -> jax.Array:
-        # One paper from each stretch of a ring that is turned at random: distinct, with no sort.
+        # One paper from each arc of a ring that is turned at random: distinct, with no sort.
         turn, pick = jax.random.split(jax.random.fold_in(key, attempt))
         picked = jax.random.randint(pick, (batch,), bounds[:-1], bounds[1:])
         return (picked + jax.random.randint(turn, (), 0, graphs.papers)) % graphs.papers

@@ -33,9 +33,9 @@ def reasoning_probes(graphs: Graphs, patches: np.ndarray, claims: np.ndarray) ->
 def aspect_probe(targets: np.ndarray) -> dict[str, Any]:
     """The stand-in where there is no evidence: a check that a collapsed model passes too."""
     names = row_names(len(targets))
-    reading = linear_probe(flat(targets), names["category"], instance=names["instance"])
-    return {"aspect": _plain(reading)}
+    result = linear_probe(flat(targets), names["category"], instance=names["instance"])
+    return {"aspect": _plain(result)}
 
 
-def _plain(reading: ProbeResult | None) -> dict[str, Any] | None:
-    return reading._asdict() if reading else None
+def _plain(result: ProbeResult | None) -> dict[str, Any] | None:
+    return result._asdict() if result else None

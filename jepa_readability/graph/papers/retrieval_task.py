@@ -76,14 +76,14 @@ class RetrievalTask:
 
     def score_with(self, scorer: Scorer) -> Scores:
         """Scores any other kind of match."""
-        found: dict[int, list] = {size: [] for size in (0, *self._sizes)}
+        by_size: dict[int, list] = {size: [] for size in (0, *self._sizes)}
         for aspect, at in self._blocks():
             gold = self.rows[at] // len(ASPECTS)
             scores, hard = scorer(aspect, gold), self.hard[at] // len(ASPECTS)
-            for size, parts in found.items():
+            for size, parts in by_size.items():
                 pool = hard[:, :size] if size else None
                 parts.append((at, retrieval.ranks_from_scores(scores, gold, pools=pool)))
-        ranks = {size: retrieval.in_order(parts) for size, parts in found.items()}
+        ranks = {size: retrieval.in_order(parts) for size, parts in by_size.items()}
         return self._summarise(ranks.pop(0), ranks, {})
 
     def _blocks(self) -> Iterator[tuple[str, np.ndarray]]:

@@ -29,7 +29,7 @@ class EmbeddedCorpus:
     corpus: Corpus
     vectors: text.Features
     origin: str  # `synthetic`, `precomputed`, or the text model.
-    recipe: dict | None = None  # Of a synthetic corpus.
+    synthetic: dict | None = None  # The config of a synthetic corpus.
 
     @functools.cached_property
     def identity(self) -> dict[str, str]:
@@ -61,7 +61,7 @@ class EmbeddedCorpus:
                 "nodes": {kind: len(x) for kind, x in graphs.features.items()},
                 "fields": len({paper.field for paper in corpus.papers} - {""}),
                 "features": self.origin,
-                "synthetic": self.recipe,
+                "synthetic": self.synthetic,
             },
             "inputs": allocation(graphs.aspect_means()),
             "controls": dict(tqdm(ceilings(corpus, graphs, self.task), "ceilings", unit="system")),

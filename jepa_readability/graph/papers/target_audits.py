@@ -34,8 +34,9 @@ _FUNCTION_WORDS = """
 def reducibility(graphs: Graphs) -> dict[str, dict[str, Any]]:
     """For each relation with edges, whether they follow from the node counts.
 
-    `totals_agree` is the paper's test: as many edges as nodes at one end. That can be chance, so
-    `reducible` asks more of every paper: one edge from each parent, or one parent for all children.
+    `totals_agree` is Rabby and Auer's test: as many edges as nodes at one end. That can be chance,
+    so `reducible` asks more of every paper: one edge from each parent, or one parent for all
+    children.
     """
 
     def papers_of(kind: str) -> np.ndarray:
@@ -46,13 +47,13 @@ def reducibility(graphs: Graphs) -> dict[str, dict[str, Any]]:
         degrees = np.bincount(ends, minlength=len(graphs.features[kind]))
         return np.bincount(papers_of(kind), degrees != 1, graphs.papers) == 0
 
-    found = {}
+    relations = {}
     for name in graphs.relations():
         (parent, child), (parents, children) = RELATIONS[name], graphs.edges(name)
         one_parent = np.bincount(papers_of(parent)) == 1
         follows = all_have_one(parent, parents) | (one_parent & all_have_one(child, children))
         counts = len(graphs.features[parent]), len(graphs.features[child])
-        found[name] = {
+        relations[name] = {
             "edges": len(parents),
             "parents": counts[0],
             "children": counts[1],
@@ -60,7 +61,7 @@ def reducibility(graphs: Graphs) -> dict[str, dict[str, Any]]:
             "papers_share": float(follows.mean()),
             "reducible": bool(follows.all()),
         }
-    return found
+    return relations
 
 
 def genericness(features: np.ndarray, rows: np.ndarray) -> float:
@@ -89,16 +90,16 @@ def gates(corpus: Corpus, graphs: Graphs) -> dict[str, Any]:
         evidence, sides = graphs.features["evidence"], (graphs.challenges, ~graphs.challenges)
         challenging, supporting = (genericness(evidence, np.flatnonzero(side)) for side in sides)
         gap = challenging - supporting
-    found = {
+    checks = {
         "edges": gate(len(texts), FEWEST_EDGES, len(texts) >= FEWEST_EDGES),
         "duplicates": gate(duplicates, MOST_DUPLICATES, duplicates <= MOST_DUPLICATES),
         "genericness": gate(gap, MOST_GENERICNESS, (gap or 0) <= MOST_GENERICNESS),
     }
-    statuses = [entry["status"] for entry in found.values()]
+    statuses = [entry["status"] for entry in checks.values()]
     return {
         "status": min(statuses, key=["fail", "unavailable", "pass"].index),
         "reason": "This corpus has no supporting evidence to compare with." if gap is None else "",
-        "gates": found,
+        "gates": checks,
         "repeated": [[text, count] for text, count in counts.most_common(5) if count > 1],
     }
 

@@ -56,8 +56,8 @@ def embed_texts(texts: Texts, model: str = DEFAULT_MODEL) -> Features:
                     with cache:
                         cache.executemany("INSERT OR REPLACE INTO vectors VALUES (?, ?)", some)
             return {
-                kind: np.stack([np.frombuffer(find(text)[0], "<f4") for text in found])  # type: ignore[index]
-                for kind, found in texts.items()
+                kind: np.stack([np.frombuffer(find(text)[0], "<f4") for text in nodes])  # type: ignore[index]
+                for kind, nodes in texts.items()
             }
     except sqlite3.Error as error:
         raise InputError(
@@ -107,9 +107,9 @@ def _download(model: str) -> Path:
 
 
 def _weights(folder: Path) -> str:
-    found = [name for name in _WEIGHTS if (folder / name).is_file()]
-    require(found, f"{folder} has no {' or '.join(_WEIGHTS)}. Name a model's ONNX export.")
-    return found[0]
+    files = [name for name in _WEIGHTS if (folder / name).is_file()]
+    require(files, f"{folder} has no {' or '.join(_WEIGHTS)}. Name a model's ONNX export.")
+    return files[0]
 
 
 def model_identity(model: str) -> str:

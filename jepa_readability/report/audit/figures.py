@@ -56,8 +56,8 @@ def _allocation(result: _Result) -> Plot:
     kinds = [kind for kind in ("category", "instance") if result[f"{kind}_share"] is not None]
     figure, axes = panels(len(kinds), size=(4.4, 1.9), sharey=True)
     for ax, kind in zip(axes, kinds, strict=True):
-        found = [side[f"{kind}_share"] for side in shown.values()]
-        bars = ax.barh(list(shown), found, color=[f"C{i}" for i in range(len(shown))])
+        shares = [side[f"{kind}_share"] for side in shown.values()]
+        bars = ax.barh(list(shown), shares, color=[f"C{i}" for i in range(len(shown))])
         ax.bar_label(bars, fmt="{:.2%}", padding=3)
         ax.set(xlim=(0, 1.25), xticks=[0, 0.5, 1], xlabel=f"share of variance by {kind}")
         ax.xaxis.set_major_formatter(PercentFormatter(1))
@@ -99,19 +99,19 @@ def _scatter(result: _Result, colours: dict[str, str]) -> Plot:
     return Plot("scatter", "Two components, by category", caption, figure)
 
 
-def _phase(found: _Result) -> Plot:
+def _phase(fit: _Result) -> Plot:
     def nines(share: Any) -> np.ndarray:
         return -np.log10(np.maximum(1 - np.asarray(share), 1 - _SHARES[-1]))
 
     figure, (ax,) = panels(1, size=_WIDE)
-    for kappa, epsilon, colour in ((0, 0, "darkgrey"), (found["kappa"], found["epsilon"], "C0")):
-        bits = phase.predict(_SHARES, kappa=kappa, epsilon=epsilon, pool=found["pool"])
+    for kappa, epsilon, colour in ((0, 0, "darkgrey"), (fit["kappa"], fit["epsilon"], "C0")):
+        bits = phase.predict(_SHARES, kappa=kappa, epsilon=epsilon, pool=fit["pool"])
         label = f"predicted at κ = {kappa:z.2f}, ε = {epsilon:.2f}"
         ax.plot(nines(_SHARES), bits.mean(0), color=colour, label=label)
         ax.fill_between(nines(_SHARES), bits.min(0), bits.max(0), color=colour, alpha=0.2, lw=0)
-    ax.axvline(float(nines(found["share"])), color="C3", lw=1, ls=":")
-    if found["bits_measured"] is not None:
-        ax.plot(nines(found["share"]), found["bits_measured"], "o", color="C3", label="measured")
+    ax.axvline(float(nines(fit["share"])), color="C3", lw=1, ls=":")
+    if fit["bits_measured"] is not None:
+        ax.plot(nines(fit["share"]), fit["bits_measured"], "o", color="C3", label="measured")
     ax.set_xticks(range(6), ["0", "0.9", "0.99", "0.999", "0.9999", "≥ 0.99999"])
     ax.set(xlabel="the category's share of the candidates' variance, ρ", ylabel="bits")
     ax.legend(frameon=False)

@@ -1,4 +1,4 @@
-"""The paper's figures, for those of our measurements that were made just as its were."""
+"""Kakati's figures, for those of our measurements that were made in the same way."""
 
 import functools
 from pathlib import Path
@@ -7,7 +7,7 @@ import pandas as pd
 
 PAPER_STEPS = 250_000
 _STEPS_PER_EPOCH = 500
-_LAST_EPOCH = 499  # The paper probes its final encoders one epoch short of the end.
+_LAST_EPOCH = 499  # Kakati probes its final encoders one epoch short of the end.
 _KEYS = ["published_as", "epochs", "probe", "probe_spots", "target"]
 _VALUES = ["published", "published_min", "published_max"]
 

@@ -26,9 +26,9 @@ def strip(ax: Axes, scores: pd.DataFrame, labels: list[str], colours: Mapping) -
         ax.hlines(y, seeds.low, seeds.high, color=colour, lw=1, alpha=0.5)
         ax.plot(seeds.score[~bad], y[~bad], "o", seeds.score[bad], y[bad], "x", color=colour, ms=4)
         ax.plot([seeds.score[~bad].median()] * 2, [row - 0.3, row + 0.3], color=colour, lw=2)
-        paper = seeds.iloc[0]
-        ax.plot([paper.published_min, paper.published_max], [row + 0.4] * 2, ":", color="dimgrey")
-        ax.plot(paper.published, row + 0.4, color="dimgrey", **PUBLISHED)
+        first = seeds.iloc[0]
+        ax.plot([first.published_min, first.published_max], [row + 0.4] * 2, ":", color="dimgrey")
+        ax.plot(first.published, row + 0.4, color="dimgrey", **PUBLISHED)
     ax.locator_params(axis="x", nbins=5)
     ax.axvline(0, color="lightgrey", lw=1, zorder=0)
     ax.set_yticks(range(len(labels)), labels)

@@ -61,7 +61,7 @@ def variants(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def beside_published(table: pd.DataFrame) -> pd.DataFrame:
-    """Every measurement that the paper made in the same way, at the same step."""
+    """Every measurement that Kakati made in the same way, at the same step."""
     groups = table.dropna(subset="published").groupby(["label", "step", *READER, "target"])
     return pd.DataFrame(
         dict(zip(("setting", "step", "probe", "spots", "target"), key, strict=True))
@@ -98,12 +98,12 @@ def compare(a: np.ndarray, b: np.ndarray) -> dict[str, str]:
 def comparisons(table: pd.DataFrame) -> pd.DataFrame:
     """Each pair of settings by final d(z₁), with the higher median as A."""
     scores = final(shape_scores(table))
-    found = []
+    pairs = []
     for (probe, spots), rows in scores[~scores.collapsed].groupby(READER):
         seeds = {label: group.to_numpy() for label, group in rows.groupby("label").score}
         copies = {label: _copy(group) for label, group in rows.groupby("label")}
         for a, b in itertools.combinations(sorted(seeds, key=lambda s: -np.median(seeds[s])), 2):
             pair = {"probe": probe, "spots": spots, "A": a, "copy of A": copies[a]}
             pair |= {"B": b, "copy of B": copies[b]}
-            found.append(pair | compare(seeds[a], seeds[b]))
-    return pd.DataFrame(found)
+            pairs.append(pair | compare(seeds[a], seeds[b]))
+    return pd.DataFrame(pairs)

@@ -9,7 +9,7 @@ from jepa_readability.report.drawing import Plot, legend_below, panels
 from jepa_readability.report.factors.results import READER, final, shape_scores
 from jepa_readability.report.factors.scores import AXIS_LABELS, MARKS, PUBLISHED, strip
 
-# The config keys along which the paper compares settings that are otherwise alike.
+# The config keys along which Kakati compares settings that are otherwise alike.
 _FACTORS = {
     "condition": ("views.condition",),
     "training graininess": ("views.spots", "views.spots_max"),

@@ -107,7 +107,7 @@ def worth(results: Results) -> Iterator[Finding]:
         yield Finding("good", "The task leaves room for a model.", detail)
 
     relations = results["target"]["reducibility"]
-    free = [name for name, found in relations.items() if not found["reducible"]]
+    free = [name for name, edges in relations.items() if not edges["reducible"]]
     detail = f"{len(relations) - len(free)} of {len(relations)} relations follow from node counts."
     if free:
         yield Finding("note", f"Only these edges carry information: {', '.join(free)}.", detail)

@@ -70,9 +70,9 @@ def controls(results: Results) -> pd.DataFrame:
 def _by_system(results: Results, split: str, cells: Callable[[list[dict]], dict]) -> pd.DataFrame:
     """A row for each model, and then for each control that has something to put in it."""
     scores = {n: over_seeds(s, "trained", "scores", split) for n, s in results["systems"].items()}
-    scores |= {name: [found[split]] for name, found in results["controls"].items()}
+    scores |= {name: [seeds[split]] for name, seeds in results["controls"].items()}
     return pd.DataFrame(
-        {"system": n, **row} for n, found in scores.items() if (row := cells(found))
+        {"system": n, **row} for n, seeds in scores.items() if (row := cells(seeds))
     )
 
 
@@ -90,8 +90,8 @@ def hard_pools(results: Results, split: str) -> pd.DataFrame:
 
 def frames(results: Results, split: str) -> pd.DataFrame:
     def cells(seeds: list[dict]) -> dict:
-        found = {f: _mean([s["frames"][f]["bits"] for s in seeds]) for f in seeds[0]["frames"]}
-        return found and {"as trained": _mean([s["bits"] for s in seeds]), **found}
+        bits = {f: _mean([s["frames"][f]["bits"] for s in seeds]) for f in seeds[0]["frames"]}
+        return bits and {"as trained": _mean([s["bits"] for s in seeds]), **bits}
 
     return _by_system(results, split, cells)
 
@@ -111,10 +111,10 @@ def aspects(results: Results, split: str) -> pd.DataFrame:
 
 
 def variance(results: Results) -> pd.DataFrame:
-    def row(name: str, rows: str, found: list[dict]) -> dict:
+    def row(name: str, rows: str, seeds: list[dict]) -> dict:
         forms = {"aspect_share": ".2%", "paper_share": ".2%", "rank": ".1f", "pooled_rank": ".1f"}
         cells = {
-            k.replace("_", " "): _mean([f[k] for f in found], form) for k, form in forms.items()
+            k.replace("_", " "): _mean([f[k] for f in seeds], form) for k, form in forms.items()
         }
         return {"system": name, "rows": rows, **cells}
 
@@ -129,12 +129,12 @@ def reducibility(results: Results) -> pd.DataFrame:
     return pd.DataFrame(
         {
             "relation": name,
-            **{key: f"{found[key]:,}" for key in ("edges", "parents", "children")},
-            "totals agree": "yes" if found["totals_agree"] else "no",
-            "papers where it follows": f"{found['papers_share']:.1%}",
-            "verdict": "reducible" if found["reducible"] else "carries information",
+            **{key: f"{relation[key]:,}" for key in ("edges", "parents", "children")},
+            "totals agree": "yes" if relation["totals_agree"] else "no",
+            "papers where it follows": f"{relation['papers_share']:.1%}",
+            "verdict": "reducible" if relation["reducible"] else "carries information",
         }
-        for name, found in results["target"]["reducibility"].items()
+        for name, relation in results["target"]["reducibility"].items()
     )
 
 
@@ -163,15 +163,15 @@ def probes(results: Results) -> pd.DataFrame:
     rows = []
     for name, system in results["systems"].items():
         for probe in over_seeds(system, "trained", "probes")[0]:
-            (title, key), found = titles[probe], over_seeds(system, "trained", "probes", probe)
+            (title, key), seeds = titles[probe], over_seeds(system, "trained", "probes", probe)
             row = {"system": name, "probe": title, "measure": key.replace("auc", "AUC")}
-            if None in found:
+            if None in seeds:
                 rows.append(row | {"note": "unavailable: the labels don't vary enough"})
                 continue
-            row["score"] = _mean([f[key] for f in found], ".3f")
-            row["shuffled"] = _mean([f[f"shuffled_{key}"] for f in found], ".3f")
-            row["majority"] = _mean([f["majority"] for f in found], ".3f") * (key == "accuracy")
-            rows.append(row | {"note": "void: under 0.70" * any(f.get("void") for f in found)})
+            row["score"] = _mean([f[key] for f in seeds], ".3f")
+            row["shuffled"] = _mean([f[f"shuffled_{key}"] for f in seeds], ".3f")
+            row["majority"] = _mean([f["majority"] for f in seeds], ".3f") * (key == "accuracy")
+            rows.append(row | {"note": "void: under 0.70" * any(f.get("void") for f in seeds)})
     return pd.DataFrame(rows).fillna("")
 
 
@@ -184,12 +184,12 @@ def _long_rows(results: Results) -> Iterator[dict]:
     for name, system in results["systems"].items():
         for seed, run in system["runs"].items():
             for stage, step in (("untrained", 0), ("trained", system["config"]["train.steps"])):
-                found = run[stage]
+                measured = run[stage]
                 kept = ("aspect_share", "paper_share", "rank")
-                spread = {f"{s}_{k}": found[s][k] for s in ("queries", "targets") for k in kept}
+                spread = {f"{s}_{k}": measured[s][k] for s in ("queries", "targets") for k in kept}
                 names = {"system": name, "protocol": system["protocol"], "seed": seed, "step": step}
-                for row in rows(found["scores"], **names):
-                    yield row | spread | {"gate": found["gate"]}
+                for row in rows(measured["scores"], **names):
+                    yield row | spread | {"gate": measured["gate"]}
     for name, scores in results["controls"].items():
         yield from rows(scores, system=name, protocol="training-free")
 
