@@ -14,6 +14,7 @@ import sys
 
 from absl import flags
 
+from jepa_readability.cli import options
 from jepa_readability.runtime.errors import require
 from jepa_readability.runtime.files import local_path
 
@@ -31,16 +32,14 @@ _SOURCES = {
     "group": "Per row. Hard pools are drawn from the gold item's group first.",
     "context": "What the queries were predicted from; a linear map tests it for identity.",
 }
-
-
-def define(values: flags.FlagValues) -> None:
-    for name, purpose in _SOURCES.items():
-        flags.DEFINE_string(name, None, purpose, values)
-    flags.DEFINE_integer("queries", None, "How many rows ask; 4,000 if unset.", flag_values=values)
-    flags.DEFINE_integer("seed", 0, "Of that sample, splits and bootstraps.", flag_values=values)
-    flags.DEFINE_bool("json", False, "Print JSON, not text.", values)
-    flags.DEFINE_string("html", None, "Also write a page with figures to this .html file.", values)
-    flags.DEFINE_bool("fail_on_collapse", False, f"Exit with {_COLLAPSED} if collapsed.", values)
+FLAGS: options.Flags = {
+    **{name: (str, purpose) for name, purpose in _SOURCES.items()},
+    "queries": (int, "How many rows ask; 4,000 if unset."),
+    "seed": (0, "Of that sample, splits and bootstraps."),
+    "json": (False, "Print JSON, not text."),
+    "html": (str, "Also write a page with figures to this .html file."),
+    "fail_on_collapse": (False, f"Exit with {_COLLAPSED} if collapsed."),
+}
 
 
 def execute(values: flags.FlagValues, arguments: list[str], _: dict[str, str]) -> None:

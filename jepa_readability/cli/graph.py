@@ -12,25 +12,25 @@ import json
 
 from absl import flags
 
-from jepa_readability.cli import modes
+from jepa_readability.cli import options
 from jepa_readability.runtime.errors import require
+from jepa_readability.runtime.files import local_path, write_json
 
 ARGUMENTS = 0
 CONFIGURABLE = True
-
-
-def define(values: flags.FlagValues) -> None:
-    flags.DEFINE_string("workdir", None, "The study's folder. Required.", values)
-    flags.DEFINE_string("corpus", None, "Papers, as .jsonl, .json, .csv, .tsv or .parquet.", values)
-    flags.DEFINE_list("columns", None, "The file's own column names, as OURS=THEIRS,...", values)
-    flags.DEFINE_string("text_model", None, "An ONNX model's hub name or folder; MiniLM.", values)
-    flags.DEFINE_string("features", None, "An .npz or .safetensors, by node type.", values)
-    flags.DEFINE_string("write_texts", None, "Write the texts to embed as JSON, and exit.", values)
-    flags.DEFINE_list("settings", None, "What to train: baseline,repaired,sealed.", values)
-    flags.DEFINE_list("seeds", None, "Training seeds: 1,2,3, or 1 if synthetic.", values)
-    flags.DEFINE_string("steps", None, "Short for --config.train.steps.", values)
-    flags.DEFINE_bool("json", False, "Print JSON, not a table.", values)
-    flags.DEFINE_bool("list", False, "List the settings and config keys, and exit.", values)
+FLAGS: options.Flags = {
+    "workdir": (str, "The study's folder. Required."),
+    "corpus": (str, "Papers, as .jsonl, .json, .csv, .tsv or .parquet."),
+    "columns": (list, "The file's own column names, as OURS=THEIRS,..."),
+    "text_model": (str, "An ONNX model's hub name or folder; MiniLM."),
+    "features": (str, "An .npz or .safetensors, by node type."),
+    "write_texts": (str, "Write the texts to embed as JSON, and exit."),
+    "settings": (list, "What to train: baseline,repaired,sealed."),
+    "seeds": (list, "Training seeds: 1,2,3, or 1 if synthetic."),
+    "steps": (str, "Short for --config.train.steps."),
+    "json": (False, "Print JSON, not a table."),
+    "list": (False, "List the settings and config keys, and exit."),
+}
 
 
 def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -> None:
@@ -39,13 +39,13 @@ def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -
     columns = {ours.strip(): theirs for ours, _, theirs in pairs}
     require(len(columns) == len(pairs), "--columns names one of our columns twice. Keep one.")
     require(values.workdir != "", "Name the study's folder with --workdir=DIR.")
-    modes.refuse_empty(values)
+    options.refuse_empty(values)
     if values.list:
-        modes.only(values, "list", (), overrides)
+        options.only(values, "list", (), overrides)
         _print_list()
         return
     if values.write_texts:
-        modes.only(values, "write_texts", ("corpus", "columns"), overrides)
+        options.only(values, "write_texts", ("corpus", "columns"), overrides)
         require(values.corpus, "--write_texts needs --corpus=FILE.")
         _write_texts(values.corpus, columns, values.write_texts)
         return
@@ -53,7 +53,6 @@ def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -
     twice = values.steps is not None and "train.steps" in overrides
     require(not twice, "--steps is short for --config.train.steps. Give only one of them.")
     from jepa_readability.report.graph.tables import as_text
-    from jepa_readability.runtime.files import local_path
     from jepa_readability.study.papers import run_graph
 
     results = run_graph(
@@ -73,22 +72,17 @@ def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -
 
 
 def _print_list() -> None:
-    import dataclasses
-
-    from jepa_readability.graph.papers.synthetic import Synthetic
-    from jepa_readability.study.paper_presets import DEFAULTS, SETTINGS
+    from jepa_readability.study.paper_presets import KEYS, SETTINGS
 
     print("settings, and what each changes:")
     for name, changes in SETTINGS.items():
         print(f"  {name:<28}", *(f"{key}={value}" for key, value in changes.items()))
-    synthetic = {f"synthetic.{k}": v for k, v in dataclasses.asdict(Synthetic()).items()}
-    lines = (f"{key} = {value}" for key, value in (DEFAULTS | synthetic).items())
+    lines = (f"{key} = {value}" for key, value in KEYS.items())
     print("\nconfig keys, as the baseline has them:", *lines, sep="\n  ")
 
 
 def _write_texts(corpus: str, columns: dict[str, str], out: str) -> None:
     from jepa_readability.graph.papers.corpus import read_corpus
-    from jepa_readability.runtime.files import local_path, write_json
 
     papers, path = read_corpus(corpus, columns=columns), local_path(out)
     require(not path.exists(), f"{path} exists. Name a new file for --write_texts.")

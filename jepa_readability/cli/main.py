@@ -4,13 +4,12 @@ import importlib
 import io
 import sys
 from collections.abc import Sequence
-from types import ModuleType
 
 from absl import flags
 
 from jepa_readability.runtime.errors import InputError, require
 
-# Each is a module with a docstring, `define(flags)` and `execute(flags, arguments, overrides)`.
+# Each is a module with a docstring, `FLAGS` and `execute(flags, arguments, overrides)`.
 # `ARGUMENTS` is how many positional arguments it takes at most, and `CONFIGURABLE` whether it takes
 # `--config.KEY=VALUE`. They import the library late, so that help answers at once.
 COMMANDS = {
@@ -22,6 +21,7 @@ COMMANDS = {
     "status": "show how far each run of a study has come",
     "report": "redraw the page of a study's folder",
 }
+_KINDS = {str: "string", int: "integer", bool: "bool", list: "list", tuple: "multi_string"}
 _HELP = {"-h", "-help", "--help", "--helpfull", "--helpshort"}
 _OVERRIDE = "--config."
 _LESS_MEMORY = {
@@ -65,12 +65,14 @@ def _dispatch(words: list[str]) -> None:
         return
     name, *rest = words
     require(name in COMMANDS, f"Unknown command {name!r}. Use one of {', '.join(COMMANDS)}.")
-    command: ModuleType = importlib.import_module(f"jepa_readability.cli.{name}")
+    command = importlib.import_module(f"jepa_readability.cli.{name}")
     values = flags.FlagValues()
     values.set_gnu_getopt()
-    command.define(values)
+    for flag, (default, purpose) in command.FLAGS.items():
+        kind, default = (default, None) if isinstance(default, type) else (type(default), default)
+        getattr(flags, f"DEFINE_{_KINDS[kind]}")(flag, default, purpose, flag_values=values)
     if _HELP.intersection(rest):
-        listed = values.module_help(command.define.__module__).partition(":\n")[2]
+        listed = values.module_help(__name__).partition(":\n")[2]
         print(f"{command.__doc__}\nflags:\n{listed}")
         return
 

@@ -15,38 +15,25 @@ from typing import Any
 
 from absl import flags
 
+from jepa_readability.cli import options
+
 ARGUMENTS = 0
 CONFIGURABLE = True
-
-
-def define(values: flags.FlagValues) -> None:
-    flags.DEFINE_string("encoder", None, "untrained, raw, a run's folder or a checkpoint.", values)
-    flags.DEFINE_string("events_file", None, "Events from `simulate`, not the fixed ones.", values)
-    flags.DEFINE_string("tokens", None, "A .npy of (events, tokens, width) for that file.", values)
-    flags.DEFINE_integer("drop_tokens", 0, "Leading class and register tokens.", flag_values=values)
-    probes = "linear, attention, single, standardised, small or movement."
-    flags.DEFINE_string("probe", "linear", probes, values)
-    flags.DEFINE_integer(
-        "steps", None, "Of an attention probe; 40,000 if unset.", flag_values=values
-    )
-    flags.DEFINE_integer(
-        "spots", None, "Graininess of the fixed events; 1,000 if unset.", flag_values=values
-    )
-    flags.DEFINE_integer(
-        "events", None, "Number of fixed events; 12,000 if unset.", flag_values=values
-    )
-    flags.DEFINE_string(
-        "preset",
-        None,
-        "The world and untrained encoder; paper if unset. A run has its own.",
-        values,
-    )
-    flags.DEFINE_integer("seed", None, "Of the untrained encoder; 1 if unset.", flag_values=values)
-    flags.DEFINE_integer("checkpoint", None, "A run's step, if not the last.", flag_values=values)
-    flags.DEFINE_string(
-        "copy", "default", "Of a run or a checkpoint: default, ema or online.", values
-    )
-    flags.DEFINE_bool("json", False, "Print JSON, not a table.", values)
+FLAGS: options.Flags = {
+    "encoder": (str, "untrained, raw, a run's folder or a checkpoint."),
+    "events_file": (str, "Events from `simulate`, not the fixed ones."),
+    "tokens": (str, "A .npy of (events, tokens, width) for that file."),
+    "drop_tokens": (0, "Leading class and register tokens."),
+    "probe": ("linear", "linear, attention, single, standardised, small or movement."),
+    "steps": (int, "Of an attention probe; 40,000 if unset."),
+    "spots": (int, "Graininess of the fixed events; 1,000 if unset."),
+    "events": (int, "Number of fixed events; 12,000 if unset."),
+    "preset": (str, "The world and untrained encoder; paper if unset. A run has its own."),
+    "seed": (int, "Of the untrained encoder; 1 if unset."),
+    "checkpoint": (int, "A run's step, if not the last."),
+    "copy": ("default", "Of a run or a checkpoint: default, ema or online."),
+    "json": (False, "Print JSON, not a table."),
+}
 
 
 def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -> None:

@@ -8,15 +8,15 @@ import textwrap
 
 from absl import flags
 
-from jepa_readability.cli import folder_argument
+from jepa_readability.cli import options
 
 ARGUMENTS = 1
 CONFIGURABLE = False
-define = folder_argument.define
+FLAGS = options.FOLDER
 
 
 def execute(values: flags.FlagValues, arguments: list[str], _: dict[str, str]) -> None:
-    workdir = folder_argument.read("report", values, arguments)
+    workdir = options.folder("report", values, arguments)
     from jepa_readability.report.page import kind_of, write_report
 
     page = write_report(workdir)

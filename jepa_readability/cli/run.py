@@ -12,34 +12,29 @@ from typing import Any
 
 from absl import flags
 
-from jepa_readability.cli import modes
+from jepa_readability.cli import options
 from jepa_readability.runtime.errors import InputError, require, require_choice
 
 ARGUMENTS = 0
 CONFIGURABLE = True
 _PASSED_ON = ("preset", "settings", "seeds", "config", "stop_at", "stages")
 _RETRY = "Try a lower train.learning_rate in a new --workdir."
-
-
-def define(values: flags.FlagValues) -> None:
-    flags.DEFINE_string("workdir", None, "The study's folder. Required.", values)
-    flags.DEFINE_string("preset", None, "The scale: tour, quick (default), desk or paper.", values)
-    flags.DEFINE_list("settings", None, "What to train; see --list. By default, three.", values)
-    flags.DEFINE_list("seeds", None, "Training seeds. By default, the preset's.", values)
-    flags.DEFINE_string("config", None, "A Python file that defines get_config().", values)
-    flags.DEFINE_integer("stop_at", None, "Stop at this step; schedules stay.", flag_values=values)
-    flags.DEFINE_list("stages", "train,measure,report", "The stages to run.", values)
-    flags.DEFINE_bool("list", False, "List the settings and config keys, and exit.", values)
-    flags.DEFINE_bool("dry_run", False, "List the work that is left, and exit.", values)
-    flags.DEFINE_string(
-        "shard", "0/1", "I/N: do the I-th, from 0, of N shares of the runs.", values
-    )
-    flags.DEFINE_string(
-        "executor", None, "Submit as jobs: slurm, or local to try them here.", values
-    )
-    flags.DEFINE_integer("jobs", None, "How many; one per setting if unset.", flag_values=values)
-    flags.DEFINE_integer("minutes", 24 * 60, "Each job's time limit.", flag_values=values)
-    flags.DEFINE_multi_string("sbatch", [], "NAME[=VALUE], such as gres=gpu:1. Repeats.", values)
+FLAGS: options.Flags = {
+    "workdir": (str, "The study's folder. Required."),
+    "preset": (str, "The scale: tour, quick (default), desk or paper."),
+    "settings": (list, "What to train; see --list. By default, three."),
+    "seeds": (list, "Training seeds. By default, the preset's."),
+    "config": (str, "A Python file that defines get_config()."),
+    "stop_at": (int, "Stop at this step; schedules stay."),
+    "stages": (["train", "measure", "report"], "The stages to run."),
+    "list": (False, "List the settings and config keys, and exit."),
+    "dry_run": (False, "List the work that is left, and exit."),
+    "shard": ("0/1", "I/N: do the I-th, from 0, of N shares of the runs."),
+    "executor": (str, "Submit as jobs: slurm, or local to try them here."),
+    "jobs": (int, "How many; one per setting if unset."),
+    "minutes": (24 * 60, "Each job's time limit."),
+    "sbatch": ((), "NAME[=VALUE], such as gres=gpu:1. Repeats."),
+}
 
 
 def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -> None:
@@ -72,9 +67,9 @@ def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -
 
 
 def _refuse_idle_flags(values: flags.FlagValues) -> None:
-    modes.refuse_empty(values)
+    options.refuse_empty(values)
     if values.list:
-        modes.only(values, "list", ("preset", "settings", "config"), {})
+        options.only(values, "list", ("preset", "settings", "config"), {})
     if values.executor:
         require_choice("The executor", values.executor, ("slurm", "local"))
     works = set(values.stages) != {"report"}
@@ -85,7 +80,7 @@ def _refuse_idle_flags(values: flags.FlagValues) -> None:
         "stop_at": (works, "the train or measure stage"),
         "shard": (works, "the train or measure stage"),
     }
-    for name in modes.given(values):
+    for name in options.given(values):
         met, need = needs.get(name, (True, ""))
         require(met, f"--{name} needs {need}. Add that, or leave it out.")
 

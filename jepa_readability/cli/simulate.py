@@ -9,19 +9,19 @@ example:
 
 from absl import flags
 
+from jepa_readability.cli import options
 from jepa_readability.runtime.errors import require
 from jepa_readability.runtime.files import local_path, replacing
 
 ARGUMENTS = 0
 CONFIGURABLE = True
-
-
-def define(values: flags.FlagValues) -> None:
-    flags.DEFINE_string("out", None, "The .npz file to write. Required.", values)
-    flags.DEFINE_integer("events", 12_000, "How many events.", flag_values=values)
-    flags.DEFINE_integer("spots", 1000, "Spots per particle and layer.", flag_values=values)
-    flags.DEFINE_integer("seed", 0, "0 gives the events that `run` probes.", flag_values=values)
-    flags.DEFINE_string("preset", "paper", "Whose world: tour, quick, desk or paper.", values)
+FLAGS: options.Flags = {
+    "out": (str, "The .npz file to write. Required."),
+    "events": (12_000, "How many events."),
+    "spots": (1000, "Spots per particle and layer."),
+    "seed": (0, "0 gives the events that `run` probes."),
+    "preset": ("paper", "Whose world: tour, quick, desk or paper."),
+}
 
 
 def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -> None:

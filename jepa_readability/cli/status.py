@@ -6,15 +6,15 @@ example:
 
 from absl import flags
 
-from jepa_readability.cli import folder_argument
+from jepa_readability.cli import options
 
 ARGUMENTS = 1
 CONFIGURABLE = False
-define = folder_argument.define
+FLAGS = options.FOLDER
 
 
 def execute(values: flags.FlagValues, arguments: list[str], _: dict[str, str]) -> None:
-    workdir = folder_argument.read("status", values, arguments)
+    workdir = options.folder("status", values, arguments)
     from jepa_readability.study.status import status
 
     print(status(workdir).to_string(index=False))

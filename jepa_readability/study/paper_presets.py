@@ -18,6 +18,7 @@ DEFAULTS: Keys = flatten(
         "train": {"steps": 600, "batch": 128, "learning_rate": 1e-3, "schedule": "constant"},
     }
 )
+KEYS = DEFAULTS | flatten({"synthetic": dataclasses.asdict(Synthetic())})
 # The value of each key in a stored config that lacks it. Override a new key here if its default is
 # not how the older releases behaved.
 IMPLIED: Keys = dict(DEFAULTS)
@@ -85,8 +86,7 @@ def resolve(
     require(names, "Name at least one setting. `graph --list` shows them.")
     for name in names:
         require_known("setting", name, SETTINGS, "graph")
-    known = DEFAULTS | flatten({"synthetic": dataclasses.asdict(Synthetic())})
-    chosen = {key: checked(key, value, known, "graph") for key, value in overrides.items()}
+    chosen = {key: checked(key, value, KEYS, "graph") for key, value in overrides.items()}
     fields = nest(chosen).get("synthetic", {})
     require(synthetic or not fields, "synthetic.* keys describe the built-in corpus, not --corpus.")
     require(

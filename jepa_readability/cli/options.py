@@ -1,10 +1,26 @@
-"""Refusing flags that the rest of a command line would leave without effect."""
+"""How a command declares its flags, and refuses those that would have no effect."""
 
 from collections.abc import Collection, Mapping
+from typing import Any
 
 from absl import flags
 
 from jepa_readability.runtime.errors import require
+
+# By name: the default, or the type if there is none, and the help. A list is written as a,b and a
+# tuple by repeating its flag.
+Flags = dict[str, tuple[Any, str]]
+
+FOLDER: Flags = {"workdir": (str, "The study's folder, if it isn't the argument.")}
+
+
+def folder(command: str, values: flags.FlagValues, arguments: list[str]) -> str:
+    """The study's folder, which is the argument or else the flag in `FOLDER`."""
+    twice = arguments and values.workdir is not None
+    require(not twice, "Name the study's folder once: as the argument, or with --workdir.")
+    workdir = arguments[0] if arguments else values.workdir
+    require(workdir, f"Name the study's folder: jepa-readability {command} DIR.")
+    return workdir
 
 
 def given(values: flags.FlagValues) -> list[str]:
