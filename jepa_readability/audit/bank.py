@@ -27,9 +27,12 @@ class Bank(NamedTuple):
     reference: np.ndarray | None = None
     context: np.ndarray | None = None
     category_names: tuple[str, ...] = ()  # By code.
-    unnamed: tuple[
-        tuple[str, int], ...
-    ] = ()  # Each role with rows marked as missing, and how many.
+    unnamed: tuple[tuple[str, int], ...] = ()  # Each role's number of rows marked as missing.
+
+    @property
+    def names(self) -> dict[str, Any]:
+        """The keyword arguments that most measures take."""
+        return {"category": self.category, "instance": self.instance}
 
 
 def make_bank(query: Any, candidate: Any, names: dict[str, Any], matrices: dict[str, Any]) -> Bank:
@@ -53,9 +56,9 @@ def make_bank(query: Any, candidate: Any, names: dict[str, Any], matrices: dict[
         marks = _marks_missing(distinct)
         if marks.any():
             fields["unnamed"] += ((role, int(marks[codes].sum())),)
-        fields[role] = (
-            np.where(marks, -1, np.cumsum(~marks) - 1)[codes] if role == "label" else codes
-        )
+        fields[role] = codes
+        if role == "label":
+            fields[role] = np.where(marks, -1, np.cumsum(~marks) - 1)[codes]
         if role == "category":
             fields["category_names"] = tuple(map(str, distinct.tolist()))
     fields |= {role: _matrix(role, m, layout) for role, m in matrices.items() if m is not None}
@@ -68,10 +71,9 @@ def control_bank(bank: Bank, control: Any) -> Bank:
     query, candidate = control if paired else (None, control)
     layout = (len(bank.candidate),)
     rows = _matrix("control", candidate, layout)
-    queries = (
-        None if query is None else _matrix("the control's query", query, layout, rows.shape[1])
-    )
-    return bank._replace(query=queries, candidate=rows)
+    if query is not None:
+        query = _matrix("the control's query", query, layout, rows.shape[1])
+    return bank._replace(query=query, candidate=rows)
 
 
 def _array(name: str, value: Any) -> np.ndarray:
@@ -135,10 +137,8 @@ def _check_values(name: str, rows: np.ndarray, layout: tuple[int, ...]) -> None:
     first = rows[bad[0]]
     if not np.isfinite(first).all():
         alike = ~np.isfinite(length)
-        fault, remedy = (
-            "NaN or infinity",
-            "Drop them, or look for a diverged run or float16 overflow",
-        )
+        fault = "NaN or infinity"
+        remedy = "Drop them, or look for a diverged run or float16 overflow"
     elif not first.any():
         alike = length == 0
         fault, remedy = "only zeros", "A zero has no direction, so drop padding from every array"

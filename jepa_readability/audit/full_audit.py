@@ -148,14 +148,14 @@ def _measure(
     source = bank.context if bank.context is not None else bank.query if weak else None
     if source is not None:
         yield "linear map"
-        mapped = mapped_ranks(source, bank.candidate, rows=rows, seed=seed, **_names(bank))
+        mapped = mapped_ranks(source, bank.candidate, rows=rows, seed=seed, **bank.names)
         name = "query" if bank.context is None else "context"
         result["linear_map"] = mapped and {"from": name, **_brief(mapped, seed)}
 
     pools = None
     if bank.query is not None and bank.reference is not None:
         yield "hard pools"
-        pools = hard_pools(bank.reference, rows=rows, group=bank.group, seed=seed, **_names(bank))
+        pools = hard_pools(bank.reference, rows=rows, group=bank.group, seed=seed, **bank.names)
         result["hard_pools"] = _in_pools(bank.query, bank, pools, rows, seed)
     own = result.pop("ranks", None)
     if frozen:
@@ -175,18 +175,12 @@ def _measure(
         result["phase"] = _phase(bank, bank.category, result)
 
 
-def _names(bank: Bank) -> dict[str, Any]:
-    return {"category": bank.category, "instance": bank.instance}
-
-
 def _brief(ranked: Ranks, seed: int) -> dict[str, float]:
-    bits, low, high = summaries.bootstrap(summaries.query_bits(ranked), ranked.instance, seed=seed)
-    top, mrr = summaries.bits_max(ranked), float(np.mean(1 / ranked.rank))
-    return {"bits": bits, "bits_low": low, "bits_high": high, "bits_max": top, "mrr": mrr}
+    return summaries.bits_summary(ranked, seed=seed) | {"mrr": float(np.mean(1 / ranked.rank))}
 
 
 def _allocation(matrix: np.ndarray, bank: Bank) -> dict[str, Any]:
-    allocation = shares(matrix, **_names(bank))
+    allocation = shares(matrix, **bank.names)
     return dict(zip(("category_share", "instance_share", "constant"), allocation, strict=True))
 
 
@@ -201,7 +195,7 @@ def _geometry(bank: Bank) -> dict[str, Any]:
         points[:, : len(axes)] = (matrix[shown].astype(np.float64) - pooled.mean) @ axes.T
         points /= np.sqrt(pooled.eigenvalues.sum()) or 1
         sides[name] = {
-            **spectra(matrix, pooled=pooled, **_names(bank)),
+            **spectra(matrix, pooled=pooled, **bank.names),
             **_allocation(matrix, bank),
             "scatter": points.round(4).tolist(),
         }
@@ -220,7 +214,7 @@ def _retrieve(
     query: np.ndarray, bank: Bank, rows: np.ndarray, seed: int, result: dict[str, Any]
 ) -> Iterator[str]:
     yield "retrieval"
-    ranked = result["ranks"] = ranks(query, bank.candidate, rows=rows, **_names(bank))
+    ranked = result["ranks"] = ranks(query, bank.candidate, rows=rows, **bank.names)
     result |= summaries.summarise(ranked, seed=seed)
     result["distribution"] = summaries.distribution(ranked)
     asking, gold = query[rows], bank.candidate[rows]
@@ -238,14 +232,14 @@ def _retrieve(
             for at in members(codes, len(rows))
         ]
     yield "frames"
-    framed = ranks_in_frames(query, bank.candidate, rows=rows, **_names(bank))
+    framed = ranks_in_frames(query, bank.candidate, rows=rows, **bank.names)
     result["frames"] = {name: _brief(value, seed) for name, value in framed.items()}
 
 
 def _in_pools(
     query: np.ndarray, bank: Bank, pools: np.ndarray, rows: np.ndarray, seed: int
 ) -> dict[str, Any]:
-    by_size = ranks_in_pools(query, bank.candidate, pools, rows=rows, **_names(bank))
+    by_size = ranks_in_pools(query, bank.candidate, pools, rows=rows, **bank.names)
     return {str(size): _brief(value, seed) for size, value in by_size.items()}
 
 
@@ -255,7 +249,7 @@ def _control(
     result = dict.fromkeys((*summaries.KEYS, "distribution", "difference", "hard_pools"))
     result |= _allocation(frozen.candidate, frozen)
     if frozen.query is not None:
-        ranked = ranks(frozen.query, frozen.candidate, rows=rows, **_names(frozen))
+        ranked = ranks(frozen.query, frozen.candidate, rows=rows, **frozen.names)
         result |= summaries.summarise(ranked, seed=seed)
         result["distribution"] = summaries.distribution(ranked)
         if own is not None:

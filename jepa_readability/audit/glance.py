@@ -57,17 +57,10 @@ def glance(
     with fitting_threads(len(queries), width):
         rows = sample_rows(len(queries))
         ranked = ranks(queries, candidates, rows=rows, category=category, instance=instance)
-        allocation = shares(queries, category=category, instance=instance)
+        spread = shares(queries, category=category, instance=instance)
         ratio, energy = shared_mean(queries)
         used = [rank_within(side, category, most=_MOST_SPECTRA) for side in (queries, candidates)]
     bits = summaries.bits(ranked)
-    figures = (
-        bits,
-        summaries.bits_max(ranked),
-        allocation.category,
-        allocation.instance,
-        ratio,
-        *used,
-    )
-    outcome = verdict(bits, float(np.median(ranked.pool)), allocation, energy)
+    figures = (bits, summaries.bits_max(ranked), spread.category, spread.instance, ratio, *used)
+    outcome = verdict(bits, float(np.median(ranked.pool)), spread, energy)
     return dict(zip(_FIGURES, figures, strict=True)) | {"verdict": outcome}

@@ -26,6 +26,9 @@ class Interval(NamedTuple):
     low: float
     high: float
 
+    def named(self, name: str) -> dict[str, float]:
+        return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}
+
 
 def ceiling(pool: ArrayLike) -> np.ndarray:
     """log₂(N!)/N: the mean log₂ of a uniform rank, and so the bits of perfect retrieval."""
@@ -53,18 +56,17 @@ def bits_max(ranks: Ranks) -> float:
     return float(ceiling(ranks.pool).mean())
 
 
+def bits_summary(ranks: Ranks, *, seed: int = 0) -> dict[str, float]:
+    """The bits, their interval and their ceiling."""
+    interval = bootstrap(query_bits(ranks), ranks.instance, seed=seed)
+    return interval.named("bits") | {"bits_max": bits_max(ranks)}
+
+
 def summarise(ranks: Ranks, *, seed: int = 0) -> dict[str, Any]:
     """Every summary, as plain numbers. `pool` is the median, and `_low`, `_high` are intervals."""
-    interval = bootstrap(query_bits(ranks), ranks.instance, seed=seed)
-    mrr = bootstrap(1 / ranks.rank, ranks.instance, seed=seed)
     return {
-        "bits": interval.value,
-        "bits_low": interval.low,
-        "bits_high": interval.high,
-        "bits_max": bits_max(ranks),
-        "mrr": mrr.value,
-        "mrr_low": mrr.low,
-        "mrr_high": mrr.high,
+        **bits_summary(ranks, seed=seed),
+        **bootstrap(1 / ranks.rank, ranks.instance, seed=seed).named("mrr"),
         "mrr_chance": float(chance_mrr(ranks.pool).mean()),
         "p_value": p_value(ranks, seed=seed),
         "hits_at_1": float(np.mean(ranks.rank <= 1)),
@@ -118,9 +120,8 @@ def bootstrap(values: ArrayLike, instance: ArrayLike, *, seed: int = 0) -> Inter
     rng = np.random.default_rng(seed)
     draws = (rng.integers(len(sums), size=len(sums)) for _ in range(_RESAMPLES))
     means = [sums[drawn].sum() / counts[drawn].sum() for drawn in draws]
-    return Interval(
-        float(values.mean()), *map(float, np.quantile(means, [ALPHA / 2, 1 - ALPHA / 2]))
-    )
+    low, high = np.quantile(means, [ALPHA / 2, 1 - ALPHA / 2]).tolist()
+    return Interval(float(values.mean()), low, high)
 
 
 def paired_bootstrap(first: Ranks, second: Ranks, *, seed: int = 0) -> Interval:

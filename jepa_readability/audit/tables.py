@@ -78,14 +78,8 @@ def tables(result: _Result) -> Iterator[Table]:
         ]
         yield Table(("Weakest categories", "bits", "queries"), rows)
     if probe := result["probe"]:
-        rows = [
-            (name, f"{probe[key]:.3f}", f"{probe['shuffled_' + key]:.3f}")
-            for name, key in (
-                ("accuracy", "accuracy"),
-                ("balanced accuracy", "balanced_accuracy"),
-                ("AUC", "auc"),
-            )
-        ]
+        keys = {"accuracy": "accuracy", "balanced accuracy": "balanced_accuracy", "AUC": "auc"}
+        rows = [(n, f"{probe[k]:.3f}", f"{probe['shuffled_' + k]:.3f}") for n, k in keys.items()]
         yield Table((f"Linear probe of the {probe['target']}", "held out", "shuffled labels"), rows)
     if result["phase"]:
         yield _phase(result["phase"])

@@ -12,7 +12,6 @@ import numpy as np
 import optax
 from tqdm.auto import tqdm
 
-from jepa_readability.data.showers import TARGETS
 from jepa_readability.data.source import MAX_SEED, Labels
 from jepa_readability.encoders.tokens import check_shape
 from jepa_readability.probes.batches import (
@@ -25,11 +24,13 @@ from jepa_readability.probes.batches import (
 )
 from jepa_readability.probes.checkpoint import ProbeCheckpoint
 from jepa_readability.probes.networks import AttentionNetwork, SmallNetwork
-from jepa_readability.probes.score import Score, score
+from jepa_readability.probes.score import Score, median_error, scores_by_target
 from jepa_readability.runtime import signals
 from jepa_readability.runtime.devices import across_devices, place
 from jepa_readability.runtime.errors import require, require_range
 from jepa_readability.runtime.plan import Plan, default_plan
+from jepa_readability.training.gradients import accumulate
+from jepa_readability.training.trainer import stack
 
 Network = AttentionNetwork | SmallNetwork
 
@@ -97,12 +98,14 @@ def loss_and_gradients(
     lengths = sorted({-(-slots * fifths // 5) for fifths in (2, 3, 4, 5)})
     branches = [functools.partial(part, slots=length) for length in lengths]
 
-    def add(total: Any, rows: Rows) -> tuple[Any, None]:
-        choice = (rows.mask.sum(1).max() > np.array(lengths)).sum()
-        return jax.tree.map(jnp.add, total, jax.lax.switch(choice, branches, rows)), None
+    def shortest(rows: Rows) -> tuple[jax.Array, dict]:
+        return jax.lax.switch((rows.mask.sum(1).max() > np.array(lengths)).sum(), branches, rows)
 
-    microbatches = jax.tree.map(lambda x: x.reshape(-1, microbatch, *x.shape[1:]), rows)
-    return jax.lax.scan(add, (jnp.zeros(()), jax.tree.map(jnp.zeros_like, params)), microbatches)[0]
+    return accumulate(shortest, _split(rows, microbatch), params)
+
+
+def _split(rows: Rows, size: int) -> Rows:
+    return jax.tree.map(lambda x: x.reshape(-1, size or len(x), *x.shape[1:]), rows)
 
 
 @functools.cache
@@ -123,10 +126,7 @@ def programs(network: Network, microbatch: int) -> tuple[Callable, Callable]:
         def read(rows: Rows) -> Any:
             return network.apply(params, tokens_of(pool, rows), rows.position)
 
-        microbatches = jax.tree.map(
-            lambda x: x.reshape(-1, microbatch or len(x), *x.shape[1:]), rows
-        )
-        return jnp.concatenate(jax.lax.map(read, microbatches))
+        return jnp.concatenate(jax.lax.map(read, _split(rows, microbatch)))
 
     def over_seeds(function: Callable) -> Callable:
         def on_device(state: Any, pool: jax.Array, rows: Rows, *shared: Any) -> Any:
@@ -165,10 +165,7 @@ class Fit:
         self._feed = Batches(tokens, labels, devices, resident_bytes // (devices if cpu else 1))
         self._advance, self._predict = programs(network, 8 if cpu else 0)
         states = jax.device_get([init(network, tokens.shape[1:], s) for s in self._seeds.flat])
-        self._state = place(jax.tree.map(self._lay_out, *states))
-
-    def _lay_out(self, *per_seed: np.ndarray) -> np.ndarray:
-        return np.stack(per_seed).reshape(*self._layout, *per_seed[0].shape)
+        self._state = stack(states, self._layout)
 
     def snapshot(self) -> dict:
         """The step and the seeds' states, as host arrays that suit any number of devices."""
@@ -192,7 +189,7 @@ class Fit:
         size = VALIDATE_EVERY if self._feed.resident else 1
         for start in range(self.step, self.step + steps, size):
             batches = [[self._batch(s, start + i) for i in range(size)] for s in self._seeds.flat]
-            fed = self._feed(self._lay_out(*np.array(batches)))
+            fed = self._feed(np.reshape(batches, (*self._layout, size, BATCH)))
             taken = np.full(self._layout[0], min(size, steps))
             # Waiting keeps streamed batches from piling up in memory.
             self._state = jax.block_until_ready(self._advance(self._state, *fed, taken))
@@ -229,17 +226,11 @@ def attention_probe(
     check_shape(tokens.shape, len(labels.mask))
     network, labels = NETWORKS[variant], masked_last(labels)
     train, validation, test = labels.splits
-    targets, seeds = labels.targets[..., : network.outputs], len(config.seeds)
-    fit = Fit(
-        network,
-        scaled(tokens, train.stop, variant == "standardised"),
-        labels,
-        config.seeds,
-        plan=plan,
-    )
-    best = _Best(
-        np.full(seeds, np.inf), np.zeros(seeds, int), np.zeros((seeds, *targets[test].shape))
-    )
+    seeds = len(config.seeds)
+    tokens = scaled(tokens, train.stop, variant == "standardised")
+    fit = Fit(network, tokens, labels, config.seeds, plan=plan)
+    predictions = np.zeros((seeds, *labels.mask[test].shape, network.outputs))
+    best = _Best(np.full(seeds, np.inf), np.zeros(seeds, int), predictions)
     if file and file.path.exists():
         saved = file.restore_like({"fit": fit.snapshot(), "best": best})
         fit.restore(saved["fit"])
@@ -253,10 +244,7 @@ def attention_probe(
     with bar, signals.holding() if file else contextlib.nullcontext(signals.Held()) as interrupted:
         while fit.step < config.steps and (active := going()).any():
             fit.advance(min(VALIDATE_EVERY, config.steps - fit.step))
-            errors = np.abs(fit.predict(validation) - targets[validation])[
-                :, labels.mask[validation]
-            ]
-            error = np.median(errors, axis=1).mean(1)
+            error = median_error(fit.predict(validation), labels, validation).mean(1)
             if (better := active & (error < best.error)).any():
                 best.error[better], best.step[better] = error[better], fit.step
                 best.predictions[better] = fit.predict(test)[better]
@@ -268,9 +256,6 @@ def attention_probe(
             if stop:
                 interrupted.release()
     return {
-        seed: AttentionResult(
-            dict(zip(TARGETS, score(targets[test], predicted, labels.mask[test]), strict=False)),
-            int(step),
-        )
+        seed: AttentionResult(scores_by_target(predicted, labels, test), int(step))
         for seed, predicted, step in zip(config.seeds, best.predictions, best.step, strict=True)
     }

@@ -16,7 +16,7 @@ from jepa_readability.data.showers import TARGETS
 from jepa_readability.data.source import Labels
 from jepa_readability.encoders.tokens import LARGEST_VALUE, check_shape, checked, spans
 from jepa_readability.models.transformer import normalise
-from jepa_readability.probes.score import Score, score
+from jepa_readability.probes.score import Score, median_error, scores_by_target
 from jepa_readability.runtime.devices import on_threads
 
 NOISE = (0.0, 0.01, 0.03, 0.1, 0.3)
@@ -99,14 +99,10 @@ def linear_probe(
     scores = {}
     validating = validation.stop - validation.start
     for level, predicted in zip(levels, predictions, strict=True):
-        errors = np.abs(predicted[:, :validating] - labels.targets[validation])[
-            :, labels.mask[validation]
-        ]
         # A penalty too small for float32 can fail to factorise; it then never wins.
-        best = np.nanargmin(np.median(errors, axis=1), axis=0)
+        best = np.nanargmin(median_error(predicted[:, :validating], labels, validation), axis=0)
         chosen = np.stack([predicted[b, validating:, :, t] for t, b in enumerate(best)], axis=-1)
-        by_target = score(labels.targets[test], chosen, labels.mask[test])
-        scores[level] = dict(zip(TARGETS, by_target, strict=True))
+        scores[level] = scores_by_target(chosen, labels, test)
     curve = {level: by_target for level, by_target in scores.items() if level is not None}
     return LinearResult({float(n): scores[n or None] for n in noise}, position_share, curve)
 

@@ -4,6 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jepa_readability.data.showers import TARGETS
+from jepa_readability.data.source import Labels
+
 _RESAMPLES = 400
 
 
@@ -48,3 +51,15 @@ def score(target: np.ndarray, prediction: np.ndarray, mask: np.ndarray) -> list[
             draws.append(readability(y.take(chosen, 1), predicted.take(chosen, 1)))
     low, high = np.quantile(draws, [0.025, 0.975], axis=0)
     return [Score(*map(float, s)) for s in zip(readability(y, predicted), low, high, strict=True)]
+
+
+def scores_by_target(prediction: np.ndarray, labels: Labels, split: slice) -> dict[str, Score]:
+    """`score` on one split, for a prediction of all the targets or of the first few."""
+    target = labels.targets[split, :, : prediction.shape[-1]]
+    return dict(zip(TARGETS, score(target, prediction, labels.mask[split]), strict=False))
+
+
+def median_error(predictions: np.ndarray, labels: Labels, split: slice) -> np.ndarray:
+    """Over a split's particles, from (fits, events, slots, targets) to (fits, targets)."""
+    errors = np.abs(predictions - labels.targets[split, :, : predictions.shape[-1]])
+    return np.median(errors[:, labels.mask[split]], axis=1)

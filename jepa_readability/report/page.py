@@ -7,8 +7,6 @@ from pathlib import Path
 from jepa_readability.runtime.files import local_path
 from jepa_readability.training.workdir import Workdir
 
-_PACKAGES = {None: "factors", "showers": "factors", "graph": "graph"}
-
 
 def kind_of(workdir: str | os.PathLike) -> str | None:
     """A copy of `graph.json` counts as a graph study, since it is all that the page needs."""
@@ -19,6 +17,5 @@ def kind_of(workdir: str | os.PathLike) -> str | None:
 
 def write_report(workdir: str | os.PathLike) -> Path:
     """Rewrites `results.csv`, `report.html` and `figures/` from what the folder holds."""
-    return importlib.import_module(f"{__package__}.{_PACKAGES[kind_of(workdir)]}.page").write(
-        workdir
-    )
+    package = "graph" if kind_of(workdir) == "graph" else "factors"
+    return importlib.import_module(f"{__package__}.{package}.page").write(workdir)

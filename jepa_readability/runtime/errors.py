@@ -7,9 +7,10 @@ class InputError(ValueError):
     """A mistake in a flag, a config or a file. The message names the cause and the remedy."""
 
 
-def warn(message: str) -> None:
+def warn(*messages: str) -> None:
     """Tells the user of something that stops nothing, apart from the results."""
-    print(f"warning: {message}", file=sys.stderr)
+    for message in messages:
+        print(f"warning: {message}", file=sys.stderr)
 
 
 def require(condition: object, message: str) -> None:

@@ -12,18 +12,15 @@ from jepa_readability.runtime.errors import InputError
 @contextlib.contextmanager
 def holding(path: Path, seconds: float, activity: str) -> Iterator[None]:
     """Holds the lock at `path`, having waited up to `seconds` for another holder's `activity`."""
-    lock = filelock.FileLock(path, timeout=seconds)
     try:
-        lock.acquire()
+        lock = filelock.FileLock(path, timeout=seconds).acquire()
     except filelock.Timeout:
         raise InputError(
             f"Another process is {activity} {path.parent}. Wait for it. If it is dead, which a "
             f"file system without flock can't tell from another host, delete {path}"
         ) from None
-    try:
+    with lock:
         yield
-    finally:
-        lock.release()
 
 
 def is_held(path: Path) -> bool:

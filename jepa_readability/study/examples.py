@@ -1,6 +1,5 @@
 """A few view pairs and masks, saved for the report to draw."""
 
-import io
 from pathlib import Path
 
 import jax
@@ -8,7 +7,7 @@ import numpy as np
 
 from jepa_readability.data.showers import Showers
 from jepa_readability.objectives.masks import Masking, sample_masks
-from jepa_readability.runtime.files import write_bytes
+from jepa_readability.runtime.files import replacing
 from jepa_readability.runtime.plan import Plan
 from jepa_readability.simulator import Streams, sample_events, streams
 
@@ -37,6 +36,5 @@ def save_examples(
         masks = jax.device_get(sample(key, batch, masking, grid))
         masks = masks.truncate(masks.context_length[0], masks.target_length[0])
         arrays |= {"grid": grid, "context": masks.context[:4], "targets": masks.targets[:4]}
-    file = io.BytesIO()
-    np.savez_compressed(file, **arrays)  # type: ignore[arg-type]
-    write_bytes(path, file.getvalue())
+    with replacing(path) as file:
+        np.savez_compressed(file, **arrays)  # type: ignore[arg-type]

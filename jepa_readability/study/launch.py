@@ -8,7 +8,6 @@ from typing import Any
 import jax
 
 from jepa_readability.runtime.errors import InputError, require, require_choice, require_range
-from jepa_readability.runtime.files import local_path
 from jepa_readability.study.register import register
 from jepa_readability.study.run import prepare, run
 
@@ -22,7 +21,7 @@ _GPU_OPTION = re.compile(r"gres.*|.*gpu.*")
 class _Job:
     """One share of a study. If Slurm cuts it short, submitit queues it again and it resumes."""
 
-    def __init__(self, workdir: str, **arguments: Any) -> None:
+    def __init__(self, workdir: os.PathLike, **arguments: Any) -> None:
         self.workdir, self.arguments = workdir, arguments
 
     def __call__(self) -> None:
@@ -61,15 +60,12 @@ def launch(
     require(on_slurm or jax.default_backend() == "cpu", "Local jobs can't share an accelerator.")
     jobs = max(sum(setting.trains for setting in sweep.settings), 1) if jobs is None else jobs
     require_range("The number of jobs", jobs, 1, 1000)
-    path = str(
-        register(workdir, sweep, "measure" in stages, arguments.get("stop_at")).path.absolute()
-    )
+    folder = register(workdir, sweep, "measure" in stages, arguments.get("stop_at"))
+    path = folder.path.absolute()
 
     # submitit reads % in its folder's name as a placeholder.
-    require("%" not in path, f"The path of a launched study can't hold a %, as {path} does.")
-    queue = submitit.AutoExecutor(
-        local_path(path) / "jobs", executor, slurm_max_num_timeout=_REQUEUES
-    )
+    require("%" not in str(path), f"The path of a launched study can't hold a %, as {path} does.")
+    queue = submitit.AutoExecutor(path / "jobs", executor, slurm_max_num_timeout=_REQUEUES)
 
     def submit(work: list[_Job], minutes: int, options: dict) -> list:
         requeue = {} if "no_requeue" in options else {"requeue": True}
@@ -83,10 +79,7 @@ def launch(
             submitted = queue.submit_array(work)
             for job in () if on_slurm else submitted:
                 job.result()
-        except (
-            submitit.core.utils.FailedJobError,
-            submitit.core.utils.UncompletedJobError,
-        ) as error:
+        except submitit.core.utils.UncompletedJobError as error:  # A failed job's too.
             raise InputError(
                 f"A job failed or was refused. See the lines above, and {path}/jobs."
             ) from error

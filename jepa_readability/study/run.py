@@ -84,8 +84,7 @@ def execute(
         sweep.settings[0].prepare_report(folder)
         write_report(folder.path)
     else:
-        for line in folder.lost_rows():
-            warn(line)
+        warn(*folder.lost_rows())
     return folder
 
 
@@ -110,11 +109,10 @@ def prepare(
     for setting in sweep.settings:
         setting.check()
     idle_keys.check(sweep)
-    for a, b in itertools.combinations(
-        [(s.name, s.identity) for s in sweep.settings if s.trains], 2
-    ):
-        if a[1] == b[1]:
-            print(f"At this scale {a[0]} and {b[0]} train the same model.", file=sys.stderr)
+    trained = {s.name: s.identity for s in sweep.settings if s.trains}
+    for a, b in itertools.combinations(trained, 2):
+        if trained[a] == trained[b]:
+            print(f"At this scale {a} and {b} train the same model.", file=sys.stderr)
     return sweep, chosen
 
 

@@ -28,8 +28,7 @@ def status(workdir: str | os.PathLike) -> pd.DataFrame:
                 state = "done"
             progress = f"{step}/{steps}" if steps else "-"
             rows.append((name, seed, state, progress, measured))
-    for line in folder.lost_rows():
-        warn(line)
+    warn(*folder.lost_rows())
     return pd.DataFrame(rows, columns=["setting", "seed", "training", "step", "measurements"])
 
 

@@ -40,7 +40,7 @@ def _whole(objective: Objective, params: dict, ema: dict, batch: Batch, _: int) 
 
 def _mean(objective: Objective, params: dict, ema: dict, batch: Batch, size: int) -> Gradients:
     microbatches, count = _split(batch, size)
-    total = _sum_over(
+    total = accumulate(
         lambda microbatch: _whole(objective, params, ema, microbatch, 0), microbatches, params
     )
     return jax.tree.map(lambda x: x / count, total)
@@ -64,7 +64,7 @@ def _grad_cache(
     microbatches, _ = _split(batch, size)
     embeddings = jax.lax.map(functools.partial(embed, params), microbatches)
     loss, (direct, cotangents) = jax.value_and_grad(couple, argnums=(0, 1))(params, embeddings)
-    _, through_embeddings = _sum_over(backward, (microbatches, cotangents), params)
+    _, through_embeddings = accumulate(backward, (microbatches, cotangents), params)
     return loss, jax.tree.map(jnp.add, direct, through_embeddings)
 
 
@@ -78,9 +78,9 @@ def _split(batch: Batch, most: int) -> tuple[Batch, int]:
     return jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), batch), examples // size
 
 
-def _sum_over(
-    function: Callable[[Batch], Gradients], microbatches: Batch, params: dict
-) -> Gradients:
+def accumulate(function: Callable, microbatches: Batch, params: dict) -> Gradients:
+    """The sum of `function`'s losses and gradients over the first axis of `microbatches`."""
+
     def add(total: Gradients, microbatch: Batch) -> tuple[Gradients, None]:
         return jax.tree.map(jnp.add, total, function(microbatch)), None
 

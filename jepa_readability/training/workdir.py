@@ -10,9 +10,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-import jax
-
-from jepa_readability.runtime import locks
+from jepa_readability.runtime import devices, locks
 from jepa_readability.runtime.errors import InputError, require
 from jepa_readability.runtime.files import local_path, read_json, write_json
 from jepa_readability.training.run_folder import RunFolder
@@ -105,6 +103,10 @@ class Workdir:
         seeds = [p.name.removeprefix("seed") for p in self.setting(setting).glob("seed*")]
         return {s: self.run(setting, s) for s in sorted(int(s) for s in seeds if s.isdecimal())}
 
+    def all_runs(self) -> list[tuple[str, int, RunFolder]]:
+        """Each run, after its setting's name and its seed."""
+        return [(name, *entry) for name in self.configs() for entry in self.runs(name).items()]
+
     def has_work(self, setting: str) -> bool:
         """Whether anything rests on the setting's config, which is then fixed."""
         runs = self.runs(setting).values()
@@ -144,7 +146,7 @@ class Workdir:
         entry = {
             "python": platform.python_version(),
             **{name: importlib.metadata.version(name) for name in _LIBRARIES},
-            "devices": f"{jax.local_device_count()} × {jax.local_devices()[0].device_kind}",
+            "devices": devices.describe(),
             **details,
         }
         if entry not in (entries := self.versions()):

@@ -17,7 +17,7 @@ from jepa_readability.graph.papers.graphs import Graphs, chunks, take
 from jepa_readability.graph.papers.inputs import Scaling
 from jepa_readability.graph.papers.objective import GraphJEPA, skip_gate
 from jepa_readability.graph.papers.retrieval_task import RetrievalTask, flat, row_names, rows_of
-from jepa_readability.objectives.protocol import Objective, Pairs, apply
+from jepa_readability.objectives.protocol import Objective, apply
 
 _CHUNK = 512
 _CURVE_PAPERS = 2000
@@ -48,6 +48,10 @@ def allocation(latents: np.ndarray) -> dict[str, Any]:
     }
 
 
+def _probed(_: GraphJEPA, batch: Graphs, target: GraphJEPA) -> tuple:
+    return target.whole_patches(batch), target.claims_without_evidence(batch)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Inference:
     """Measures one objective on one corpus, in float32 and a chunk of papers at a time."""
@@ -58,27 +62,20 @@ class Inference:
     scaling: Scaling
 
     @functools.cached_property
-    def _pairs(self) -> Callable[[Weights, Graphs], Pairs]:
-        return jax.jit(lambda w, batch: apply(self.objective, w.params, w.ema, batch, "pairs"))
+    def _apply(self) -> Callable:
+        return jax.jit(functools.partial(apply, self.objective), static_argnums=3)
 
-    @functools.cached_property
-    def _probed(self) -> Callable[[Weights, Graphs], tuple]:
-        def probed(_: GraphJEPA, batch: Graphs, target: GraphJEPA) -> tuple:
-            return target.whole_patches(batch), target.claims_without_evidence(batch)
-
-        return jax.jit(lambda w, batch: apply(self.objective, w.params, w.ema, batch, probed))
-
-    def _run(self, function: Callable, weights: Weights, papers: np.ndarray) -> list[tuple]:
+    def _run(self, method: Any, weights: Weights, papers: np.ndarray) -> list[tuple]:
         """For each chunk: its results on the host, and how many papers and claims of it count."""
         weights, parts = jax.device_put(weights), []
         with jax.default_matmul_precision("highest"):
             for batch, count in chunks(self.graphs, papers, _CHUNK):
-                outputs = jax.device_get(function(weights, self.scaling(batch)))
+                outputs = jax.device_get(self._apply(*weights, self.scaling(batch), method))
                 parts.append((outputs, count, batch.starts["claim"][count]))
         return parts
 
     def latents(self, weights: Weights, papers: np.ndarray) -> tuple[np.ndarray, ...]:
-        parts = self._run(self._pairs, weights, papers)
+        parts = self._run("pairs", weights, papers)
         return tuple(np.concatenate([both[i][:n] for both, n, _ in parts]) for i in range(2))
 
     def _answers(self, targets: np.ndarray, train: np.ndarray) -> np.ndarray:
@@ -113,11 +110,9 @@ class Inference:
             return None
         scores = task.score(queries, self._answers(targets, self.splits["train"]), frames=trained)
         of_queries = allocation(queries)
-        spread = shares(flat(queries), **row_names(len(queries)))
+        spread, energy = shares(flat(queries), **row_names(len(queries))), of_queries["dc_energy"]
         for score in scores.values():
-            score["verdict"] = verdict(
-                score["bits"], score["pool"], spread, of_queries["dc_energy"]
-            )
+            score["verdict"] = verdict(score["bits"], score["pool"], spread, energy)
         return {
             "scores": scores,
             "queries": of_queries,
@@ -132,7 +127,7 @@ class Inference:
         papers = np.concatenate(list(self.splits.values()))[:_PROBED_PAPERS]
         if not self.graphs.challenges.any():
             return reasoning.aspect_probe(targets[papers])
-        parts = self._run(self._probed, weights, papers)
+        parts = self._run(_probed, weights, papers)
         patches = np.concatenate([outputs[0][:count] for outputs, count, _ in parts])
         claims = np.concatenate([outputs[1][:count] for outputs, _, count in parts])
         structure = take(self.graphs._replace(features={}), papers)

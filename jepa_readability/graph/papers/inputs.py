@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 
+from jepa_readability.audit.blocks import spans
 from jepa_readability.graph.papers.graphs import Graphs
 from jepa_readability.runtime.errors import require_choice
 
@@ -22,10 +23,9 @@ class Scaling:
         features = dict(graphs.features)
         for kind, (mean, scale) in self.maps.items():
             x, features[kind] = features[kind], np.empty_like(features[kind])
-            for start in range(0, len(x), _BLOCK):
-                block = x[start : start + _BLOCK] - mean
-                scaled = block @ scale if scale.ndim == 2 else block * scale
-                features[kind][start : start + _BLOCK] = scaled
+            for span in spans(len(x), _BLOCK):
+                block = x[span] - mean
+                features[kind][span] = block @ scale if scale.ndim == 2 else block * scale
         return graphs._replace(features=features)
 
 

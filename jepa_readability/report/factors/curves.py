@@ -25,10 +25,9 @@ def verdict_word(verdict: str) -> str:
 def read_metrics(folder: Workdir) -> dict[str, dict[int, pd.DataFrame]]:
     """Each run's metrics by step, by setting and seed."""
     metrics: dict[str, dict[int, pd.DataFrame]] = {}
-    for name in folder.configs():
-        for seed, run in folder.runs(name).items():
-            if rows := run.metrics():
-                metrics.setdefault(name, {})[seed] = pd.DataFrame(rows).set_index("step")
+    for name, seed, run in folder.all_runs():
+        if rows := run.metrics():
+            metrics.setdefault(name, {})[seed] = pd.DataFrame(rows).set_index("step")
     return metrics
 
 

@@ -18,30 +18,28 @@ from jepa_readability.training.workdir import Workdir
 def write(workdir: str | os.PathLike) -> Path:
     folder = Workdir.open(workdir)
     table, configs = results.per_seed(results.write_results(folder)), folder.configs()
-    metrics = curves.read_metrics(folder)
+    metrics, failures = curves.read_metrics(folder), results.failures(folder)
     damage = folder.lost_rows()
     try:
         examples = read_examples(folder.path / "examples.npz")
     except InputError as error:
         examples, damage = {}, [*damage, str(error)]
-    for line in damage:
-        warn(line)
+    warn(*damage)
     plots = _plots(configs, results.naming_copies(table), metrics, examples)
-    steps = [max(run.steps(), default=0) for name in configs for run in folder.runs(name).values()]
     return drawing.write_page(
         folder,
         "factors/page.html",
         plots,
         name=folder.path.resolve().name,
-        steps=max(steps, default=0),
+        steps=max((step for *_, run in folder.all_runs() for step in run.steps()), default=0),
         paper_steps=PAPER_STEPS,
-        finding=[] if results.failures(folder) else finding(metrics, configs),
+        finding=[] if failures else finding(metrics, configs),
         summary=tables.summary(table),
         variants=tables.variants(table),
         published=tables.beside_published(table),
         comparisons=tables.comparisons(table),
         verdicts=curves.verdicts(metrics),
-        warnings=results.failures(folder) + tables.collapses(table) + damage,
+        warnings=failures + tables.collapses(table) + damage,
         configs=configs,
     )
 

@@ -10,33 +10,16 @@ from jepa_readability.runtime.errors import require
 from jepa_readability.runtime.files import read_json, write_text
 from jepa_readability.training.workdir import Workdir
 
-COLUMNS = (
-    "setting",
-    "seed",
-    "step",
-    "copy",
-    "probe",
-    "probe_spots",
-    "probe_seed",
-    "noise",
-    "target",
-    "score",
-    "low",
-    "high",
-    "collapsed",
-    "event_distance",
-    "position_share",
-    "best_step",
-    "published_as",
-    "normalised_score",
-    "normalised_low",
-    "normalised_high",
-)
+# What identifies a measurement, and orders the table.
+_KEYS = ["setting", "seed", "step", "copy", "probe", "probe_spots", "probe_seed", "noise", "target"]
+_SCORES = ["score", "low", "high"]
+_DETAILS = ["collapsed", "event_distance", "position_share", "best_step", "published_as"]
+_NORMALISED = [f"normalised_{key}" for key in _SCORES]
+COLUMNS = (*_KEYS, *_SCORES, *_DETAILS, *_NORMALISED)
 # What must agree for two scores to be of the same kind.
 READER = ["probe", "probe_spots"]
-_SCORES = ("score", "low", "high")
-_VALUES = [*_SCORES, *(f"normalised_{key}" for key in _SCORES), "position_share"]
-_REQUIRED = {*COLUMNS[2:10], "collapsed"}
+_VALUES = [*_SCORES, *_NORMALISED, "position_share"]
+_REQUIRED = {*_KEYS, "score", "collapsed"} - {"setting", "seed"}
 
 
 def read_results(folder: Workdir) -> pd.DataFrame:
@@ -51,7 +34,7 @@ def read_results(folder: Workdir) -> pd.DataFrame:
         for row in _read_rows(path)
     ]
     table = pd.DataFrame(rows, columns=[*COLUMNS, *varying]).astype(dict.fromkeys(_VALUES, float))
-    return table.sort_values(list(COLUMNS[:9]), ignore_index=True)
+    return table.sort_values(_KEYS, ignore_index=True)
 
 
 def _read_rows(path: Path) -> list[dict]:
@@ -124,7 +107,6 @@ def failures(folder: Workdir) -> list[str]:
     """A sentence for each run whose loss stopped being finite."""
     return [
         f"{name}, seed {seed}, failed: its loss was not finite at step {run.failed_at()}."
-        for name in folder.configs()
-        for seed, run in folder.runs(name).items()
+        for name, seed, run in folder.all_runs()
         if run.failed_at() is not None
     ]

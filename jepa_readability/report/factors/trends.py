@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from jepa_readability.report.drawing import Plot, legend_below, panels
 from jepa_readability.report.factors.results import READER, final, shape_scores
@@ -28,14 +29,11 @@ def by_factor(table: pd.DataFrame, configs: Mapping[str, dict], colours: Mapping
             varied = [names for names in families.values() if len(names) > 1]
             if not varied:
                 continue
-            figure, axes = panels(
-                len(varied), 2, (5.4, 1 + 0.4 * max(map(len, varied))), sharex=True
-            )
+            size = (5.4, 1 + 0.4 * max(map(len, varied)))
+            figure, axes = panels(len(varied), 2, size, sharex=True)
             for ax, names in zip(axes, varied, strict=True):
                 rows = scores[scores.setting.isin(names)]
-                values = {
-                    r.label: [configs[r.setting][key] for key in keys] for r in rows.itertuples()
-                }
+                values = {r.label: [configs[r.setting][k] for k in keys] for r in rows.itertuples()}
                 labels = sorted(values, key=values.__getitem__)
                 strip(ax, rows, labels, colours)
                 spans = (" to ".join(str(v) for v in values[label] if v) for label in labels)
@@ -69,7 +67,8 @@ def against_movement(table: pd.DataFrame, colours: Mapping) -> Iterator[Plot]:
         yield Plot(f"movement_{probe}_{spots}", title, caption, figure)
 
 
-def _lines(ax: Axes, scores: pd.DataFrame, x: str, colours: Mapping) -> None:
+def _lines(scores: pd.DataFrame, x: str, xlabel: str, colours: Mapping) -> tuple[Figure, Axes]:
+    figure, (ax,) = panels(1, size=(8, 4))
     for label, rows in scores.groupby("label"):
         colour, healthy = colours[rows.setting.iloc[0]], rows[~rows.collapsed].groupby(x).score
         ax.plot(healthy.median(), "o-", color=colour, ms=4, label=label)
@@ -78,7 +77,8 @@ def _lines(ax: Axes, scores: pd.DataFrame, x: str, colours: Mapping) -> None:
         )
         ax.plot(rows[x][rows.collapsed], rows.score[rows.collapsed], "x", color=colour)
         ax.plot(rows.groupby(x).published.first(), color=colour, **PUBLISHED)
-    ax.set(ylabel=AXIS_LABELS["z1"], xscale="log")
+    ax.set(xlabel=xlabel, ylabel=AXIS_LABELS["z1"], xscale="log")
+    return figure, ax
 
 
 _LINE_MARKS = (
@@ -92,11 +92,9 @@ def over_training(table: pd.DataFrame, colours: Mapping) -> Iterator[Plot]:
         trained = scores[scores.step > 0]
         if not (trained.groupby("label").step.nunique() > 1).any():
             continue
-        figure, (ax,) = panels(1, size=(8, 4))
-        _lines(ax, trained, "step", colours)
+        figure, ax = _lines(trained, "step", "step (an epoch of the paper is 500)", colours)
         for name, level in scores[scores["copy"] == "none"].groupby("setting").score:
             ax.axhline(level.median(), color=colours[name], ls="--", lw=1, label=name)
-        ax.set_xlabel("step (an epoch of the paper is 500)")
         legend_below(figure, ax)
         title = f"Over training: {probe} probe, {spots:,} spots"
         yield Plot(f"training_{probe}_{spots}", title, _LINE_MARKS, figure)
@@ -106,9 +104,8 @@ def against_graininess(table: pd.DataFrame, colours: Mapping) -> Iterator[Plot]:
     for probe, scores in final(shape_scores(table)).groupby("probe"):
         if scores.probe_spots.nunique() < 2:
             continue
-        figure, (ax,) = panels(1, size=(8, 4))
-        _lines(ax, scores, "probe_spots", colours)
-        ax.set_xlabel("spots per particle and layer in the probed images")
+        xlabel = "spots per particle and layer in the probed images"
+        figure, ax = _lines(scores, "probe_spots", xlabel, colours)
         legend_below(figure, ax)
         title = f"Against the probe's graininess: {probe} probe"
         yield Plot(f"graininess_{probe}", title, _LINE_MARKS, figure)

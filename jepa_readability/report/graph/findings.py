@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jepa_readability.audit.verdict import THRESHOLDS
-from jepa_readability.report.graph.tables import SPLIT_NAMES, Results, bound, over_seeds
+from jepa_readability.report.graph.tables import SPLIT_NAMES, Results, bits_of, bound, over_seeds
 
 _TEMPLATED = 0.5  # The index halfway from chance to certainty.
 
@@ -21,10 +21,6 @@ def _models(results: Results) -> dict[str, dict]:
     return {name: s for name, s in results["systems"].items() if name != "positive_control"}
 
 
-def _bits(system: dict, stage: str, split: str) -> float:
-    return float(np.mean(over_seeds(system, stage, "scores", split, "bits")))
-
-
 def _lead(lead: dict) -> str:
     value, low, high = (bound(lead[key], "+") for key in ("value", "low", "high"))
     return f"{value} bits (95% interval {low} to {high})"
@@ -34,10 +30,11 @@ def learning(results: Results) -> Iterator[Finding]:
     """Keeps learning apart from a leak, from memorising, and from what step 0 already had."""
     for name, system in _models(results).items():
         split, gain = system["split"], system["lead_over"]["step_0"]
-        seen, unseen = (_bits(system, "trained", s) for s in ("train", "held_out"))
+        seen, unseen = (np.mean(bits_of(system, s)[1]) for s in ("train", "held_out"))
+        start = np.mean(bits_of(system, split)[0])
         detail = (
             f"It recovers {system['bits']:z.2f} of {results['bits_max']:.2f} bits on "
-            f"{SPLIT_NAMES[split]} papers, from {_bits(system, 'untrained', split):z.2f} at step 0."
+            f"{SPLIT_NAMES[split]} papers, from {start:z.2f} at step 0."
         )
         if seen - unseen >= THRESHOLDS.bits:
             detail += (

@@ -9,7 +9,7 @@ import pandas as pd
 
 from jepa_readability.report import drawing
 from jepa_readability.report.graph import findings, tables
-from jepa_readability.report.graph.tables import FORMAT, SPLIT_NAMES, Results, over_seeds
+from jepa_readability.report.graph.tables import FORMAT, SPLIT_NAMES, Results
 from jepa_readability.runtime.errors import require, warn
 from jepa_readability.runtime.files import local_path, read_json, write_text
 from jepa_readability.training.workdir import Workdir
@@ -38,8 +38,7 @@ def write(workdir: str | os.PathLike) -> Path:
     )
     study = Workdir.create(folder, adopted=[path.name])
     warnings = list(dict.fromkeys(results.get("warnings", []) + study.lost_rows()))
-    for line in warnings:
-        warn(line)
+    warn(*warnings)
     write_text(folder / "results.csv", tables.long_table(results).to_csv(index=False))
     plots = [_scores(results), *_curves(results)]
     return drawing.write_page(
@@ -60,10 +59,7 @@ def _scores(results: Results) -> drawing.Plot:
     figure, axes = drawing.panels(2, size=(5, 1 + 0.26 * len(names)), sharex=True, sharey=True)
     for ax, split in zip(axes, _SHOWN_SPLITS, strict=True):
         for y, (name, system) in enumerate(systems.items()):
-            before, after = (
-                over_seeds(system, stage, "scores", split, "bits")
-                for stage in ("untrained", "trained")
-            )
+            before, after = tables.bits_of(system, split)
             ax.plot([np.mean(before), np.mean(after)], [y, y], color=colours[name], lw=1)
             ax.plot(np.mean(before), y, "o", color=colours[name], mfc="white")
             ax.plot(after, [y] * len(after), "o", color=colours[name])

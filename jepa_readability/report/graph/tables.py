@@ -1,6 +1,8 @@
 """The tables of a graph study, from its `graph.json`."""
 
-from collections.abc import Callable, Iterator, Sequence
+import functools
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,12 +14,19 @@ SPLIT_NAMES = {"train": "training", "select": "selection", "held_out": "held-out
 Results = dict[str, Any]
 
 
+def _pick(values: Iterable, *path: str) -> list:
+    """What each of these nested dictionaries holds at `path`."""
+    return [functools.reduce(operator.getitem, path, value) for value in values]
+
+
 def over_seeds(system: dict, stage: str, *path: str) -> list:
     """One value for each seed, from its `untrained` or `trained` measurement."""
-    values = [run[stage] for run in system["runs"].values()]
-    for key in path:
-        values = [value[key] for value in values]
-    return values
+    return _pick(system["runs"].values(), stage, *path)
+
+
+def bits_of(system: dict, split: str) -> list[list[float]]:
+    """Each seed's bits at step 0, and then once trained."""
+    return [over_seeds(system, s, "scores", split, "bits") for s in ("untrained", "trained")]
 
 
 def _mean(values: Sequence[float | None], form: str = "z.2f") -> str:
@@ -42,14 +51,9 @@ def models(results: Results) -> pd.DataFrame:
     for name, system in results["systems"].items():
         row = {"system": name, "protocol": system["protocol"]}
         for split in ("train", "held_out"):
-            before, after = (
-                over_seeds(system, stage, "scores", split, "bits")
-                for stage in ("untrained", "trained")
-            )
-            row |= {
-                f"{SPLIT_NAMES[split]}, step 0": _mean(before),
-                SPLIT_NAMES[split]: _spread(after),
-            }
+            before, after = bits_of(system, split)
+            row[f"{SPLIT_NAMES[split]}, step 0"] = _mean(before)
+            row[SPLIT_NAMES[split]] = _spread(after)
         verdicts = over_seeds(system, "trained", "scores", system["split"], "verdict")
         gate = _mean(over_seeds(system, "trained", "gate"))
         rows.append(row | {"gate": gate, "verdict": "/".join(dict.fromkeys(verdicts))})
@@ -71,17 +75,14 @@ def _by_system(results: Results, split: str, cells: Callable[[list[dict]], dict]
     """A row for each model, and then for each control that has something to put in it."""
     scores = {n: over_seeds(s, "trained", "scores", split) for n, s in results["systems"].items()}
     scores |= {name: [seeds[split]] for name, seeds in results["controls"].items()}
-    return pd.DataFrame(
-        {"system": n, **row} for n, seeds in scores.items() if (row := cells(seeds))
-    )
+    rows = {name: cells(seeds) for name, seeds in scores.items()}
+    return pd.DataFrame({"system": name, **row} for name, row in rows.items() if row)
 
 
 def hard_pools(results: Results, split: str) -> pd.DataFrame:
     def cells(seeds: list[dict]) -> dict:
         return {
-            f"K = {k} (of {first['bits_max']:.2f})": _mean(
-                [s["hard_pools"][k]["bits"] for s in seeds]
-            )
+            f"K = {k} (of {first['bits_max']:.2f})": _mean(_pick(seeds, "hard_pools", k, "bits"))
             for k, first in seeds[0]["hard_pools"].items()
         }
 
@@ -90,22 +91,20 @@ def hard_pools(results: Results, split: str) -> pd.DataFrame:
 
 def frames(results: Results, split: str) -> pd.DataFrame:
     def cells(seeds: list[dict]) -> dict:
-        bits = {f: _mean([s["frames"][f]["bits"] for s in seeds]) for f in seeds[0]["frames"]}
-        return bits and {"as trained": _mean([s["bits"] for s in seeds]), **bits}
+        bits = {f: _mean(_pick(seeds, "frames", f, "bits")) for f in seeds[0]["frames"]}
+        return bits and {"as trained": _mean(_pick(seeds, "bits")), **bits}
 
     return _by_system(results, split, cells)
 
 
 def aspects(results: Results, split: str) -> pd.DataFrame:
+    forms = {"bits": "z.2f", "median_rank": ",.0f", "margin": "z.1f"}
+
+    def cell(seeds: list[dict]) -> str:
+        return " / ".join(_mean(_pick(seeds, key), form) for key, form in forms.items())
+
     def cells(seeds: list[dict]) -> dict:
-        forms = {"bits": "z.2f", "median_rank": ",.0f", "margin": "z.1f"}
-        return {
-            aspect: " / ".join(
-                _mean([s["aspects"][aspect][key] for s in seeds], form)
-                for key, form in forms.items()
-            )
-            for aspect in seeds[0]["aspects"]
-        }
+        return {aspect: cell(_pick(seeds, "aspects", aspect)) for aspect in seeds[0]["aspects"]}
 
     return _by_system(results, split, cells)
 
@@ -113,9 +112,7 @@ def aspects(results: Results, split: str) -> pd.DataFrame:
 def variance(results: Results) -> pd.DataFrame:
     def row(name: str, rows: str, seeds: list[dict]) -> dict:
         forms = {"aspect_share": ".2%", "paper_share": ".2%", "rank": ".1f", "pooled_rank": ".1f"}
-        cells = {
-            k.replace("_", " "): _mean([f[k] for f in seeds], form) for k, form in forms.items()
-        }
+        cells = {k.replace("_", " "): _mean(_pick(seeds, k), form) for k, form in forms.items()}
         return {"system": name, "rows": rows, **cells}
 
     rows = [row("input features", "aspect means", [results["inputs"]])]
@@ -168,9 +165,9 @@ def probes(results: Results) -> pd.DataFrame:
             if None in seeds:
                 rows.append(row | {"note": "unavailable: the labels don't vary enough"})
                 continue
-            row["score"] = _mean([f[key] for f in seeds], ".3f")
-            row["shuffled"] = _mean([f[f"shuffled_{key}"] for f in seeds], ".3f")
-            row["majority"] = _mean([f["majority"] for f in seeds], ".3f") * (key == "accuracy")
+            row["score"] = _mean(_pick(seeds, key), ".3f")
+            row["shuffled"] = _mean(_pick(seeds, f"shuffled_{key}"), ".3f")
+            row["majority"] = _mean(_pick(seeds, "majority"), ".3f") * (key == "accuracy")
             rows.append(row | {"note": "void: under 0.70" * any(f.get("void") for f in seeds)})
     return pd.DataFrame(rows).fillna("")
 
