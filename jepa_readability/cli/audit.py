@@ -19,7 +19,6 @@ from jepa_readability.runtime.errors import require
 from jepa_readability.runtime.files import local_path
 
 ARGUMENTS = 2
-CONFIGURABLE = False
 _COLLAPSED = 3  # The exit status. A mistake in the input gives 1.
 _SOURCES = {
     "query": "Predictions: (rows, width) or (instances, tokens, width).",

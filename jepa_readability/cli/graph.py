@@ -16,7 +16,6 @@ from jepa_readability.cli import options
 from jepa_readability.runtime.errors import require
 from jepa_readability.runtime.files import local_path, write_json
 
-ARGUMENTS = 0
 CONFIGURABLE = True
 FLAGS: options.Flags = {
     "workdir": (str, "The study's folder. Required."),

@@ -10,7 +10,7 @@ from absl import flags
 from jepa_readability.runtime.errors import InputError, require
 
 # Each is a module with a docstring, `FLAGS` and `execute(flags, arguments, overrides)`.
-# `ARGUMENTS` is how many positional arguments it takes at most, and `CONFIGURABLE` whether it takes
+# It may set `ARGUMENTS`, the most positional arguments that it takes, and `CONFIGURABLE`, to take
 # `--config.KEY=VALUE`. They import the library late, so that help answers at once.
 COMMANDS = {
     "run": "train seeds in parallel, probe them, and write a report",
@@ -77,9 +77,10 @@ def _dispatch(words: list[str]) -> None:
         return
 
     rest, overrides = _take_overrides(values.read_flags_from_files(rest))
-    require(command.CONFIGURABLE or not overrides, f"`{name}` takes no --config.KEY flags.")
+    configurable = getattr(command, "CONFIGURABLE", False)
+    require(configurable or not overrides, f"`{name}` takes no --config.KEY flags.")
     arguments = values([name, *rest])[1:]
-    stray = arguments[command.ARGUMENTS :]
+    stray = arguments[getattr(command, "ARGUMENTS", 0) :]
     require(not stray, f"Unexpected {' '.join(stray)}. Write flags as --name=a,b without spaces.")
     command.execute(values, arguments, overrides)
 

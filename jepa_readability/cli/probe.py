@@ -17,7 +17,6 @@ from absl import flags
 
 from jepa_readability.cli import options
 
-ARGUMENTS = 0
 CONFIGURABLE = True
 FLAGS: options.Flags = {
     "encoder": (str, "untrained, raw, a run's folder or a checkpoint."),

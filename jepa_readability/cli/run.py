@@ -15,7 +15,6 @@ from absl import flags
 from jepa_readability.cli import options
 from jepa_readability.runtime.errors import InputError, require, require_choice
 
-ARGUMENTS = 0
 CONFIGURABLE = True
 _PASSED_ON = ("preset", "settings", "seeds", "config", "stop_at", "stages")
 _RETRY = "Try a lower train.learning_rate in a new --workdir."

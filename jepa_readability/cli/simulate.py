@@ -13,7 +13,6 @@ from jepa_readability.cli import options
 from jepa_readability.runtime.errors import require
 from jepa_readability.runtime.files import local_path, replacing
 
-ARGUMENTS = 0
 CONFIGURABLE = True
 FLAGS: options.Flags = {
     "out": (str, "The .npz file to write. Required."),
@@ -29,8 +28,7 @@ def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -
     other = [key for key in overrides if not key.startswith("world.")]
     require(not other, f"`simulate` takes only --config.world.KEY, not {', '.join(other)}.")
 
-    from jepa_readability.data.events_file import write_events
-    from jepa_readability.data.showers import simulate
+    from jepa_readability.data.showers import simulate, write_events
     from jepa_readability.runtime import devices
     from jepa_readability.runtime.plan import default_plan
     from jepa_readability.study.choices import EVENT_KEYS, Choices, partial_setting

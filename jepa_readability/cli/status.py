@@ -9,7 +9,6 @@ from absl import flags
 from jepa_readability.cli import options
 
 ARGUMENTS = 1
-CONFIGURABLE = False
 FLAGS = options.FOLDER
 
 

@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Mapping
-from typing import Any
+from typing import IO, Any
 
 import jax
 import numpy as np
@@ -19,6 +20,7 @@ from jepa_readability.data.source import (
     Splits,
     evaluation_key,
 )
+from jepa_readability.formats.arrays import read_npz
 from jepa_readability.runtime.devices import across_devices
 from jepa_readability.runtime.errors import require, require_range
 from jepa_readability.runtime.plan import Plan, default_plan
@@ -30,6 +32,8 @@ MIN_EVENTS = 120
 CHUNK = 50
 _MAX_BYTES = 16 * 2**30
 _MAX_BATCH_CELLS = 2**28
+_PER_PARTICLE = {"mask": (), "xy": (2,), "z": (2,), "energy": ()}
+_SCALARS = {"face": "world.face", "spots": "measure.spots"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,3 +139,35 @@ def labels_of(
     targets = np.concatenate([z, standard[..., None]], axis=-1)
     keep = mask[..., None]
     return Labels(mask, np.where(keep, position, 0), np.where(keep, targets, 0).astype(np.float32))
+
+
+def write_events(file: IO[bytes], events: Events, world: World, spots: int) -> None:
+    """The file that `simulate` writes and `probe` reads."""
+    np.savez(file, **events._asdict(), face=world.face, spots=spots)
+
+
+def read_events(path: str | os.PathLike, *, images: bool) -> tuple[dict[str, np.ndarray], dict]:
+    """The arrays, and the config values that they show. Images are large, and so optional."""
+    arrays = read_npz(path, [*_PER_PARTICLE, *["image"] * images], list(_SCALARS))
+
+    def check(key: str, fits: bool) -> None:
+        values = arrays[key]
+        require(
+            fits and np.can_cast(values.dtype, np.float64) and np.isfinite(values).all(),
+            f"`{key}` {values.shape} in {path} is not as `simulate` writes it. Simulate again.",
+        )
+
+    layout = arrays["mask"].shape
+    for key, tail in _PER_PARTICLE.items():
+        check(key, len(layout) == 2 and arrays[key].shape == (*layout, *tail))
+    config: dict = {"probe.events": layout[0]}
+    for key in arrays.keys() & _SCALARS:
+        check(key, arrays[key].size == 1)
+        value = arrays[key].item()
+        check(key, value > 0)
+        config[_SCALARS[key]] = (value,) if key == "spots" else value
+    if images:
+        shape = arrays["image"].shape
+        check("image", len(shape) == 4 and shape[0] == layout[0] and shape[1] == shape[2])
+        config |= {"world.cells": shape[1], "world.layers": shape[3]}
+    return arrays, config

@@ -10,7 +10,6 @@ import jax
 import numpy as np
 
 from jepa_readability.encoders.tokens import TokenFunction, frozen
-from jepa_readability.encoders.torch_weights import encoder_names, encoder_params
 from jepa_readability.formats.arrays import list_names
 from jepa_readability.models import Encoder
 from jepa_readability.models.transformer import positions
@@ -24,6 +23,7 @@ _ENTRIES = {
 }
 _ROUNDING = 4e-3  # Of fixed positions, by bfloat16 or by the EMA's many steps.
 _REMEDY = "For another model, save its tokens and use --tokens."
+Weights = Mapping[str, np.ndarray]
 
 
 class Checkpoint(NamedTuple):
@@ -113,3 +113,42 @@ def _read_weights(path: Path, entries: tuple[str, ...]) -> tuple[str, dict[str, 
         for key, value in named.items()
         if key.startswith(prefix) and torch.is_tensor(value)
     }
+
+
+def _linear(weights: Weights, name: str) -> dict:
+    return {"kernel": weights[f"{name}.weight"].T, "bias": weights[f"{name}.bias"]}
+
+
+def _norm(weights: Weights, name: str) -> dict:
+    return {"scale": weights[f"{name}.weight"], "bias": weights[f"{name}.bias"]}
+
+
+def _transformer(weights: Weights, prefix: str) -> dict:
+    params = {"norm": _norm(weights, f"{prefix}norm")}
+    depth = len({key.split(".")[1] for key in weights if key.startswith(f"{prefix}blocks.")})
+    for layer in range(depth):
+        block = f"{prefix}blocks.{layer}"
+        params[f"block{layer}"] = {
+            **{name: _norm(weights, f"{block}.{name}") for name in ("norm1", "norm2")},
+            **{name: _linear(weights, f"{block}.attn.{name}") for name in ("qkv", "proj")},
+            **{name: _linear(weights, f"{block}.mlp.{name}") for name in ("fc1", "fc2")},
+        }
+    return params
+
+
+def encoder_params(weights: Weights) -> dict:
+    """`Encoder`'s parameters from the original I-JEPA's names. A missing one is a `KeyError`."""
+    convolution = weights["patch_embed.proj.weight"]  # (width, layer, x, y)
+    kernel = convolution.transpose(2, 3, 1, 0).reshape(-1, len(convolution))
+    return {
+        "embed": {"kernel": kernel, "bias": weights["patch_embed.proj.bias"]},
+        "transformer": _transformer(weights, ""),
+    }
+
+
+def encoder_names(depth: int) -> set[str]:
+    """The names that `encoder_params` reads, for this many blocks."""
+    parts = ("norm1", "norm2", "attn.qkv", "attn.proj", "mlp.fc1", "mlp.fc2")
+    blocks = (f"blocks.{layer}.{part}" for layer in range(depth) for part in parts)
+    layers = ("patch_embed.proj", "norm", *blocks)
+    return {f"{layer}.{kind}" for layer in layers for kind in ("weight", "bias")}

@@ -65,15 +65,12 @@ def announce(plan: object) -> None:
             f"JAX is using the CPU, and not this machine's {kind}. Install {extra}, and "
             "check the driver and JAX_PLATFORMS."
         )
-    if _accelerator() == "NVIDIA GPU" and all(_installed(f"nvidia-cudnn-cu{n}") for n in (12, 13)):
+    cudnn = (list(importlib.metadata.distributions(name=f"nvidia-cudnn-cu{n}")) for n in (12, 13))
+    if _accelerator() == "NVIDIA GPU" and all(cudnn):
         warn(
             "The cuDNN of CUDA 12 and that of CUDA 13 are installed over each other. Beside PyPI's "
             'torch, install ".[cuda13]" in a new environment.'
         )
-
-
-def _installed(package: str) -> bool:
-    return any(True for _ in importlib.metadata.distributions(name=package))
 
 
 @functools.cache

@@ -82,18 +82,13 @@ def load(name: str) -> type[Objective]:
     return _load(name, fingerprint(name)[SOURCE])
 
 
-def _own_attributes(cls: type) -> dict[str, Any]:
-    """What the user's classes set, apart from what they inherit from ours."""
-    own = [c for c in cls.__mro__ if not any(issubclass(o, c) for o in OBJECTIVES.values())]
-    return {key: value for c in reversed(own) for key, value in vars(c).items()}
-
-
 def _default(cls: type, key: str) -> Any:
     """The default that the user's classes give a field, or None."""
     field = {field.name: field for field in dataclasses.fields(cls)}.get(key)
     if field and field.default_factory is not dataclasses.MISSING:
         return field.default_factory()
-    return _own_attributes(cls).get(key)
+    own = (c for c in cls.__mro__ if not any(issubclass(o, c) for o in OBJECTIVES.values()))
+    return next((vars(c)[key] for c in own if key in vars(c)), None)
 
 
 def declared(name: str) -> dict[str, Any]:

@@ -1,20 +1,35 @@
-"""A trained encoder, from the folder of a run or from a file."""
+"""Loading each kind of encoder, for `load_encoder` and `probe`, and the choices that it uses."""
 
 import os
 import re
 from pathlib import Path
+from typing import Any
 
+from jepa_readability.data.source import MAX_SEED
 from jepa_readability.encoders.runs import encoder_weights
 from jepa_readability.encoders.tokens import TokenFunction, frozen
 from jepa_readability.encoders.torch_checkpoint import read_checkpoint
 from jepa_readability.models import Encoder
-from jepa_readability.runtime.errors import require
+from jepa_readability.runtime.errors import require, require_range
 from jepa_readability.runtime.files import local_path
+from jepa_readability.study.choices import Choices, partial_setting
 from jepa_readability.study.config import Keys, nest
 from jepa_readability.study.defaults import implied
+from jepa_readability.study.presets import REFERENCES
 from jepa_readability.study.register import completed
 from jepa_readability.training import RunFolder
 from jepa_readability.training.workdir import Workdir
+
+KINDS = {
+    "untrained": "the untrained encoder",
+    "raw": "raw patches",
+    "run": "a run",
+    "checkpoint": "a checkpoint file",
+    "function": "your own function",
+    "tokens": "saved tokens",
+}
+_SIZES = ("patch", "width", "depth", "heads", "mlp_ratio")
+_NO_COPY = "none"  # As in `results.csv`.
 
 
 def open_run(path: Path) -> tuple[Keys, Encoder, RunFolder]:
@@ -47,3 +62,90 @@ def load_encoder(
         return read_checkpoint(source, copy, Encoder.heads).function
     _, encoder, run = open_run(source)
     return frozen(encoder, encoder_weights(run, step, copy)[0])
+
+
+def kind_of(encoder: object) -> str:
+    """One of `KINDS`. None stands for saved tokens."""
+    if encoder is None:
+        return "tokens"
+    if not isinstance(encoder, str | os.PathLike):
+        require(
+            callable(encoder),
+            f"The encoder must be a name, a path or a function, not {type(encoder).__name__}.",
+        )
+        return "function"
+    if encoder in REFERENCES:
+        return str(encoder)
+    path = local_path(encoder)
+    require(path.exists(), f"{path} doesn't exist. Name untrained, raw, a run or a checkpoint.")
+    return "checkpoint" if path.is_file() else "run"
+
+
+def check_flags(
+    kind: str, *, seed: int | None, checkpoint: int | None, copy: str, drop_tokens: int
+) -> None:
+    """Refuses a flag that is for another kind of encoder."""
+    for flag, given, kinds in (
+        ("seed", seed is not None, ["untrained"]),
+        ("checkpoint", checkpoint is not None, ["run"]),
+        ("copy", copy != "default", ["run", "checkpoint"]),
+        ("drop_tokens", drop_tokens != 0, ["function", "tokens"]),
+    ):
+        takers = " or ".join(KINDS[name] for name in kinds)
+        require(
+            not given or kind in kinds,
+            f"--{flag} is for {takers}, not for {KINDS[kind]}. Leave it out.",
+        )
+
+
+def load(
+    kind: str,
+    encoder: Any,
+    choices: Choices,
+    *,
+    seed: int | None,
+    checkpoint: int | None,
+    copy: str,
+) -> tuple[TokenFunction, str]:
+    """The encoder as a function, and which copy it is. A run also puts its world in `choices`."""
+    if kind == "run":
+        return _run(local_path(encoder), choices, checkpoint, copy)
+    if kind == "checkpoint":
+        return _checkpoint(local_path(encoder), choices, copy)
+    if kind in REFERENCES:
+        return _reference(kind, choices, 1 if seed is None else seed), _NO_COPY
+    return encoder, _NO_COPY
+
+
+def _reference(kind: str, choices: Choices, seed: int) -> TokenFunction:
+    require_range("The seed", seed, 0, MAX_SEED)
+    keys = [f"encoder.{size}" for size in (_SIZES if kind == "untrained" else ["patch"])]
+    choices.use(*keys)
+    setting = partial_setting(
+        choices.config, *keys, "world.cells", "world.layers", "plan.", objective=kind
+    )
+    setting.encoder.grid(setting.world.cells)
+    return setting.reference(seed)
+
+
+def _run(path: Path, choices: Choices, step: int | None, copy: str) -> tuple[TokenFunction, str]:
+    stored, encoder, run = open_run(path)
+    world, sizes = (
+        {key: value for key, value in stored.items() if key.startswith(prefix)}
+        for prefix in ("world.", "encoder.")
+    )
+    choices.agree(world, "the run", "For another world, `simulate` it and give --events_file.")
+    choices.agree(sizes, "the run")
+    choices.agree_with_preset(world | sizes, "the run")
+    choices.config |= world
+    params, copy = encoder_weights(run, step, copy)
+    return frozen(encoder, params, choices.plan()), copy
+
+
+def _checkpoint(path: Path, choices: Choices, copy: str) -> tuple[TokenFunction, str]:
+    # Weights don't show their number of heads, and a preset's is that of another encoder.
+    heads = choices.config["encoder.heads"] if "encoder.heads" in choices.pending else Encoder.heads
+    released = read_checkpoint(path, copy, heads, choices.plan())
+    sizes = {f"encoder.{size}": getattr(released.encoder, size) for size in _SIZES}
+    choices.agree(sizes, str(path))
+    return released.function, released.copy

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 
 import jax
+import numpy as np
 
 from jepa_readability.data import showers
 from jepa_readability.encoders.runs import COPIES, encoder_weights
@@ -15,20 +16,22 @@ from jepa_readability.models import Encoder
 from jepa_readability.models.encoder import untrained_params
 from jepa_readability.objectives import Masking, Objective
 from jepa_readability.objectives.ijepa import CollapsingIJEPA
+from jepa_readability.objectives.masks import sample_masks
 from jepa_readability.probes.evaluators import EVALUATORS
 from jepa_readability.probes.protocol import Evaluator
 from jepa_readability.runtime.errors import require, require_choice, require_range
-from jepa_readability.simulator import Material, Viewing, World
+from jepa_readability.runtime.files import replacing
+from jepa_readability.simulator import Material, Streams, Viewing, World, sample_events, streams
 from jepa_readability.study import custom, defaults, monitor
 from jepa_readability.study.config import Keys, flatten, nest
 from jepa_readability.study.defaults import OBJECTIVES
-from jepa_readability.study.examples import save_examples
 from jepa_readability.study.presets import REFERENCES, SETTINGS
 from jepa_readability.study.setting import EvalJob, Setting
 from jepa_readability.training import Callback, OptimizerConfig, RunFolder
 from jepa_readability.training.workdir import Workdir
 
 _CLASSES = OBJECTIVES | {"ijepa_collapsing": CollapsingIJEPA}
+_GRAININESS = (100, 1000, 10_000)
 
 
 class FactorSetting(Setting):
@@ -135,11 +138,28 @@ class FactorSetting(Setting):
                 yield EvalJob(probe, model, source, step, path, content)
 
     def prepare_report(self, folder: Workdir) -> None:
-        if not (path := folder.path / "examples.npz").exists():
-            masked = self.config.objective.startswith("ijepa")
-            masking = Masking(**self.config.masks) if masked else None
-            grid, batch = self.encoder.grid(self.world.cells), self.config.train.batch
-            save_examples(path, self.source, self.plan, masking, grid, batch)
+        """Saves one event as each condition's second view shows it, and at three graininesses."""
+        if (path := folder.path / "examples.npz").exists():
+            return
+        world, chunk, key = self.world, self.plan.render_chunk, jax.random.key(0)
+        base, other = (streams(key, np.array([number])) for number in (0, 1))  # type: ignore[arg-type]
+        draw = jax.jit(lambda keys, spots: sample_events(keys, spots, world, chunk).image[0])
+        spots = self.config.views.spots
+        arrays = {
+            "first": draw(base, spots),
+            "shared": draw(Streams(base.event, base.shape, other.spots), spots),
+            "redrawn": draw(Streams(base.event, other.shape, other.spots), spots),
+            "grainy": np.stack([draw(base, n) for n in _GRAININESS]),
+            "graininess": _GRAININESS,
+        }
+        if self.config.objective.startswith("ijepa"):
+            masking, grid = Masking(**self.config.masks), self.encoder.grid(world.cells)
+            sample = jax.jit(sample_masks, static_argnums=(1, 2, 3))
+            masks = jax.device_get(sample(key, self.config.train.batch, masking, grid))
+            masks = masks.truncate(masks.context_length[0], masks.target_length[0])
+            arrays |= {"grid": grid, "context": masks.context[:4], "targets": masks.targets[:4]}
+        with replacing(path) as file:
+            np.savez_compressed(file, **arrays)  # type: ignore[arg-type]
 
     def published_as(self, probe: str) -> str | None:
         """Kakati's name for this setting, if it is trained and probed just as published."""

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jepa_readability.data.events_file import read_events
-from jepa_readability.data.showers import fixed_events, probe_set_of
+from jepa_readability.data.showers import fixed_events, probe_set_of, read_events
 from jepa_readability.data.source import ProbeSet
 from jepa_readability.encoders.tokens import Model, TokenFunction, check_shape
 from jepa_readability.formats.arrays import map_npy
@@ -17,7 +16,7 @@ from jepa_readability.probes.evaluators import EVALUATORS
 from jepa_readability.runtime import devices
 from jepa_readability.runtime.errors import require, require_choice, require_range
 from jepa_readability.study.choices import EVENT_KEYS, Choices, partial_setting
-from jepa_readability.study.encoder_kinds import KINDS, check_flags, kind_of, load
+from jepa_readability.study.encoders import KINDS, check_flags, kind_of, load
 
 
 def probe(

@@ -16,13 +16,12 @@ from jepa_readability.report.factors.results import write_results
 from jepa_readability.report.page import write_report
 from jepa_readability.runtime import devices
 from jepa_readability.runtime.errors import require, require_choice, require_range, warn
-from jepa_readability.study import idle_keys
 from jepa_readability.study.config import coerce
 from jepa_readability.study.evaluate import evaluate, pending
 from jepa_readability.study.factors import FactorSetting
 from jepa_readability.study.register import guarded_run, register
 from jepa_readability.study.setting import Setting
-from jepa_readability.study.sweep import ConfigSource, Sweep, make_sweep
+from jepa_readability.study.sweep import ConfigSource, Sweep, check_idle_keys, make_sweep
 from jepa_readability.training import train
 from jepa_readability.training.workdir import Workdir
 
@@ -108,7 +107,7 @@ def prepare(
     sweep = make_sweep(preset, settings, seeds, config, overrides)
     for setting in sweep.settings:
         setting.check()
-    idle_keys.check(sweep)
+    check_idle_keys(sweep)
     trained = {s.name: s.identity for s in sweep.settings if s.trains}
     for a, b in itertools.combinations(trained, 2):
         if trained[a] == trained[b]:

@@ -7,10 +7,9 @@ import pytest
 from scipy import special
 
 from jepa_readability.graph.papers.corpus import ASPECTS, Claim
-from jepa_readability.graph.papers.encoder import GinLayer, Linear, Pooling
+from jepa_readability.graph.papers.encoder import GinLayer, Linear, Pooling, attend_in_pairs
 from jepa_readability.graph.papers.evaluate import allocation
 from jepa_readability.graph.papers.graphs import RELATIONS, build_graphs, take
-from jepa_readability.graph.papers.mixer import attend_in_pairs
 from jepa_readability.graph.papers.objective import GraphJEPA, GraphJEPAConfig, GraphOptimizerConfig
 from jepa_readability.graph.papers.synthetic import Synthetic
 from jepa_readability.objectives import losses

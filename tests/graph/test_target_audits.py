@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from jepa_readability.graph.papers.corpus import Claim, Corpus, Paper, read_corpus
+from jepa_readability.graph.papers.evaluate import aspect_probe, reasoning_probes
 from jepa_readability.graph.papers.graphs import build_graphs
-from jepa_readability.graph.papers.reasoning import aspect_probe, reasoning_probes
 from jepa_readability.graph.papers.synthetic import PLACEHOLDER, Synthetic
 from jepa_readability.graph.papers.target_audits import gates, genericness, reducibility, templating
 

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from jepa_readability.encoders.torch_weights import _linear, _transformer, encoder_params
+from jepa_readability.encoders.torch_checkpoint import _linear, _transformer, encoder_params
 from jepa_readability.models import Encoder
 from jepa_readability.objectives import IJEPA, Objective
 from jepa_readability.objectives.ijepa import MaskedViews

@@ -10,9 +10,9 @@ import numpy as np
 
 from jepa_readability.audit import retrieval, spectra, summaries
 from jepa_readability.audit.glance import glance
+from jepa_readability.audit.probe import ProbeResult, linear_probe
 from jepa_readability.audit.variance import shares
 from jepa_readability.audit.verdict import verdict
-from jepa_readability.graph.papers import reasoning
 from jepa_readability.graph.papers.graphs import Graphs, chunks, take
 from jepa_readability.graph.papers.inputs import Scaling
 from jepa_readability.graph.papers.objective import GraphJEPA, skip_gate
@@ -22,6 +22,7 @@ from jepa_readability.objectives.protocol import Objective, apply
 _CHUNK = 512
 _CURVE_PAPERS = 2000
 _PROBED_PAPERS = 4000
+VOID_BELOW = 0.7
 
 
 class Weights(NamedTuple):
@@ -126,9 +127,39 @@ class Inference:
             return {}
         papers = np.concatenate(list(self.splits.values()))[:_PROBED_PAPERS]
         if not self.graphs.challenges.any():
-            return reasoning.aspect_probe(targets[papers])
+            return aspect_probe(targets[papers])
         parts = self._run(_probed, weights, papers)
         patches = np.concatenate([outputs[0][:count] for outputs, count, _ in parts])
         claims = np.concatenate([outputs[1][:count] for outputs, _, count in parts])
         structure = take(self.graphs._replace(features={}), papers)
-        return reasoning.reasoning_probes(structure, patches, claims)
+        return reasoning_probes(structure, patches, claims)
+
+
+def reasoning_probes(graphs: Graphs, patches: np.ndarray, claims: np.ndarray) -> dict[str, Any]:
+    """What a model knows of the evidence against a claim. A probe is None if a split has one class.
+
+    Args:
+      graphs: some papers that have evidence among them.
+      patches: their (papers, aspects, width), encoded on the whole graph.
+      claims: their claims' (claims, width), encoded without the evidence.
+    """
+    papers, of_claim = graphs.parents["claim"], graphs.parents["evidence"]
+    lead = np.bincount(papers[of_claim], np.where(graphs.challenges, 1, -1), graphs.papers)
+    challenged = np.bincount(of_claim, graphs.challenges, len(papers)) > 0
+    paper = _plain(linear_probe(patches.mean(1), lead >= 0))
+    return {
+        "paper": paper and paper | {"void": paper["accuracy"] < VOID_BELOW},
+        "claim_by_paper": _plain(linear_probe(claims, challenged, instance=papers)),
+        "claim_by_claim": _plain(linear_probe(claims, challenged)),
+    }
+
+
+def aspect_probe(targets: np.ndarray) -> dict[str, Any]:
+    """The stand-in where there is no evidence: a check that a collapsed model passes too."""
+    names = row_names(len(targets))
+    result = linear_probe(flat(targets), names["category"], instance=names["instance"])
+    return {"aspect": _plain(result)}
+
+
+def _plain(result: ProbeResult | None) -> dict[str, Any] | None:
+    return result._asdict() if result else None

@@ -9,9 +9,16 @@ import jax.numpy as jnp
 import optax
 
 from jepa_readability.graph.papers.corpus import ASPECTS
-from jepa_readability.graph.papers.encoder import MLP, POOLINGS, GraphEncoder, Linear, mean_by_paper
+from jepa_readability.graph.papers.encoder import (
+    HEADS,
+    MLP,
+    POOLINGS,
+    GraphEncoder,
+    Linear,
+    Mixer,
+    mean_by_paper,
+)
 from jepa_readability.graph.papers.graphs import Graphs
-from jepa_readability.graph.papers.mixer import HEADS, Mixer
 from jepa_readability.objectives import losses
 from jepa_readability.objectives.losses import unit
 from jepa_readability.objectives.protocol import Objective, Pairs

@@ -1,10 +1,8 @@
 """The self-contained HTML page of a study of known factors."""
 
+import itertools
 import os
-from collections.abc import Iterator, Mapping
 from pathlib import Path
-
-import pandas as pd
 
 from jepa_readability.report import drawing
 from jepa_readability.report.factors import curves, results, scores, tables, trends
@@ -25,7 +23,18 @@ def write(workdir: str | os.PathLike) -> Path:
     except InputError as error:
         examples, damage = {}, [*damage, str(error)]
     warn(*damage)
-    plots = _plots(configs, results.naming_copies(table), metrics, examples)
+    named, colours = results.naming_copies(table), drawing.colours(configs)
+    plots = itertools.chain(  # Whichever figures the results allow.
+        scores.final_scores(named, colours),
+        scores.noise_curves(named, colours),
+        trends.by_factor(named, configs, colours),
+        trends.against_movement(named, colours),
+        trends.over_training(named, colours),
+        trends.against_graininess(named, colours),
+        curves.losses(metrics, colours),
+        curves.audits(metrics, colours),
+        pictures(examples) if examples else (),
+    )
     return drawing.write_page(
         folder,
         "factors/page.html",
@@ -42,20 +51,3 @@ def write(workdir: str | os.PathLike) -> Path:
         warnings=failures + tables.collapses(table) + damage,
         configs=configs,
     )
-
-
-def _plots(
-    configs: Mapping, table: pd.DataFrame, metrics: Mapping, examples: Mapping
-) -> Iterator[drawing.Plot]:
-    """Whichever figures the results allow."""
-    colours = drawing.colours(configs)
-    yield from scores.final_scores(table, colours)
-    yield from scores.noise_curves(table, colours)
-    yield from trends.by_factor(table, configs, colours)
-    yield from trends.against_movement(table, colours)
-    yield from trends.over_training(table, colours)
-    yield from trends.against_graininess(table, colours)
-    yield from curves.losses(metrics, colours)
-    yield from curves.audits(metrics, colours)
-    if examples:
-        yield from pictures(examples)
