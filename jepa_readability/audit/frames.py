@@ -1,6 +1,5 @@
 """Retrieval again in other coordinates, in case a few loud directions drown the identity."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -69,15 +68,14 @@ def ranks_in_frames(
     rows: ArrayLike | None = None,
     category: ArrayLike | None = None,
     instance: ArrayLike | None = None,
-    frames: Sequence[str] = FRAMES,
 ) -> dict[str, Ranks]:
     """`retrieval.ranks` in each frame, fitted on a category's candidates and used on both sides."""
     asking = np.arange(len(query)) if rows is None else np.asarray(rows)
     owner = encode(instance, np.arange(len(query)))
-    parts: dict[str, list] = {name: [] for name in frames}
+    parts: dict[str, list] = {name: [] for name in FRAMES}
     for at, pool in by_category(asking, category, len(query)):
         stats = moments(candidate, pool, axes=True)
-        for name in frames:
+        for name in FRAMES:
             frame = fit_frame(name, stats)
             comparison = Comparison(query[asking[at]], candidate, asking[at], pool, owner, frame)
             parts[name].append((at, pool_ranks(comparison, owner)))

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jepa_readability.audit.blocks import BLOCK, EPSILON, encode, members, pad
-from jepa_readability.audit.similarity import Comparison, Frame, Side, gaps
+from jepa_readability.audit.similarity import Comparison, Side, gaps
 
 
 class Ranks(NamedTuple):
@@ -39,7 +39,6 @@ def ranks(
     rows: ArrayLike | None = None,
     category: ArrayLike | None = None,
     instance: ArrayLike | None = None,
-    frame: Frame | None = None,
     block: int = BLOCK,
 ) -> Ranks:
     """Ranks by cosine. Similarities that differ by rounding alone tie.
@@ -50,14 +49,14 @@ def ranks(
         rows: the indices of the rows that ask, in the order of the result; by default all.
         category: (N,) names. A query competes only within its own category.
         instance: (N,) names. Other rows of a query's own instance are no distractors.
-        frame: a map for both sides. `frames.ranks_in_frames` fits the usual ones.
         block: the candidates per tile, which doesn't affect the result.
     """
     asking = np.arange(len(query)) if rows is None else np.asarray(rows)
     owner = encode(instance, np.arange(len(candidate)))
     parts = []
     for at, pool in by_category(asking, category, len(candidate)):
-        comparison = Comparison(query[asking[at]], candidate, asking[at], pool, owner, frame, block)
+        own = asking[at]
+        comparison = Comparison(query[own], candidate, own, pool, owner, block=block)
         parts.append((at, pool_ranks(comparison, owner)))
     return in_order(parts)
 

@@ -128,8 +128,3 @@ def checked(tokens: np.ndarray, span: slice) -> np.ndarray:
 
 def blocks(tokens: np.ndarray) -> Iterator[np.ndarray]:
     return (checked(tokens, span) for span in spans(tokens))
-
-
-def check_values(tokens: np.ndarray) -> None:
-    for _ in blocks(tokens):
-        pass

@@ -8,7 +8,7 @@ from typing import ClassVar
 import numpy as np
 
 from jepa_readability.data.source import Labels, Source
-from jepa_readability.encoders.tokens import Model, check_values, encode
+from jepa_readability.encoders.tokens import Model, checked, encode, spans
 from jepa_readability.probes import movement
 from jepa_readability.probes.attention import NETWORKS, ProbeConfig, attention_probe
 from jepa_readability.probes.linear import NOISE, linear_probe
@@ -71,7 +71,8 @@ class Movement(Evaluator):
     def rows(self, model: Model, source: Source) -> list[dict]:
         shape = movement.EVENTS, movement.REPLICAS
         tokens = encode(model.function, source.replicas(*shape, self.plan))
-        check_values(tokens)
+        for span in spans(tokens):
+            checked(tokens, span)
         tokens = tokens.reshape(*shape, *tokens.shape[1:])
         *tokenwise, pooled = (None if math.isnan(x) else x for x in movement.movement(tokens))
         scores = {"movement": Score(*tokenwise), "movement_pooled": Score(pooled, None, None)}  # type: ignore[arg-type]

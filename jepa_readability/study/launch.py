@@ -1,5 +1,6 @@
 """A sweep as a job array on Slurm, followed by one job for the report."""
 
+import functools
 import os
 import re
 from collections.abc import Mapping
@@ -18,14 +19,8 @@ _REPORT_MINUTES = 60
 _GPU_OPTION = re.compile(r"gres.*|.*gpu.*")
 
 
-class _Job:
+class _Job(functools.partial):
     """One share of a study. If Slurm cuts it short, submitit queues it again and it resumes."""
-
-    def __init__(self, workdir: os.PathLike, **arguments: Any) -> None:
-        self.workdir, self.arguments = workdir, arguments
-
-    def __call__(self) -> None:
-        run(self.workdir, **self.arguments)
 
     def checkpoint(self) -> Any:
         import submitit
@@ -88,12 +83,12 @@ def launch(
     submitted, work = [], [stage for stage in stages if stage != "report"]
     if work:
         shards = [{"stages": work, "shard": (i, jobs)} for i in range(jobs)]
-        submitted += submit([_Job(path, **arguments | s) for s in shards], minutes, options)
+        submitted += submit([_Job(run, path, **arguments | s) for s in shards], minutes, options)
     if "report" in stages:
         after = {"dependency": f"afterany:{submitted[0].job_id.partition('_')[0]}"} if work else {}
         # Drawing needs no GPU, and a short job leaves the queue sooner.
         modest = {k: v for k, v in options.items() if not _GPU_OPTION.fullmatch(k)}
-        report = [_Job(path, **arguments | {"stages": ["report"]})]
+        report = [_Job(run, path, **arguments | {"stages": ["report"]})]
         try:
             submitted += submit(report, min(minutes, _REPORT_MINUTES), modest | after)
         except InputError:

@@ -1,7 +1,7 @@
 """The queries and pools on which every model, ceiling and control is scored."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -77,20 +77,16 @@ class RetrievalTask:
     def score_with(self, scorer: Scorer) -> Scores:
         """Scores any other kind of match."""
         by_size: dict[int, list] = {size: [] for size in (0, *self._sizes)}
-        for aspect, at in self._blocks():
-            gold = self.rows[at] // len(ASPECTS)
-            scores, hard = scorer(aspect, gold), self.hard[at] // len(ASPECTS)
-            for size, parts in by_size.items():
-                pool = hard[:, :size] if size else None
-                parts.append((at, retrieval.ranks_from_scores(scores, gold, pools=pool)))
+        for first, aspect in enumerate(ASPECTS):
+            own = np.arange(first, len(self.hard), len(ASPECTS))
+            for at in np.array_split(own, 1 + len(own) * self.papers // _SCORES_AT_ONCE):
+                gold = self.rows[at] // len(ASPECTS)
+                scores, hard = scorer(aspect, gold), self.hard[at] // len(ASPECTS)
+                for size, parts in by_size.items():
+                    pool = hard[:, :size] if size else None
+                    parts.append((at, retrieval.ranks_from_scores(scores, gold, pools=pool)))
         ranks = {size: retrieval.in_order(parts) for size, parts in by_size.items()}
         return self._summarise(ranks.pop(0), ranks, {})
-
-    def _blocks(self) -> Iterator[tuple[str, np.ndarray]]:
-        for first, aspect in enumerate(ASPECTS):
-            at = np.arange(first, len(self.hard), len(ASPECTS))
-            for block in np.array_split(at, 1 + len(at) * self.papers // _SCORES_AT_ONCE):
-                yield aspect, block
 
     def _summarise(self, ranks: Ranks, hard: dict[int, Ranks], frames: dict[str, Ranks]) -> Scores:
         scores = {}
