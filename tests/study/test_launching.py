@@ -1,6 +1,7 @@
 import os
 
 import pytest
+import submitit  # noqa: F401  Imported mid-test, its logging set-up closes pytest's stderr.
 
 from tests import tiny
 
