@@ -1,5 +1,7 @@
 """Losses that objectives share, on queries and targets (instances, categories, width)."""
 
+from collections.abc import Callable
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -35,15 +37,17 @@ def mixed_info_nce(queries: jax.Array, targets: jax.Array, temperature: float) -
     return info_nce(queries.reshape(-1, 1, width), targets.reshape(-1, 1, width), temperature)
 
 
-def vicreg(queries: jax.Array, targets: jax.Array, patches: jax.Array) -> jax.Array:
-    """1 − cos, with VICReg's terms (Bardes et al., 2022) on the online patches of all aspects."""
+def vicreg(
+    queries: jax.Array, targets: jax.Array, patches: jax.Array, error: Callable = cosine
+) -> jax.Array:
+    """`error`, with VICReg's terms (Bardes et al., 2022) on the online patches of all aspects."""
     rows = patches.reshape(-1, patches.shape[-1])
     rows = rows - rows.mean(0)
     covariance = rows.T @ rows / (len(rows) - 1)
     variances = jnp.diag(covariance)
     hinge = jax.nn.relu(1 - jnp.sqrt(variances + 1e-4)).mean()
     off_diagonal = jnp.square(covariance - jnp.diag(variances)).sum() / len(variances)
-    prediction = _VICREG_PREDICTION * cosine(queries, targets)
+    prediction = _VICREG_PREDICTION * error(queries, targets)
     return prediction + _VICREG_VARIANCE * hinge + _VICREG_COVARIANCE * off_diagonal
 
 

@@ -25,7 +25,7 @@ IMPLIED: Keys = dict(DEFAULTS)
 # The built-in corpus is a quick demonstration.
 SYNTHETIC_SCALE: Keys = {"model.width": 64, "train.steps": 300, "train.batch": 64}
 _LOSSES_THAT_READ = {
-    "model.anchors": ("hyperbolic",),
+    "model.anchors": ("hyperbolic", "hyperbolic_vicreg"),
     "model.temperature": ("infonce", "mixed_infonce"),
 }
 
@@ -40,8 +40,10 @@ _REGRESSION = {"model.loss": "cosine"}
 _WHITENED = {"inputs": "whitened"}
 _SKIP = _REPAIR | _SEAL | {"model.shared": True, "model.skip": "projected"}
 _WHOLE_SKIP = _SKIP | {"model.skip": "whole"}
+_REL_HETERO = {"model.target": "rel_hetero", "model.loss": "hyperbolic", "model.anchors": 64}
+_WITH_VICREG = {"model.loss": "hyperbolic_vicreg"}
 
-# Each of these changes one thing in the baseline.
+# Rabby and Auer's attempts to cure the baseline.
 LADDER: dict[str, Keys] = {
     **{f"pool_{name}": {"model.pooling": name} for name in ("sum", "deepsets", "attention")},
     "whitened": _WHITENED,
@@ -52,6 +54,10 @@ LADDER: dict[str, Keys] = {
     },
     **{f"depth_{depth}": {"model.depth": depth} for depth in (0, 1, 3)},
     "mixed_infonce": {"model.loss": "mixed_infonce"},
+    "rel_hetero": _REL_HETERO,
+    "rel_hetero_vicreg": _REL_HETERO | _WITH_VICREG,
+    "rel_hetero_whitened": _REL_HETERO | _WHITENED,
+    "rel_hetero_vicreg_whitened": _REL_HETERO | _WITH_VICREG | _WHITENED,
 }
 # `sealed` is the one of these that experiments/graph_abstracts.py finds best on the `select` split.
 SEALED_CANDIDATES: dict[str, Keys] = {

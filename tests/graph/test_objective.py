@@ -7,7 +7,13 @@ import pytest
 from scipy import special
 
 from jepa_readability.graph.papers.corpus import ASPECTS, Claim
-from jepa_readability.graph.papers.encoder import GinLayer, Linear, Pooling, attend_in_pairs
+from jepa_readability.graph.papers.encoder import (
+    GinLayer,
+    Linear,
+    Pooling,
+    attend_in_pairs,
+    with_neighbours,
+)
 from jepa_readability.graph.papers.evaluate import allocation
 from jepa_readability.graph.papers.graphs import RELATIONS, build_graphs, take
 from jepa_readability.graph.papers.objective import GraphJEPA, GraphJEPAConfig, GraphOptimizerConfig
@@ -135,6 +141,23 @@ def test_pooling(method):
     np.testing.assert_allclose(found, list(map(expected, papers)), atol=1e-5)
 
 
+def test_the_rel_hetero_target_follows_each_paper_s_edges():
+    batch = batch_of(GRAPHS, (7, 2, 11, 4))
+    targets = jax.jit(with_neighbours)(batch, batch.features)
+    for row, paper in enumerate((7, 2, 11, 4)):
+        alone = take(GRAPHS, np.array([paper]))
+        for at, aspect in enumerate(ASPECTS):
+            near = {
+                (kinds[1 - side], node)
+                for name, kinds in RELATIONS.items()
+                for side in (0, 1)
+                if kinds[side] == aspect and kinds[1 - side] != "paper"
+                for node in alone.edges(name)[1 - side]
+            }
+            x = alone.features[aspect].mean(0) + np.mean([alone.features[k][i] for k, i in near], 0)
+            np.testing.assert_allclose(targets[row, at], (x - x.mean()) / x.std(), atol=1e-3)
+
+
 def test_attention_in_pairs_is_softmax_attention():
     q, k, v = np.random.default_rng(0).normal(size=(3, 2, 5, 4, 6)).astype(np.float32)
     weights = special.softmax(np.einsum("qnhd,knhd->qknh", q, k) / 6**0.5, axis=1)
@@ -174,6 +197,9 @@ def test_vicreg():
     queries, targets = np.eye(2)[:, None, None]
     expected = 0.1 * 1 + 25 * 0.5 + 2 * 0.25**2 / 2
     assert jax.jit(losses.vicreg)(queries, targets, patches) == pytest.approx(expected, rel=1e-3)
+    # Both coordinates are off by 1, for a Huber loss of ½.
+    with_huber = losses.vicreg(queries, targets, patches, losses.huber)
+    assert with_huber == pytest.approx(expected - 0.1 * 0.5, rel=1e-3)
 
 
 def test_hyperbolic_targets():

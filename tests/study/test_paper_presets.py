@@ -36,7 +36,9 @@ def test_regression_changes_only_the_loss(kind):
     assert found[f"{kind}_regression"] == found[repair] | {"model.loss": "cosine"} != found[repair]
 
 
-@pytest.mark.parametrize("name", ["vicreg", "hyperbolic_mean", "hyperbolic_4", "mixed_infonce"])
+@pytest.mark.parametrize(
+    "name", ["vicreg", "hyperbolic_mean", "hyperbolic_4", "mixed_infonce", "rel_hetero_vicreg"]
+)
 def test_the_ladder_s_losses_fit_their_models(name):
     data = EmbeddedCorpus(*Synthetic(papers=30, width=8).generate(), "synthetic")
     objective = dataclasses.replace(setting(name, {"model.depth": 0}), data=data).objective
@@ -76,6 +78,8 @@ def test_schedules():
         (None, {"train.steps": 0}, "train.steps must be between"),
         (None, {"model.leaks": "both"}, "tells its protocol"),
         (["sealed"], {"model.cue": "walk"}, "needs cue=aspect"),
+        (["sealed"], {"model.target": "rel_hetero"}, "holds visible text"),
+        (["rel_hetero"], {"model.anchors": 0}, "mean is always 0"),
         (None, {"synthetic.papers": 50}, "not --corpus"),
     ],
 )

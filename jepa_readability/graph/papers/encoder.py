@@ -8,6 +8,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from jepa_readability.graph.papers.corpus import ASPECTS
 from jepa_readability.graph.papers.graphs import RELATIONS, Graphs
 from jepa_readability.models.kernels import project
 from jepa_readability.models.transformer import gelu, layer_norm
@@ -16,6 +17,11 @@ POOLINGS = ("mean", "sum", "deepsets", "attention")
 
 Nodes = dict[str, jax.Array]
 HEADS = 4
+_NEIGHBOURS = {
+    "claim": ("evidence", "implication", "result"),
+    "method": ("result",),
+    "result": ("method", "claim"),
+}
 
 
 def _init_layers(key: jax.Array, count: int, fan_in: int, width: int) -> dict:
@@ -59,6 +65,27 @@ def mean_by_paper(graphs: Graphs, kind: str, x: jax.Array) -> jax.Array:
         return x
     counts = jnp.diff(graphs.starts[kind])[:, None]
     return sum_by_parent(x, graphs.parents[kind], graphs.papers) / counts
+
+
+def with_neighbours(graphs: Graphs, nodes: Nodes) -> jax.Array:
+    """Rabby and Auer's `rel-hetero` target, of shape (papers, aspects, width).
+
+    It is LayerNorm(mean of the aspect's nodes + mean of their neighbours), with no scale or bias.
+    The paper node is no neighbour.
+    """
+    sums = {kind: nodes[kind] for kind in ("method", "result")}
+    counts: dict[str, Any] = dict.fromkeys(sums, 1)
+    for kind, parents in graphs.parents.items():
+        x = nodes[kind]
+        x = x if kind == "claim" else sum_by_parent(x, parents, len(nodes["claim"]))
+        sums[kind] = sum_by_parent(x, graphs.parents["claim"], graphs.papers)
+        counts[kind] = jnp.diff(graphs.starts[kind])[:, None]
+
+    def mean(*kinds: str) -> jax.Array:
+        return sum(sums.get(k, 0) for k in kinds) / sum(counts.get(k, 0) for k in kinds)  # type: ignore[return-value]
+
+    both = jnp.stack([mean(aspect) + mean(*_NEIGHBOURS[aspect]) for aspect in ASPECTS], 1)
+    return jax.nn.standardize(both, epsilon=1e-5)
 
 
 class GinLayer(nn.Module):

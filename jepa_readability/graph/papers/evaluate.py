@@ -96,6 +96,7 @@ class Inference:
         point = glance(queries, answers)
         if point["bits"] is not None:
             point["target_share"] = shares(flat(targets), **names).category
+            point["pooled_rank"] = spectra.rank_within(flat(targets))
             for split in ("train", "held_out"):
                 rows = rows_of(at[split])
                 ranks = retrieval.ranks(flat(queries), flat(answers), rows=rows, **names)

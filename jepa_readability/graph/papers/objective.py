@@ -16,7 +16,9 @@ from jepa_readability.graph.papers.encoder import (
     GraphEncoder,
     Linear,
     Mixer,
+    Nodes,
     mean_by_paper,
+    with_neighbours,
 )
 from jepa_readability.graph.papers.graphs import Graphs
 from jepa_readability.objectives import losses
@@ -29,7 +31,8 @@ _CHOICES = {
     "leaks": ("both", "context", "target", "none"),
     "cue": ("walk", "aspect"),
     "pooling": POOLINGS,
-    "loss": ("cosine", "hyperbolic", "vicreg", "infonce", "mixed_infonce"),
+    "target": ("patch", "rel_hetero"),
+    "loss": ("cosine", "hyperbolic", "vicreg", "hyperbolic_vicreg", "infonce", "mixed_infonce"),
     "skip": ("none", "projected", "whole"),
 }
 # What goes with an aspect when it is hidden.
@@ -46,6 +49,7 @@ class GraphJEPAConfig:
         the sealed one. With `context` the hidden text reaches the query, and with `target` the
         visible text reaches the target.
       cue: what tells the predictor which patch is hidden.
+      target: the hidden aspect's `patch`, or `rel_hetero`, which adds its nodes' neighbours.
       anchors: of the hyperbolic loss; 0 takes the target's coordinate mean.
       center: removes each aspect's mean from its targets.
       shared: one input projection for all node types.
@@ -58,6 +62,7 @@ class GraphJEPAConfig:
     width: int = 128
     depth: int = 2
     pooling: str = "mean"
+    target: str = "patch"
     loss: str = "cosine"
     anchors: int = 0
     temperature: float = 0.07
@@ -78,9 +83,21 @@ class GraphJEPAConfig:
             "Random walks reveal the hidden nodes' number, so a sealed context needs cue=aspect.",
         )
         require(
-            self.loss != "hyperbolic" or self.skip == "none",
+            not self.hyperbolic or self.skip == "none",
             "Hyperbolic targets have no room for the input features. Set skip=none.",
         )
+        require(
+            self.target == "patch" or self.leaks in ("both", "target"),
+            "The rel_hetero target holds visible text, so a sealed target needs target=patch.",
+        )
+        require(
+            self.target == "patch" or not self.hyperbolic or self.anchors,
+            "The rel_hetero target's coordinate mean is always 0. Set anchors to 1 or more.",
+        )
+
+    @property
+    def hyperbolic(self) -> bool:
+        return self.loss.startswith("hyperbolic")
 
 
 class RawSkip(nn.Module):
@@ -127,12 +144,16 @@ class GraphJEPA(Objective):
         self.skip = RawSkip(s.skip)
         self.mixer = Mixer()
         self.cue = Linear(s.width)
-        out = 2 * max(s.anchors, 1) if s.loss == "hyperbolic" else s.width
+        out = 2 * max(s.anchors, 1) if s.hyperbolic else s.width
         self.predictor = MLP((s.width, s.width, out))
 
+    def whole_nodes(self, graphs: Graphs) -> Nodes:
+        """Each node's latent, after messages have crossed the whole graph."""
+        return self.encoder.propagate(graphs, self.encoder.project(graphs), graphs.features)
+
     def whole_patches(self, graphs: Graphs) -> jax.Array:
-        """Patches (papers, aspects, width), after messages have crossed the whole graph."""
-        nodes = self.encoder.propagate(graphs, self.encoder.project(graphs), graphs.features)
+        """Those nodes' patches, (papers, aspects, width)."""
+        nodes = self.whole_nodes(graphs)
         return jnp.stack([self.encoder.patch(graphs, nodes, a) for a in ASPECTS], 1)
 
     def claims_without_evidence(self, graphs: Graphs) -> jax.Array:
@@ -160,13 +181,15 @@ class GraphJEPA(Objective):
 
     def targets(self, graphs: Graphs) -> jax.Array:
         """What is predicted, before any centring."""
-        if self.config.leaks in ("both", "target"):
+        if self.config.target == "rel_hetero":
+            patches = with_neighbours(graphs, self.whole_nodes(graphs))
+        elif self.config.leaks in ("both", "target"):
             patches = self.whole_patches(graphs)
         else:
             alone = self.encoder.project(graphs)
             own = {a: self.encoder.propagate(graphs, alone, [a])[a] for a in ASPECTS}
             patches = jnp.stack([self.encoder.patch(graphs, own, a) for a in ASPECTS], 1)
-        if self.config.loss == "hyperbolic":
+        if self.config.hyperbolic:
             return losses.on_hyperbola(patches, self.config.anchors)
         return self.skip(patches, frozen_latents(graphs).candidate)
 
@@ -180,13 +203,14 @@ class GraphJEPA(Objective):
         queries, targets = self.predict(batch, visible), target.targets(batch)
         if s.center:
             targets -= targets.mean(0)
-        if s.loss == "vicreg":
-            return losses.vicreg(queries, targets, visible)
+        error = losses.huber if s.hyperbolic else losses.cosine
+        if s.loss.endswith("vicreg"):
+            return losses.vicreg(queries, targets, visible, error)
         if s.loss == "infonce":
             return losses.info_nce(queries, targets, s.temperature)
         if s.loss == "mixed_infonce":
             return losses.mixed_info_nce(queries, targets, s.temperature)
-        return (losses.huber if s.loss == "hyperbolic" else losses.cosine)(queries, targets)
+        return error(queries, targets)
 
 
 class FrozenPredictor(Objective):
