@@ -1,85 +1,123 @@
 """Finding the audit's arrays in a user's files."""
 
 import logging
-import os
 from typing import Any
 
 import numpy as np
 
-from jepa_readability.formats.arrays import array_names, list_names, map_npy, read_array
+from jepa_readability.formats.entries import UNNAMED
+from jepa_readability.formats.reading import Saved, Source, compare_ids, open_saved, split_source
 from jepa_readability.runtime.errors import require, require_choice
-from jepa_readability.runtime.files import local_path
 
-ROLES = ("query", "candidate", "category", "instance", "label", "group", "reference", "context")
-_PAIR = ROLES[:2]
-_Path = str | os.PathLike
+_PAIR = ("query", "candidate")
+_NAMES = ("category", "instance", "label", "group")
+ROLES = (*_PAIR, *_NAMES, "reference", "context", "mask")
+_LOG = logging.getLogger(__name__)
 
 
 def load(
-    file: _Path | None = None, *, control: _Path | None = None, **sources: _Path | None
+    file: Source | None = None, *, control: Source | None = None, **sources: Source | None
 ) -> dict[str, Any]:
-    """The arguments of `audit`, from `.npz`, `.npy` and `.safetensors` files.
+    """The arguments of `audit`, from files of any supported format or folders of shards.
 
     Args:
-        file: holds arrays named as those arguments are, or is a `.npy` of one matrix.
+        file: holds arrays named as those arguments are, or one plausible matrix. `FILE:KEY`
+            chooses a matrix.
         control: a file with the frozen inputs' `query` and `candidate`, or one matrix's source.
         **sources: for any other argument, a key of `file`, a file of its own, or `FILE:KEY`.
     """
     for role in sources:
         require_choice("A source's name", role, ROLES)
     given = {role: str(source) for role, source in sources.items() if source is not None}
-    keys = array_names(file) if file else []
-    arrays: dict[str, Any] = {}
-    if file and keys is None:
-        free = [role for role in _PAIR if role not in given]
-        require(free, f"Both query and candidate are given, so {file} has no use. Leave it out.")
-        arrays[free[0]] = map_npy(file)
-    elif file and keys is not None:
-        chosen = [*given.values(), str(control)]
-        own = [role for role in ROLES if role in keys and role not in (*given, *chosen)]
-        unused = [key for key in keys if key not in (*own, *chosen)]
-        missing = [role for role in _PAIR if role not in (*own, *given)]
-        # Beside an unused array, a lone matrix may be half of a pair with other names.
-        alone = len(missing) == 1 and (not unused or any(role in given for role in _PAIR))
-        require(
-            alone or not missing,
-            f"{file} lacks {' and '.join(missing)}. It holds {list_names(keys)}. Choose with "
-            "--query=KEY and --candidate=KEY, or with just one of them to audit one matrix.",
-        )
-        if unused:
-            logging.getLogger(__name__).warning(
-                "Not used from %s: %s. Flags such as --category=KEY give an array a role.",
-                file,
-                list_names(unused),
-            )
-        arrays = {role: read_array(file, role) for role in own}
-    arrays |= {role: _read(source, role, file, keys or []) for role, source in given.items()}
     if control is not None:
-        paired = local_path(control).is_file() and set(_PAIR) <= set(array_names(control) or ())
-        arrays["control"] = (
-            tuple(read_array(control, role) for role in _PAIR)
-            if paired
-            else _read(str(control), "control", file, keys or [])
-        )
+        given["control"] = str(control)
+    arrays: dict[str, Any] = {}
+    main, opened = None, {}
+    if file:
+        path, key = split_source(file)
+        main = opened[path] = open_saved(path)
+        arrays = {role: main.read(key) for role, key in _own_keys(main, key, given).items()}
+
+    def read(role: str, source: str) -> Any:
+        if main and main.has(source):
+            return main.read(source)
+        path, key = split_source(source)
+        if main and list(main.entries) != [UNNAMED]:
+            require(
+                path.exists(),
+                f"{source} is neither a file nor a key of {file}, which holds {main.listing()}.",
+            )
+        if path not in opened:
+            rows = next((len(arrays[r]) for r in _PAIR if np.ndim(arrays.get(r, 0)) > 1), None)
+            opened[path] = open_saved(path, rows)
+        saved = opened[path]
+        if key is None and role == "control" and set(_PAIR) <= saved.entries.keys():
+            return tuple(map(saved.read, _PAIR))
+        return saved.read(_key_for(role, saved) if key is None else key)
+
+    for role in sorted(given, key=lambda role: role not in _PAIR):
+        arrays[role] = read(role, given[role])
+    compare_ids(list(opened.values()))
     return arrays
 
 
-def _read(source: str, role: str, file: _Path | None, keys: list[str]) -> np.ndarray:
-    if file and source in keys:
-        return read_array(file, source)
-    if not local_path(source).is_file():
-        path, _, key = source.rpartition(":")
-        if local_path(path).is_file():
-            return read_array(path, key)
-        require(
-            not keys,
-            f"{source} is neither a file nor a key of {file}, which holds {list_names(keys)}.",
+def _own_keys(saved: Saved, key: str | None, given: dict[str, str]) -> dict[str, str]:
+    """The keys of the main file, by role, that no flag has to name."""
+    chosen = {name for source in given.values() if saved.has(source) for name in saved.keys(source)}
+    # A source may also name this file again, as FILE:KEY.
+    again = {k for path, k in map(split_source, given.values()) if k and path == saved.path}
+    own = {role: role for role in ROLES if role in saved.entries and role not in (*given, *chosen)}
+    free = [role for role in _PAIR if role not in given]
+    if key is not None or list(saved.entries) == [UNNAMED]:
+        require(free, f"Both query and candidate are given, so {saved.path} has no use. Omit it.")
+        own = {role: name for role, name in own.items() if role not in _PAIR and name != key}
+        own[free[0]] = key or UNNAMED
+    elif missing := [role for role in free if role not in own]:
+        spare = saved.matrices(without={*own, *chosen, *again})
+        # Beside a matrix from elsewhere, a file may be there for its labels alone.
+        for_labels = len(free) == 1 and (own or chosen or again) and spare != [UNNAMED]
+        if len(spare) == 1 and missing == free and not for_labels:
+            own[free[0]] = saved.choose(spare, "embeddings")
+        else:
+            # Beside a spare matrix, a lone one may be half of a pair with other names.
+            require(
+                len(missing) == 1 and (not spare or len(free) == 1),
+                f"{saved.path} lacks {' and '.join(missing)}. It holds {saved.listing()}. Choose "
+                "with --query=KEY and --candidate=KEY, or with just one to audit one matrix.",
+            )
+    if "mask" in own and not _masks_tokens(saved, [*own.values(), *chosen]):
+        del own["mask"]
+    used = {*chosen, *(name for listed in (*own.values(), *again) for name in saved.keys(listed))}
+    if unused := saved.names(without={*used, *saved.ids()}):
+        _LOG.warning(
+            "Not used from %s: %s. Flags such as --category=KEY give an array a role.",
+            saved.path,
+            saved.listing(unused),
         )
-    names = array_names(source)
-    if names is None:
-        return map_npy(source)
-    require(
-        role in names or len(names) == 1,
-        f"{source} lacks {role}. It holds {list_names(names)}. Choose with --{role}={source}:KEY.",
-    )
-    return read_array(source, role if role in names else names[0])
+    return own
+
+
+def _masks_tokens(saved: Saved, keys: list[str]) -> bool:
+    """Whether `mask` has a value for each token. Other things go by that name too."""
+    shape = saved.entries["mask"].shape
+    shapes = [saved.entries[key].shape for key in keys if key in saved.entries]
+    return len(shape) > 1 and any(other[:-1] == shape for other in shapes)
+
+
+def _key_for(role: str, saved: Saved) -> str:
+    """The array that a file of its own holds for a role."""
+    if role in saved.entries:
+        return role
+    if role not in (*_NAMES, "mask"):
+        others = [name for name in ROLES if name not in _PAIR]
+        return saved.choose(saved.matrices(without=others), role, f"--{role}=")
+    keys: list[str] = []
+    for key in saved.names(without={*ROLES, *saved.ids()}):
+        entry = saved.entries[key]
+        if entry.columns and not entry.is_float and not np.isin(entry.read(), (0, 1)).all():
+            keys += entry.columns  # Several labels, and not one that is multi-hot.
+        elif entry.shape and not (entry.is_matrix and entry.is_float):
+            keys.append(key)
+    if not keys and len(only := saved.names(without={*ROLES, *saved.ids()})) == 1:
+        keys = only  # Such as multi-hot labels saved as floats.
+    return saved.choose(keys, role, f"--{role}=")

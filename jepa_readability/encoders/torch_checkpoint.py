@@ -11,6 +11,7 @@ import numpy as np
 
 from jepa_readability.encoders.tokens import TokenFunction, frozen
 from jepa_readability.formats.arrays import list_names
+from jepa_readability.formats.pytorch import load_weights
 from jepa_readability.models import Encoder
 from jepa_readability.models.transformer import positions
 from jepa_readability.runtime.errors import InputError, require, require_choice
@@ -91,17 +92,9 @@ def _grid(path: Path, stored: np.ndarray | None, width: int) -> int | None:
 
 def _read_weights(path: Path, entries: tuple[str, ...]) -> tuple[str, dict[str, np.ndarray]]:
     """The first of `entries` that the file has, and its encoder's weights."""
-    try:
-        import torch
-    except ImportError as error:
-        raise InputError(f"Reading {path} needs PyTorch: pip install torch.") from error
-    try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # PyTorch raises many kinds, and suggests unpickling.
-        raise InputError(
-            f"{path} is not a PyTorch checkpoint of plain tensors, or it is cut off. Name "
-            "untrained, raw, a run's folder or a released checkpoint."
-        ) from error
+    checkpoint = load_weights(path, "Name untrained, raw, a run's folder or a released checkpoint.")
+    import torch  # Only now, since `load_weights` says what to do if it is missing.
+
     contents = checkpoint if isinstance(checkpoint, Mapping) else {}
     entry = next((name for name in entries if isinstance(contents.get(name), Mapping)), None)
     held = ", ".join(map(str, list(contents)[:10])) or "no named entries"

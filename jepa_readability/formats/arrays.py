@@ -1,17 +1,20 @@
 """Reading users' NumPy and safetensors files, with one clear line for each way that can fail."""
 
 import contextlib
+import functools
 import os
 import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 import safetensors
 
+from jepa_readability.formats.entries import UNNAMED, Entries, Entry, entry_of
 from jepa_readability.runtime.errors import InputError, require
 from jepa_readability.runtime.files import local_path
 
@@ -23,8 +26,12 @@ _BROKEN = (
     tokenize.TokenError,
     safetensors.SafetensorError,
 )
-_PICKLES = (".pt", ".pth", ".ckpt", ".pkl", ".pickle")
+_PICKLES = (".pkl", ".pickle")
 _REMEDY = "Save numbers or strings with numpy.save, numpy.savez or safetensors."
+_SAFETENSORS_TYPES: dict[str, Any] = {
+    **{f"{kind}{8 * size}": f"{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)},
+    **{"F16": "f2", "F32": "f4", "F64": "f8", "BF16": ml_dtypes.bfloat16, "BOOL": "?", "C64": "c8"},
+}
 
 
 @contextlib.contextmanager
@@ -66,7 +73,7 @@ def _open(file: Path) -> np.memmap | np.lib.npyio.NpzFile:
     return loaded
 
 
-def _typed(array: np.ndarray) -> np.ndarray:
+def typed(array: np.ndarray) -> np.ndarray:
     """NumPy saves bfloat16 as two bytes of no type."""
     return array.view(ml_dtypes.bfloat16) if array.dtype == np.dtype("V2") else array
 
@@ -75,22 +82,6 @@ def list_names(names: Sequence[str]) -> str:
     """The first names in a file, for a message."""
     shown = ", ".join(name if name.isprintable() else repr(name) for name in names[:20])
     return (shown or "nothing") + (f" and {len(names) - 20:,} more" if len(names) > 20 else "")
-
-
-def _require_keys(file: Path, wanted: Sequence[str], held: Sequence[str]) -> None:
-    missing = [key for key in wanted if key not in held]
-    require(not missing, f"{file} lacks {', '.join(missing)}. It holds {list_names(held)}.")
-
-
-def map_npy(path: str | os.PathLike) -> np.ndarray:
-    """The array in a `.npy` file, memory-mapped."""
-    file = local_path(path)
-    with _reading(file):
-        array = _open(file)
-    if not isinstance(array, np.ndarray):
-        array.close()
-        raise InputError(f"{file} is an .npz archive. Save one array with numpy.save.")
-    return _typed(array)
 
 
 def read_npz(
@@ -103,41 +94,60 @@ def read_npz(
         if isinstance(archive, np.ndarray):
             raise InputError(f"{file} is one array, not an .npz archive. Save with numpy.savez.")
         with archive:
-            _require_keys(file, required, archive.files)
+            missing = ", ".join(key for key in required if key not in archive.files)
+            require(not missing, f"{file} lacks {missing}. It holds {list_names(archive.files)}.")
             arrays = {key: archive[key] for key in (*required, *optional) if key in archive}
     for key, array in arrays.items():
         require(isinstance(array, np.ndarray), f"{key} in {file} is no NumPy array. {_REMEDY}")
-    return {key: _typed(array) for key, array in arrays.items()}
+    return {key: typed(array) for key, array in arrays.items()}
 
 
-def _is_safetensors(file: Path) -> bool:
-    return file.suffix.lower() == ".safetensors"
+def numpy_entries(file: Path) -> Entries:
+    """The array of a `.npy` file, memory-mapped, or those of an `.npz`."""
 
+    def read(key: str) -> np.ndarray:
+        return read_npz(file, [key])[key]
 
-def array_names(path: str | os.PathLike) -> list[str] | None:
-    """The keys of an `.npz` or `.safetensors` file, or None for a `.npy`, whose array has none."""
-    file = local_path(path)
     with _reading(file):
-        if _is_safetensors(file):
-            with safetensors.safe_open(file, "numpy") as tensors:
-                return tensors.keys()
         archive = _open(file)
         if isinstance(archive, np.ndarray):
-            return None
-        with archive:
-            return archive.files
+            return {UNNAMED: entry_of(typed(archive))}
+        with archive, zipfile.ZipFile(file) as members:
+            return {
+                key: Entry(*_header(members, member), functools.partial(read, key))
+                for key, member in zip(archive.files, members.namelist(), strict=True)
+            }
 
 
-def read_array(path: str | os.PathLike, key: str) -> np.ndarray:
-    """One array of an `.npz` or `.safetensors` file."""
-    file = local_path(path)
-    if not _is_safetensors(file):
-        return read_npz(file, [key])[key]
-    with _reading(file), safetensors.safe_open(file, "numpy") as tensors:
-        _require_keys(file, [key], tensors.keys())
-        stored = tensors.get_slice(key).get_dtype()
+def _header(archive: zipfile.ZipFile, member: str) -> tuple[tuple[int, ...], np.dtype]:
+    npy = np.lib.format
+    with archive.open(member) as stream:
+        if stream.read(len(npy.MAGIC_PREFIX)) != npy.MAGIC_PREFIX:
+            return (), np.dtype(object)
+        first_version = stream.read(2)[:1] == b"\1"
+        read = npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0
+        shape, _, dtype = read(stream)
+    return shape, typed(np.empty(0, dtype)).dtype
+
+
+def safetensors_entries(file: Path) -> Entries:
+    """The tensors of a `.safetensors` file."""
+
+    def read(key: str, stored: str) -> np.ndarray:
         require(
             not stored.startswith(("F4", "F6_", "F8_")),
             f"{key} in {file} is {stored}. Save it with 16 bits or more.",
         )
-        return tensors.get_tensor(key)
+        with _reading(file), safetensors.safe_open(file, "numpy") as tensors:
+            return tensors.get_tensor(key)
+
+    entries = {}
+    with _reading(file), safetensors.safe_open(file, "numpy") as tensors:
+        for key in tensors.keys():  # noqa: SIM118 (It is no dict.)
+            tensor = tensors.get_slice(key)
+            stored = tensor.get_dtype()
+            # Floats of under 16 bits count as floats until they are read, and refused.
+            dtype = np.dtype(_SAFETENSORS_TYPES.get(stored, np.float16))
+            read_it = functools.partial(read, key, stored)
+            entries[key] = Entry(tuple(tensor.get_shape()), dtype, read_it)
+    return entries

@@ -11,7 +11,7 @@ import pandas as pd
 from jepa_readability.data.showers import fixed_events, probe_set_of, read_events
 from jepa_readability.data.source import ProbeSet
 from jepa_readability.encoders.tokens import Model, TokenFunction, check_shape
-from jepa_readability.formats.arrays import map_npy
+from jepa_readability.formats import read_matrix
 from jepa_readability.probes.evaluators import EVALUATORS
 from jepa_readability.runtime import devices
 from jepa_readability.runtime.errors import require, require_choice, require_range
@@ -96,7 +96,9 @@ def probe(
     source = dataclasses.replace(showers, spots=own.config.measure.spots[0], stored=file)
     model = Model(lambda images: _grid_tokens(function(images), drop_tokens))
     if file and tokens is not None:
-        saved = map_npy(tokens) if isinstance(tokens, str | os.PathLike) else tokens
+        saved = (
+            read_matrix(tokens, "--tokens=") if isinstance(tokens, str | os.PathLike) else tokens
+        )
         model.known = file.inputs, _grid_tokens(saved, drop_tokens)
         check_shape(model.known[1].shape, file.splits.test.stop)
     elif file:

@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 from tqdm.auto import tqdm
 
-from jepa_readability.formats.arrays import read_array
+from jepa_readability.formats.reading import open_saved
 from jepa_readability.runtime.errors import InputError, require
 from jepa_readability.runtime.files import read_json
 
@@ -124,10 +124,10 @@ def model_identity(model: str) -> str:
 
 
 def read_features(path: str | os.PathLike, texts: Texts) -> Features:
-    """An `.npz` or `.safetensors` with one array per node type, whose rows follow `texts`."""
-    features = {}
+    """A file or a folder with one array per node type, whose rows follow `texts`."""
+    saved, features = open_saved(path), {}
     for kind in texts:
-        array = read_array(path, kind)
+        array = saved.read(kind)
         numbers = array.dtype.kind in "fiu" or array.dtype == ml_dtypes.bfloat16
         require(
             array.ndim == 2 and len(array) == len(texts[kind]) and numbers,

@@ -7,7 +7,8 @@ import pytest
 from safetensors.numpy import save_file
 
 from jepa_readability import InputError
-from jepa_readability.formats.arrays import array_names, map_npy, read_array, read_npz
+from jepa_readability.formats import read_matrix as read
+from jepa_readability.formats.arrays import read_npz
 
 VALUES = np.arange(240).reshape(20, 12) / 4
 
@@ -20,10 +21,6 @@ def save(path, array):
     else:
         save_file({"x": array}, path)
     return path
-
-
-def read(path):
-    return map_npy(path) if array_names(path) is None else read_array(path, "x")
 
 
 @pytest.fixture(params=["npy", "npz", "safetensors"])
@@ -77,14 +74,12 @@ def test_a_missing_file_is_named(path):
 @pytest.mark.parametrize("suffix", ["npz", "safetensors"])
 def test_a_missing_key_lists_those_found(tmp_path, suffix):
     with pytest.raises(InputError, match=r"lacks y\. It holds x\."):
-        read_array(save(tmp_path / f"saved.{suffix}", VALUES), "y")
+        read(str(save(tmp_path / f"saved.{suffix}", VALUES)) + ":y")
 
 
 def test_read_npz_takes_what_is_asked_for(tmp_path):
     np.savez(tmp_path / "a.npz", a=[1], b=[2], unread=np.array([{}]))
     assert read_npz(tmp_path / "a.npz", ["a"], ["b", "c"]) == {"a": [1], "b": [2]}
-    with pytest.raises(InputError, match=r"is an \.npz archive"):
-        map_npy(tmp_path / "a.npz")
 
 
 def test_nothing_is_unpickled(tmp_path):
@@ -94,11 +89,11 @@ def test_nothing_is_unpickled(tmp_path):
 
     objects = np.array([Marker()])
     files = [save(tmp_path / name, objects) for name in ("a.npy", "a.npz")]
-    for name in ("b.npy", "b.pt"):
+    for name in ("b.npy", "b.pkl", "b.pt"):
         (tmp_path / name).write_bytes(pickle.dumps(Marker()))
         files.append(tmp_path / name)
     for file in files:
-        with pytest.raises(InputError, match=r"plain NumPy arrays|pickle"):
+        with pytest.raises(InputError, match=r"plain (NumPy arrays|tensors)|pickle"):
             read(file)
     assert not (tmp_path / "unpickled").exists()
     pickle.loads(files[-1].read_bytes())  # The marker does work.

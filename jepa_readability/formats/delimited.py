@@ -1,0 +1,211 @@
+"""CSV and TSV files, with or without a header."""
+
+import contextlib
+import csv
+import functools
+import itertools
+import re
+import statistics
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from jepa_readability.formats.entries import Entries
+from jepa_readability.formats.records import column_key
+from jepa_readability.formats.tables import ID_NAME, LABEL_NAME, Table, is_number, table_entries
+from jepa_readability.runtime.errors import InputError, require
+
+_SAMPLE = 64  # Rows that show the layout.
+_LONGEST_LINE = 2**22
+_STRAY_QUOTE = re.compile(r'(?<![^\t])"(?!(?:[^"]|"")*+"(?:\t|$))')
+_DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?")
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_VECTOR = re.compile(r"\s*\[\s*[-+.\d]")
+
+Row = tuple[int, list[str]]  # Its first line, from 1, and its cells.
+
+
+class Dialect(NamedTuple):
+    file: Path
+    delimiter: str
+    quoted: bool = True
+
+    def rows(self, first_line: int = 1) -> Iterator[Row]:
+        """The rows that aren't blank. Arrow reads faster, but doesn't count lines."""
+        csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_LINE))
+        with self.file.open(encoding="utf-8-sig", newline="") as text:
+            quoting: Any = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
+            reader, line = csv.reader(text, delimiter=self.delimiter, quoting=quoting), 1
+            try:
+                for cells in reader:
+                    if line >= first_line and (len(cells) > 1 or "".join(cells).strip()):
+                        yield line, [cell.strip() for cell in cells]
+                    line = reader.line_num + 1
+            except csv.Error as error:
+                raise InputError(f"{self.file}, line {line}: {error}. Mend its quotes.") from error
+
+    def top(self) -> list[Row]:
+        return list(itertools.islice(self.rows(), _SAMPLE))
+
+
+def delimited_entries(file: Path, rows: int | None = None) -> Entries:
+    """A text table's arrays. Without a header, its columns are named 0, 1 and so on.
+
+    Args:
+      file: the table, in UTF-8.
+      rows: how many rows it should have, if known. That tells a header from a first label.
+    """
+    try:
+        return _entries(_dialect(file), rows)
+    except UnicodeDecodeError as error:
+        raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def _entries(dialect: Dialect, rows: int | None) -> Entries:
+    file, top = dialect.file, dialect.top()
+    width = _width(top)
+    top = list(itertools.dropwhile(lambda row: _is_title(row[1], width), top))
+    require(len(top) > 1, f"{file} has under two rows. Save one row for each item.")
+    commas = [cell for _, cells in top for cell in cells if _DECIMAL_COMMA.fullmatch(cell)]
+    point = "." if all(map(_THOUSANDS.fullmatch, commas)) else ","
+    sample = [[cell.replace(point, ".") for cell in cells] for _, cells in top]
+    named = _has_header(sample, rows, lambda: sum(1 for _ in dialect.rows(top[0][0])))
+
+    header, first_line = top[0][1], top[named][0]
+    names = [str(index) for index in range(len(header) if named else width)]
+    if named:
+        header[0] = header[0].removeprefix("#").strip()  # As numpy.savetxt writes it.
+        names = [name or f"Unnamed: {index}" for index, name in enumerate(header)]
+    table = _parse(dialect, names, first_line, point)
+    # A delimiter at the end of each line makes a column of nothing.
+    while table.num_columns > 1 and pa.types.is_null(table.field(-1).type):
+        if named and header[table.num_columns - 1]:
+            break
+        table = table.remove_column(table.num_columns - 1)
+
+    def place(row: int) -> str:
+        return f"line {next(itertools.islice(dialect.rows(first_line), row, None), [row + 1])[0]}"
+
+    def batches(columns: list[str]) -> Iterator[pa.RecordBatch]:
+        return iter(table.select(columns).to_batches())
+
+    table = pa.table([_vectors(column) for column in table.columns], table.column_names)
+    head = table.slice(0, _SAMPLE).combine_chunks().to_batches()[0]
+    entries = table_entries(Table(file, head, len(table), batches, place), named)
+    for key, entry in entries.items():
+        if entry.is_matrix and entry.is_float:
+            entries[key] = entry._replace(read=functools.partial(_as_printed, entry.read))
+    return entries
+
+
+def _width(top: list[Row]) -> int:
+    return max(statistics.multimode(len(cells) for _, cells in top), default=0)
+
+
+def _dialect(file: Path) -> Dialect:
+    if file.suffix.lower() != ".tsv":
+        for delimiter in "\t;|,":
+            if _width(Dialect(file, delimiter).top()) > 1:
+                break
+        else:
+            cells = [cell for _, row in Dialect(file, " ").top()[1:] for cell in row]
+            delimiter = " " if all(map(is_number, cells)) else ","  # As numpy.savetxt writes.
+        if delimiter != "\t":
+            return Dialect(file, delimiter)
+    # TensorBoard quotes nothing, so a label may open a quote and never close it.
+    with file.open(encoding="utf-8-sig") as text:
+        stray = any('"' in line and _STRAY_QUOTE.search(line) for line in text)
+    return Dialect(file, "\t", not stray)
+
+
+def _is_title(cells: list[str], width: int) -> bool:
+    comment = cells[0].startswith("#") and len(cells) != width
+    alone = not any(cells[1:]) and not is_number(cells[0])
+    return width > 1 and (comment or alone or cells[0].startswith("sep="))
+
+
+def _has_header(sample: list[list[str]], rows: int | None, count: Callable[[], int]) -> bool:
+    first, *body = sample
+    columns = list(zip(first, itertools.zip_longest(*body, fillvalue=""), strict=False))
+    numeric = [top for top, cells in columns if 2 * sum(map(_is_value, cells)) >= len(cells)]
+    words = [top for top in numeric if top and not _is_value(top)]
+    # A lone word among fractions is a fault in the first row.
+    if words and all(top.isdecimal() or not _is_value(top) for top in first):
+        return True
+    # pandas numbers the columns that have no name.
+    if numbers := [top for top in numeric if top]:
+        counting = any(numbers == [str(i + one) for i in range(len(numbers))] for one in (0, 1))
+        fractions = any(is_number(c) and not c.lstrip("-").isdecimal() for c in body[0])
+        plain = len(numbers) > 3 or not first[0] or (fractions and len(numbers) > 1)
+        return counting and (plain or count() - 1 == rows)
+    if any(top in cells for top, cells in columns if top):
+        return False
+    keys = map(column_key, first)
+    if any(ID_NAME.fullmatch(key) or LABEL_NAME.fullmatch(key) for key in keys):
+        return True
+    # With no count to go by, TensorBoard's rule: one column has no header, and several have one.
+    return count() != rows if rows else len(first) > 1
+
+
+def _is_value(cell: str) -> bool:
+    return is_number(cell) or cell.lower() in ("true", "false") or bool(_VECTOR.match(cell))
+
+
+def _parse(dialect: Dialect, names: list[str], first_line: int, point: str) -> pa.Table:
+    try:
+        table = pyarrow.csv.read_csv(
+            dialect.file,
+            pyarrow.csv.ReadOptions(
+                column_names=names, skip_rows=first_line - 1, block_size=_LONGEST_LINE
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=dialect.delimiter,
+                quote_char=dialect.quoted and '"',
+                newlines_in_values=dialect.quoted,
+            ),
+            pyarrow.csv.ConvertOptions(decimal_point=point),
+        )
+    except pa.ArrowInvalid as error:
+        for line, cells in dialect.rows(first_line):
+            require(
+                len(cells) == len(names),
+                f"{dialect.file}, line {line}: {len(cells)} cells, where the table has "
+                f"{len(names)} columns. If the file is cut off, save it again; else mend that row.",
+            )
+        cause = " ".join(str(error).split())[:200]
+        raise InputError(f"Can't read {dialect.file} ({cause}). Mend that row.") from error
+    require(
+        not any(map(pa.types.is_binary, table.schema.types)),
+        f"{dialect.file} is not UTF-8 text. Save it as UTF-8.",
+    )
+    return table
+
+
+def _vectors(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Cells such as `[0.5, 1]`, which is how pandas writes a column of vectors, as lists."""
+    if not pa.types.is_string(column.type) or not _VECTOR.match(column[0].as_py()):
+        return column
+    cells = pc.ascii_split_whitespace(pc.utf8_trim(pc.replace_substring(column, ",", " "), "[] \n"))
+    for kind in (pa.int64(), pa.float64()):
+        with contextlib.suppress(pa.ArrowInvalid):
+            return cells.cast(pa.list_(kind))
+    return cells  # Reading it will name the cell that is no number.
+
+
+def _as_printed(read: Callable[[], np.ndarray]) -> np.ndarray:
+    """The float32 matrix that was printed, if every number is a float32 or has its nine digits."""
+    matrix = read()
+    with np.errstate(all="ignore"):
+        single = matrix.astype(np.float32)
+        for start in range(0, len(matrix), 1024):
+            block, rounded = matrix[start : start + 1024], single[start : start + 1024]
+            digits = block / 10 ** (np.floor(np.log10(np.abs(block))) - 8)
+            short = (abs(digits - digits.round()) < 1e-5) & np.isclose(rounded, block, atol=0)
+            if not (short | (rounded == block)).all():
+                return matrix
+    return single

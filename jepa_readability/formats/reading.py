@@ -1,0 +1,235 @@
+"""From `FILE`, `FILE:KEY` or a folder to arrays, whatever the format."""
+
+import logging
+import os
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from jepa_readability.formats.arrays import list_names, numpy_entries, safetensors_entries
+from jepa_readability.formats.entries import UNNAMED, Entries
+from jepa_readability.formats.pytorch import torch_entries
+from jepa_readability.formats.shards import folder_entries
+from jepa_readability.runtime.errors import require
+from jepa_readability.runtime.files import local_path
+
+Source = str | os.PathLike
+
+_TORCH = (".pt", ".pth", ".tar", ".ckpt")
+_HDF5 = (".h5", ".hdf5", ".hdf")
+_PARQUET = (".parquet", ".pq")
+_TEXT = (".csv", ".tsv")
+_SUFFIXES = (".npy", ".npz", ".safetensors", *_TORCH, *_HDF5, *_PARQUET, *_TEXT)
+_LOG = logging.getLogger(__name__)
+
+
+def read_matrix(source: Source, flag: str = "") -> np.ndarray:
+    """The embeddings in a file or a folder of shards, in their stored shape and type.
+
+    Args:
+      source: `PATH:KEY`, or `PATH` if it holds one plausible matrix. The choice is logged.
+      flag: how the user gave `source`, such as `--embeddings=`, for messages.
+
+    Returns:
+      An array of (rows, ...). It may be memory-mapped, and so read-only.
+
+    Raises:
+      InputError: if the file is damaged, or holds several matrices, which are then listed.
+    """
+    path, key = split_source(source)
+    saved = open_saved(path)
+    return saved.read(saved.choose(saved.matrices(), "matrix", flag) if key is None else key)
+
+
+def read_columns(
+    source: Source, rows: int | None = None, beside: Source | None = None
+) -> dict[str, np.ndarray]:
+    """Labels or factors by name, each of (rows,) or (rows, columns).
+
+    Args:
+      source: `PATH:KEY,KEY`, or `PATH` for all its arrays of one or two axes but a table's ids.
+        An array with no name takes the file's.
+      rows: how many rows each must have. Without keys, arrays of other lengths are left out.
+      beside: the source of the embeddings. If they are in the same file, they are left out.
+
+    Returns:
+      Numbers, booleans or strings. In a table, a missing number is NaN and missing text is empty.
+    """
+    path, listed = split_source(source)
+    saved = open_saved(path, rows)
+    keys = _per_row(saved, rows, beside) if listed is None else saved.keys(listed)
+    columns = {}
+    for key in keys:
+        name = path.stem if key == UNNAMED or list(saved.entries) == ["0"] else key
+        columns[name] = array = saved.read(key)
+        require(array.ndim, f"{name} in {path} is a single value. Give one for each row.")
+        rows = rows or len(array)
+        require(
+            len(array) == rows,
+            f"{name} in {path} has {len(array):,} rows, not {rows:,}. Give one for each row.",
+        )
+    if beside is not None and (other := split_source(beside)[0]) != path and saved.ids():
+        compare_ids([open_saved(other), saved])
+    return columns
+
+
+class Saved(NamedTuple):
+    """A file or a folder, and the arrays in it."""
+
+    path: Path
+    entries: Entries
+
+    def names(self, without: Collection[str] = ()) -> list[str]:
+        """The keys, with a matrix standing for the columns that make it."""
+        hidden = {column for entry in self.entries.values() for column in entry.columns}
+        return [key for key in self.entries if key not in hidden and key not in without]
+
+    def ids(self) -> list[str]:
+        return [key for key, entry in self.entries.items() if entry.is_id]
+
+    def listing(self, keys: Sequence[str] | None = None) -> str:
+        """For a message."""
+        keys = self.names() if keys is None else keys
+        return list_names([key or self._unnamed() for key in keys])
+
+    def _unnamed(self) -> str:
+        columns = self.entries[UNNAMED].columns
+        if len(columns) > 8:
+            return f"the {len(columns):,} columns {columns[0]} to {columns[-1]}"
+        return f"the columns {', '.join(columns)}" if columns else "one array with no name"
+
+    def matrices(self, without: Collection[str] = ()) -> list[str]:
+        """The plausible embeddings. Integers, such as token ids, count only if no floats do."""
+        keys = [key for key in self.names(without) if self.entries[key].is_matrix]
+        return [key for key in keys if self.entries[key].is_float] or keys
+
+    def choose(self, keys: Sequence[str], what: str, flag: str = "") -> str:
+        """The only one of `keys`, or else the file's only array. Otherwise lists the choices."""
+        keys = list(self.entries) if len(self.entries) == 1 else keys
+        require(
+            len(keys) == 1,
+            f"{self.path} has {'more than one' if keys else 'no'} plausible {what}. It holds "
+            f"{self.listing(keys or None)}. Choose with {flag}{self.path}:KEY.",
+        )
+        if len(self.entries) > 1:
+            shape = " × ".join(f"{size:,}" for size in self.entries[keys[0]].shape)
+            _LOG.warning(
+                "Using %s (%s) of %s as the %s.", self.listing(keys), shape, self.path, what
+            )
+        return keys[0]
+
+    def keys(self, listed: str) -> list[str]:
+        """The keys in `KEY` or `KEY,KEY`, whether or not the file has them."""
+        keys = [listed] if listed in self.entries else [key.strip() for key in listed.split(",")]
+        return [key if key in self.entries else key.removeprefix("/") for key in keys]
+
+    def has(self, listed: str) -> bool:
+        return all(key and key in self.entries for key in self.keys(listed))
+
+    def read(self, listed: str) -> np.ndarray:
+        """One array, or for `KEY,KEY` those columns side by side."""
+        keys = self.keys(listed)
+        missing = ", ".join(key or "''" for key in keys if key not in self.entries)
+        require(not missing, f"{self.path} lacks {missing}. It holds {self.listing()}.")
+        arrays = [self.entries[key].read() for key in keys]
+        if len(arrays) == 1:
+            return arrays[0]
+        require(
+            all(a.shape == (arrays[0].size,) and a.dtype.kind in "fiub" for a in arrays),
+            f"{listed} in {self.path} are not columns of numbers of one length. Name one key.",
+        )
+        return np.stack(arrays, axis=1)
+
+
+def split_source(source: Source) -> tuple[Path, str | None]:
+    """The path, and the key if there is one. Both may hold colons."""
+    text = os.fspath(source)
+    if not local_path(text).exists():
+        for colon in range(len(text) - 1, 0, -1):
+            if text[colon] == ":" and local_path(text[:colon]).exists():
+                return local_path(text[:colon]), text[colon + 1 :]
+    return local_path(text), None
+
+
+def open_saved(source: Source, rows: int | None = None) -> Saved:
+    """Lists a file or a folder. `rows`, if known, tells a text table's header from a label."""
+    path = local_path(source)
+    if not path.is_dir():
+        return Saved(path, _file_entries(path, rows))
+    files = [
+        file
+        for file in path.iterdir()
+        if file.suffix.lower() in _SUFFIXES and not file.name.startswith(".") and not file.is_dir()
+    ]
+    require(
+        files, f"The folder {path} holds no file of {', '.join(_SUFFIXES)}. Name one that does."
+    )
+    return Saved(path, folder_entries(files, _file_entries, rows))
+
+
+def compare_ids(files: Sequence[Saved]) -> None:
+    """Warns if tables list the same ids in different orders, since rows are matched by position."""
+    first: dict[str, Saved] = {}
+    for saved in files:
+        for key in saved.ids():
+            # pandas' index only says where a row once stood.
+            if key.startswith(("Unnamed", "__")) or first.setdefault(key, saved) is saved:
+                continue
+            ours, theirs = first[key].read(key), saved.read(key)
+            if np.array_equal(np.sort(ours), np.sort(theirs)) and (ours != theirs).any():
+                _LOG.warning(
+                    f"{first[key].path} and {saved.path} list `{key}` in different orders, from "
+                    f"row {np.argmax(ours != theirs) + 1}. Rows pair by position: sort both."
+                )
+
+
+def _file_entries(file: Path, rows: int | None) -> Entries:
+    require(file.is_file(), f"There is no file {file}.")
+    require(file.stat().st_size, f"{file} is empty. Save it again.")
+    suffix = file.suffix.lower()
+    with file.open("rb") as stream:
+        start = stream.read(6)
+    # NumPy writes to an open file of any name.
+    if start == b"\x93NUMPY" or (start.startswith(b"PK\3\4") and suffix not in _TORCH):
+        return numpy_entries(file)
+    if suffix in _TORCH:
+        return torch_entries(file)
+    # The other libraries are slow to import.
+    if suffix in _HDF5:
+        from jepa_readability.formats.hdf5 import hdf5_entries
+
+        return hdf5_entries(file)
+    if suffix in _PARQUET:
+        from jepa_readability.formats.tables import parquet_entries
+
+        return parquet_entries(file)
+    if suffix in (*_TEXT, ".txt"):
+        from jepa_readability.formats.delimited import delimited_entries
+
+        return delimited_entries(file, rows)
+    require(
+        suffix in (*_SUFFIXES, ".pkl", ".pickle", ""),
+        f"Can't tell the format of {file}. Save it as one of {', '.join(_SUFFIXES)}.",
+    )
+    return safetensors_entries(file) if suffix == ".safetensors" else numpy_entries(file)
+
+
+def _per_row(saved: Saved, rows: int | None, beside: Source | None) -> list[str]:
+    taken = set(saved.ids())
+    if beside is not None:
+        path, key = split_source(beside)
+        if path.samefile(saved.path):
+            for name in saved.matrices() if key is None else saved.keys(key):
+                taken |= {name, *saved.entries[name].columns}
+    arrays = {
+        key: entry
+        for key, entry in saved.entries.items()
+        if key not in taken and not entry.columns and len(entry.shape) in (1, 2)
+    }
+    require(arrays, f"{saved.path} has no labels or factors. It holds {saved.listing()}.")
+    keys = [k for k, e in arrays.items() if rows in (None, e.shape[0]) and e.dtype.kind != "O"]
+    if keys and (others := [key for key in arrays if key not in keys]):
+        _LOG.warning("Not used from %s: %s.", saved.path, saved.listing(others))
+    return keys or list(arrays)  # Reading those will say what is wrong with them.

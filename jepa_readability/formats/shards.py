@@ -1,0 +1,136 @@
+"""A folder's files as one set of arrays. Files whose names differ only in numbers are shards."""
+
+import functools
+import itertools
+import logging
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from jepa_readability.formats.arrays import list_names
+from jepa_readability.formats.entries import Entries, Entry
+from jepa_readability.runtime.errors import InputError, require
+
+Opener = Callable[[Path, int | None], Entries]  # From a file, and its rows if they are known.
+
+# What tells shards apart: numbers, and the hashes that Spark and Hugging Face add.
+_SERIAL = re.compile(r"(?<![a-z])[0-9a-f]{8}(-?[0-9a-f]{4,})*(?![a-z])|\d+(-of-\d+)?")
+_METADATA = re.compile(r"meta(data)?\.tsv")  # Of TensorBoard's projector.
+_LOG = logging.getLogger(__name__)
+
+
+def folder_entries(files: Sequence[Path], open_file: Opener, rows: int | None) -> Entries:
+    """Each series of shards, joined. Among several series, a file's name tells its arrays apart."""
+    series = defaultdict(list)
+    for file in sorted(files, key=_natural):
+        series[_SERIAL.sub("", file.name)].append(file)
+    arrays: list[tuple[str, str, Entry]] = []
+    # Text comes last, and the smallest of it last of all, so that labels know their row count.
+    for pattern in sorted(series, key=lambda pattern: _turn(series[pattern][0])):
+        shards = series[pattern]
+        entries = _joined(shards, open_file) if shards[1:] else open_file(shards[0], rows)
+        rows = rows or next((e.shape[0] for e in entries.values() if e.is_matrix), None)
+        if len(series) == 1:
+            return entries
+        name = pattern if shards[1:] else shards[0].name
+        stem = name.partition(".")[0].strip("_- ") or name
+        if list(entries) == ["0"]:  # One column with no header.
+            entries = {"label" if _METADATA.fullmatch(name) else stem: entries["0"]}
+        arrays += [(stem, key, entry) for key, entry in entries.items()]
+
+    counts = Counter(key or stem for stem, key, _ in arrays)
+
+    def full(stem: str, key: str) -> str:
+        return f"{stem}/{key}" if key and (counts[key] > 1 or key.isdecimal()) else key or stem
+
+    joined: Entries = {}
+    for stem, key, entry in arrays:
+        require(
+            full(stem, key) not in joined,
+            f"{files[0].parent} holds {full(stem, key)} in two formats. Keep one, or name a file.",
+        )
+        columns = tuple(full(stem, column) for column in entry.columns)
+        joined[full(stem, key)] = entry._replace(columns=columns)
+    return joined
+
+
+def _natural(file: Path) -> list[str | int]:
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", file.name))]
+
+
+def _turn(file: Path) -> tuple[bool, int]:
+    text = file.suffix.lower() in (".csv", ".tsv")
+    return text, -file.stat().st_size if text else 0
+
+
+def _check_numbers(shards: list[Path]) -> None:
+    folder = shards[0].parent
+    if total := re.search(r"\d-of-(\d+)", shards[0].name):
+        require(
+            int(total[1]) == len(shards),
+            f"{folder} has {len(shards)} shards, but {shards[0].name} is one of {int(total[1])}. "
+            "Put exactly those in the folder.",
+        )
+    numbers = zip(*(_natural(shard)[1::2] for shard in shards), strict=False)
+    varying = [np.diff(np.array(place, float)) for place in numbers if len(set(place)) > 1]
+    if len(varying) == 1 and 1 in varying[0]:
+        for (before, after), step in zip(itertools.pairwise(shards), varying[0], strict=True):
+            if step > 1:
+                _LOG.warning("%s has no shard between %s and %s.", folder, before.name, after.name)
+
+
+def _joined(shards: list[Path], open_file: Opener) -> Entries:
+    _check_numbers(shards)
+    # Only descriptions are kept, so that no shard stays in memory or open.
+    nothing = functools.partial(np.empty, 0)
+    layouts = [
+        {key: entry._replace(read=nothing) for key, entry in open_file(shard, None).items()}
+        for shard in shards
+    ]
+    entries = {}
+    for key in dict.fromkeys(itertools.chain(*layouts)):
+        parts = [layout.get(key) for layout in layouts]
+        present = [part for part in parts if part]
+        if present[0].shape:
+            rows = sum(part.shape[0] for part in present if part.shape)
+            read = functools.partial(_read, shards, parts, key, open_file)
+            entries[key] = present[0]._replace(shape=(rows, *present[0].shape[1:]), read=read)
+    return entries
+
+
+def _read(shards: list[Path], parts: list[Entry | None], key: str, open_file: Opener) -> np.ndarray:
+    """One array of every shard, copied into place a shard at a time."""
+    name, shapes = key or "the matrix", []
+    for shard, part in zip(shards, parts, strict=True):
+        if part is None or not part.shape:
+            held = list_names([other for other in open_file(shard, None) if other])
+            raise InputError(f"{shard} lacks {name}, which other shards have. It names {held}.")
+        shapes.append(part.shape)
+        require(
+            part.shape[1:] == shapes[0][1:],
+            f"In {shard}, {name} has shape {part.shape}, but in {shards[0].name} {shapes[0]}. "
+            "Shards may differ only in their number of rows.",
+        )
+    whole, start = None, 0
+    for shard, shape in zip(shards, shapes, strict=True):
+        array = open_file(shard, None)[key].read()
+        if whole is None:
+            whole = np.empty((sum(shape[0] for shape in shapes), *shape[1:]), array.dtype)
+        if array.dtype != whole.dtype:
+            try:
+                whole = whole.astype(np.result_type(whole, array), copy=False)
+            except TypeError as error:
+                raise InputError(
+                    f"In {shard}, {name} is {array.dtype}, but before it {whole.dtype}. "
+                    "Save every shard in one type."
+                ) from error
+        whole[start : start + shape[0]] = array
+        start += shape[0]
+        del array
+    if len(shapes[0]) > 1:
+        ends = shards[0].name, shards[-1].name
+        _LOG.warning("Joined %d shards of %s, from %s to %s.", len(shards), shard.parent, *ends)
+    return np.asarray(whole)

@@ -1,0 +1,232 @@
+"""From a table's columns to arrays: a column of vectors, a column per dimension, ids and names."""
+
+import contextlib
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from jepa_readability.formats.entries import UNNAMED, Entries, Entry
+from jepa_readability.formats.records import column_key
+from jepa_readability.runtime.errors import InputError, require
+
+# Column keys that are never a dimension.
+ID_NAME = re.compile(r"|unnamed_\d+|index_level_\d+|index|idx|id|uuid|(row|sample|item)_id")
+LABEL_NAME = re.compile(r"(label|target|group|instance|name|split)s?|class(es)?|category")
+_NUMBERED = re.compile(r"(.*?)[\W_]*(\d{1,9})\]?")
+_BATCH = 1024
+
+
+class Table(NamedTuple):
+    file: Path
+    head: pa.RecordBatch  # The first rows, which give the columns' names and types.
+    rows: int
+    batches: Callable[[list[str]], Iterator[pa.RecordBatch]]  # Of these columns.
+    place: Callable[[int], str]  # Of a row, such as "line 3".
+
+    def refuse(self, row: int, column: str, fault: str) -> InputError:
+        return InputError(f"{self.file}, {self.place(row)}, column {column!r}: {fault}")
+
+
+def parquet_entries(file: Path) -> Entries:
+    """A Parquet file's arrays. Each is read in batches, from its own columns alone."""
+
+    @contextlib.contextmanager
+    def opened() -> Iterator[pq.ParquetFile]:
+        try:
+            with pq.ParquetFile(file, buffer_size=2**16, pre_buffer=False) as parquet:
+                yield parquet
+        except (pa.ArrowException, OSError) as error:
+            cause = " ".join(str(error).split())
+            raise InputError(
+                f"Can't read {file}: it is cut off or damaged ({cause}). Save it again."
+            ) from error
+
+    def batches(columns: list[str]) -> Iterator[pa.RecordBatch]:
+        with opened() as parquet:
+            yield from parquet.iter_batches(_BATCH, columns=columns, use_threads=False)
+
+    with opened() as parquet:
+        rows = parquet.metadata.num_rows
+        require(rows, f"{file} has no rows. Save it again.")
+        head = next(parquet.iter_batches(64, use_threads=False))
+    return table_entries(Table(file, head, rows, batches, lambda row: f"row {row + 1}"))
+
+
+def table_entries(table: Table, named: bool = True) -> Entries:
+    """Each column, and each matrix that columns make together. `named` says there is a header."""
+    names = table.head.schema.names
+    twice = [name for name in set(names) if names.count(name) > 1]
+    require(not twice, f"{table.file} has several columns named {twice[:1]}. Rename them.")
+    entries = {name: _column_entry(table, name) for name in names}
+    numeric = [name for name in names if _holds_numbers(table.head[name])]
+
+    groups = _numbered(names, set(numeric)) if named else {}
+    floats = [key for key, entry in entries.items() if entry.is_float]
+    has_vectors = any(entries[key].is_matrix for key in floats)
+    if not has_vectors and set(floats).isdisjoint(n for group in groups.values() for n in group):
+        taken = {name for group in groups.values() for name in group}
+        rest = [n for n in numeric if n not in taken and not LABEL_NAME.fullmatch(column_key(n))]
+        groups.setdefault(UNNAMED, [name for name in rest if not entries[name].is_id])
+    if not named and names[0] not in numeric:
+        entries[names[0]] = entries[names[0]]._replace(is_id=_all_differ(entries, names))
+
+    matrices = {}
+    for key, group in groups.items():
+        if len(group) > 1 and _counts_rows(entries[group[0]]):
+            entries[group[0]], group = entries[group[0]]._replace(is_id=True), group[1:]
+        if len(columns := _without_names(group, entries)) > 1:
+            types = {entries[name].dtype for name in columns if entries[name].dtype.kind != "U"}
+            dtype = np.result_type(*types or [float])
+            read = functools.partial(_read_matrix, table, columns, dtype)
+            entry = Entry((table.rows, len(columns)), dtype, read, tuple(columns))
+            matrices[f"{key}*" if key in entries else key] = entry
+    return matrices | entries
+
+
+def is_number(text: str) -> bool:
+    try:
+        float(text)
+    except ValueError:
+        return False
+    return True
+
+
+def _is_text(kind: pa.DataType) -> bool:
+    return pa.types.is_string(kind) or pa.types.is_large_string(kind)
+
+
+def _is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def _dtype(kind: pa.DataType) -> np.dtype:
+    if pa.types.is_decimal(kind) or pa.types.is_null(kind):
+        return np.dtype(float)
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
+        return np.dtype(kind.to_pandas_dtype())
+    return _dtype(kind.value_type) if pa.types.is_dictionary(kind) else np.dtype(str)
+
+
+def _holds_numbers(column: pa.Array) -> bool:
+    """A stray word doesn't make a dimension a column of text, which would be left out unseen."""
+    if _is_text(column.type):
+        return 2 * sum(is_number(cell or "") for cell in column.to_pylist()) >= len(column)
+    return _dtype(column.type).kind != "U"
+
+
+def _numbered(names: Sequence[str], numeric: set[str]) -> dict[str, list[str]]:
+    """Columns such as `dim_0`, `dim_1` and so on, by their prefix and in their numbers' order."""
+    groups = defaultdict(list)
+    for name in names:
+        if (match := _NUMBERED.fullmatch(name)) and not ID_NAME.fullmatch(column_key(name)):
+            groups[match[1]].append((int(match[2]), name))
+    return {
+        prefix: [name for _, name in sorted(group)]
+        for prefix, group in groups.items()
+        if sum(name in numeric for _, name in group) > 1
+    }
+
+
+def _all_differ(entries: Entries, names: Sequence[str]) -> bool:
+    first = entries[names[0]]
+    return len(names) > 1 and len(first.shape) == 1 and len(set(first.read())) == first.shape[0]
+
+
+def _counts_rows(entry: Entry) -> bool:
+    values = entry.read()
+    return values.dtype.kind in "iuf" and len(values) > 2 and bool((np.diff(values) == 1).all())
+
+
+def _without_names(group: list[str], entries: Entries) -> list[str]:
+    """Beside fractions, whole numbers that vary are ids or labels, if they come first or last."""
+    if not any(entries[name].is_float for name in group):
+        return group
+
+    def is_name(name: str) -> bool:
+        values = entries[name].read()
+        if values.dtype.kind == "U":
+            return False
+        values = values[~np.isnan(values)].astype(float)
+        return bool((values == values.round()).all()) and len(np.unique(values)) > 1
+
+    start = next((i for i, name in enumerate(group) if not is_name(name)), 0)
+    stop = next((i for i in range(len(group), 0, -1) if not is_name(group[i - 1])), len(group))
+    fractions = any(entries[name].is_float and (entries[name].read() % 1).any() for name in group)
+    return group[start:stop] if fractions else group
+
+
+def _column_entry(table: Table, name: str) -> Entry:
+    column, shape = _storage(table.head[name]), [table.rows]
+    while _is_list(column.type):
+        lengths = pc.list_value_length(column).drop_null().to_numpy()
+        shape.append(int(np.bincount(lengths, minlength=1).argmax()))
+        column = column.flatten()
+    dtype = _dtype(column.type)
+    if len(shape) == 1:
+        read = functools.partial(_read_column, table, name, dtype)
+        return Entry((table.rows,), dtype, read, is_id=bool(ID_NAME.fullmatch(column_key(name))))
+    whole = (table.rows, *getattr(table.head[name].type, "shape", shape[1:]))
+    return Entry(whole, dtype, lambda: _read_vectors(table, name, shape, dtype).reshape(whole))
+
+
+def _storage(column: pa.Array) -> pa.Array:
+    return column.storage if isinstance(column, pa.ExtensionArray) else column
+
+
+def _read_column(table: Table, name: str, dtype: np.dtype) -> np.ndarray:
+    """A missing number is NaN, and missing text is empty."""
+    column = pa.chunked_array(batch[name] for batch in table.batches([name]))
+    if dtype.kind == "U":
+        cells = ("" if cell is None else str(cell).strip() for cell in column.to_pylist())
+        return np.array(list(cells), str)
+    dtype = np.dtype(float) if column.null_count and dtype.kind != "f" else dtype
+    return column.cast(pa.from_numpy_dtype(dtype), safe=False).to_numpy()
+
+
+def _numbers(table: Table, name: str, values: pa.Array, start: int, per_row: int) -> np.ndarray:
+    """`values`, which are `per_row` to each row from `start`, unless one is no number."""
+    if values.null_count:
+        row = start + pc.index(values.is_null(), True).as_py() // per_row
+        raise table.refuse(row, name, "a number is missing or NaN. Fill it in, or drop the row.")
+    if _dtype(values.type).kind != "U":
+        return values.to_numpy(zero_copy_only=False)
+    cells = list(map(str, values.to_pylist()))
+    for index, cell in enumerate(cells):
+        if not is_number(cell):
+            fault = f"{cell[:40]!r} is no number. Mend it, or drop the row."
+            raise table.refuse(start + index // per_row, name, fault)
+    return np.array(cells, float)
+
+
+def _read_matrix(table: Table, columns: list[str], dtype: np.dtype) -> np.ndarray:
+    matrix, start = np.empty((table.rows, len(columns)), dtype), 0
+    for batch in table.batches(columns):
+        for index, name in enumerate(columns):
+            matrix[start : start + len(batch), index] = _numbers(table, name, batch[name], start, 1)
+        start += len(batch)
+    return matrix
+
+
+def _read_vectors(table: Table, name: str, shape: list[int], dtype: np.dtype) -> np.ndarray:
+    array, start = np.empty(shape, float if dtype.kind == "U" else dtype), 0
+    for batch in table.batches([name]):
+        values, per_row = _storage(batch[name]), 1
+        for size in shape[1:]:
+            lengths = pc.list_value_length(values).fill_null(0).to_numpy()
+            if len(wrong := np.flatnonzero(lengths != size)):
+                fault = f"{lengths[wrong[0]]} values, where other rows have {size}."
+                row = start + int(wrong[0]) // per_row
+                raise table.refuse(row, name, f"{fault} Give every row the same width.")
+            values, per_row = values.flatten(), per_row * size
+        numbers = _numbers(table, name, values, start, per_row)
+        array[start : start + len(batch)] = numbers.reshape(len(batch), *shape[1:])
+        start += len(batch)
+    return array
