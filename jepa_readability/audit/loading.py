@@ -67,6 +67,8 @@ def _own_keys(saved: Saved, key: str | None, given: dict[str, str]) -> dict[str,
     # A source may also name this file again, as FILE:KEY.
     again = {k for path, k in map(split_source, given.values()) if k and path == saved.path}
     own = {role: role for role in ROLES if role in saved.entries and role not in (*given, *chosen)}
+    # A table's `query` or `context` may be the text that was embedded.
+    own = {r: r for r in own if r in _NAMES or saved.entries[r].dtype.kind != "U"}
     free = [role for role in _PAIR if role not in given]
     if key is not None or list(saved.entries) == [UNNAMED]:
         require(free, f"Both query and candidate are given, so {saved.path} has no use. Omit it.")
@@ -85,6 +87,8 @@ def _own_keys(saved: Saved, key: str | None, given: dict[str, str]) -> dict[str,
                 f"{saved.path} lacks {' and '.join(missing)}. It holds {saved.listing()}. Choose "
                 "with --query=KEY and --candidate=KEY, or with just one to audit one matrix.",
             )
+    if not set(_PAIR) <= {*own, *given}:  # These only shape retrieval.
+        own = {role: name for role, name in own.items() if role not in ("group", "reference")}
     if "mask" in own and not _masks_tokens(saved, [*own.values(), *chosen]):
         del own["mask"]
     used = {*chosen, *(name for listed in (*own.values(), *again) for name in saved.keys(listed))}

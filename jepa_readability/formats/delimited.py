@@ -4,6 +4,7 @@ import contextlib
 import csv
 import functools
 import itertools
+import logging
 import re
 import statistics
 from collections.abc import Callable, Iterator
@@ -26,6 +27,7 @@ _STRAY_QUOTE = re.compile(r'(?<![^\t])"(?!(?:[^"]|"")*+"(?:\t|$))')
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _VECTOR = re.compile(r"\s*\[\s*[-+.\d]")
+_LOG = logging.getLogger(__name__)
 
 Row = tuple[int, list[str]]  # Its first line, from 1, and its cells.
 
@@ -70,11 +72,21 @@ def _entries(dialect: Dialect, rows: int | None) -> Entries:
     file, top = dialect.file, dialect.top()
     width = _width(top)
     top = list(itertools.dropwhile(lambda row: _is_title(row[1], width), top))
-    require(len(top) > 1, f"{file} has under two rows. Save one row for each item.")
+    require(
+        top[1:] or (top and any(map(_is_value, top[0][1]))), f"{file} has no rows. Save it again."
+    )
     commas = [cell for _, cells in top for cell in cells if _DECIMAL_COMMA.fullmatch(cell)]
     point = "." if all(map(_THOUSANDS.fullmatch, commas)) else ","
     sample = [[cell.replace(point, ".") for cell in cells] for _, cells in top]
-    named = _has_header(sample, rows, lambda: sum(1 for _ in dialect.rows(top[0][0])))
+    named = _has_header(sample)
+    if named is None:
+        named = bool(rows) and sum(1 for _ in dialect.rows(top[0][0])) - 1 == rows
+        if named:
+            _LOG.warning(
+                "Taking line %d of %s for a header, as it has one row too many.", top[0][0], file
+            )
+        # Failing that, TensorBoard's rule: one column has no header, and several have one.
+        named |= not rows and width > 1 and not any(map(_is_value, sample[0]))
 
     header, first_line = top[0][1], top[named][0]
     names = [str(index) for index in range(len(header) if named else width)]
@@ -82,7 +94,11 @@ def _entries(dialect: Dialect, rows: int | None) -> Entries:
         header[0] = header[0].removeprefix("#").strip()  # As numpy.savetxt writes it.
         names = [name or f"Unnamed: {index}" for index, name in enumerate(header)]
     table = _parse(dialect, names, first_line, point)
-    # A delimiter at the end of each line makes a column of nothing.
+    # Spreadsheets leave rows of nothing at the end, and a last delimiter makes such a column.
+    while min(table.shape) > 1 and all(
+        column[-1].as_py() in (None, "") for column in table.columns
+    ):
+        table = table.slice(0, len(table) - 1)
     while table.num_columns > 1 and pa.types.is_null(table.field(-1).type):
         if named and header[table.num_columns - 1]:
             break
@@ -98,7 +114,7 @@ def _entries(dialect: Dialect, rows: int | None) -> Entries:
     head = table.slice(0, _SAMPLE).combine_chunks().to_batches()[0]
     entries = table_entries(Table(file, head, len(table), batches, place), named)
     for key, entry in entries.items():
-        if entry.is_matrix and entry.is_float:
+        if len(entry.shape) > 1 and entry.is_float:
             entries[key] = entry._replace(read=functools.partial(_as_printed, entry.read))
     return entries
 
@@ -108,15 +124,17 @@ def _width(top: list[Row]) -> int:
 
 
 def _dialect(file: Path) -> Dialect:
-    if file.suffix.lower() != ".tsv":
-        for delimiter in "\t;|,":
-            if _width(Dialect(file, delimiter).top()) > 1:
-                break
-        else:
-            cells = [cell for _, row in Dialect(file, " ").top()[1:] for cell in row]
-            delimiter = " " if all(map(is_number, cells)) else ","  # As numpy.savetxt writes.
-        if delimiter != "\t":
-            return Dialect(file, delimiter)
+    delimiter = "\t" if file.suffix.lower() == ".tsv" else ","
+    for other in "\t;|, ":
+        top = Dialect(file, other).top()
+        # One column of labels may hold spaces, and in a .tsv anything but a tab.
+        in_text = other == " " or delimiter == "\t" != other
+        numbers = all(is_number(cell) for _, cells in top[1:] for cell in cells)
+        if _width(top) > 1 and (numbers or not in_text):
+            delimiter = other
+            break
+    if delimiter != "\t":
+        return Dialect(file, delimiter)
     # TensorBoard quotes nothing, so a label may open a quote and never close it.
     with file.open(encoding="utf-8-sig") as text:
         stray = any('"' in line and _STRAY_QUOTE.search(line) for line in text)
@@ -129,8 +147,11 @@ def _is_title(cells: list[str], width: int) -> bool:
     return width > 1 and (comment or alone or cells[0].startswith("sep="))
 
 
-def _has_header(sample: list[list[str]], rows: int | None, count: Callable[[], int]) -> bool:
+def _has_header(sample: list[list[str]]) -> bool | None:
+    """None if the first row could be either."""
     first, *body = sample
+    if not body:
+        return False
     columns = list(zip(first, itertools.zip_longest(*body, fillvalue=""), strict=False))
     numeric = [top for top, cells in columns if 2 * sum(map(_is_value, cells)) >= len(cells)]
     words = [top for top in numeric if top and not _is_value(top)]
@@ -142,14 +163,11 @@ def _has_header(sample: list[list[str]], rows: int | None, count: Callable[[], i
         counting = any(numbers == [str(i + one) for i in range(len(numbers))] for one in (0, 1))
         fractions = any(is_number(c) and not c.lstrip("-").isdecimal() for c in body[0])
         plain = len(numbers) > 3 or not first[0] or (fractions and len(numbers) > 1)
-        return counting and (plain or count() - 1 == rows)
+        return counting and (plain or None)
     if any(top in cells for top, cells in columns if top):
         return False
-    keys = map(column_key, first)
-    if any(ID_NAME.fullmatch(key) or LABEL_NAME.fullmatch(key) for key in keys):
-        return True
-    # With no count to go by, TensorBoard's rule: one column has no header, and several have one.
-    return count() != rows if rows else len(first) > 1
+    keys = [column_key(top) or top for top in first]
+    return any(ID_NAME.fullmatch(key) or LABEL_NAME.fullmatch(key) for key in keys) or None
 
 
 def _is_value(cell: str) -> bool:
@@ -161,12 +179,16 @@ def _parse(dialect: Dialect, names: list[str], first_line: int, point: str) -> p
         table = pyarrow.csv.read_csv(
             dialect.file,
             pyarrow.csv.ReadOptions(
-                column_names=names, skip_rows=first_line - 1, block_size=_LONGEST_LINE
+                column_names=names,
+                skip_rows=first_line - 1,
+                block_size=_LONGEST_LINE,
+                use_threads=False,
             ),
             pyarrow.csv.ParseOptions(
                 delimiter=dialect.delimiter,
                 quote_char=dialect.quoted and '"',
                 newlines_in_values=dialect.quoted,
+                invalid_row_handler=lambda row: "error" if row.text.strip() else "skip",
             ),
             pyarrow.csv.ConvertOptions(decimal_point=point),
         )

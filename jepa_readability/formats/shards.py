@@ -38,7 +38,10 @@ def folder_entries(files: Sequence[Path], open_file: Opener, rows: int | None) -
         name = pattern if shards[1:] else shards[0].name
         stem = name.partition(".")[0].strip("_- ") or name
         if list(entries) == ["0"]:  # One column with no header.
-            entries = {"label" if _METADATA.fullmatch(name) else stem: entries["0"]}
+            column = entries["0"]
+            # The projector's metadata holds classes, or else a caption for each row.
+            classes = _METADATA.fullmatch(name) and 2 * len(set(column.read())) <= column.shape[0]
+            entries = {"label" if classes else stem: column}
         arrays += [(stem, key, entry) for key, entry in entries.items()]
 
     counts = Counter(key or stem for stem, key, _ in arrays)

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import logging
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -21,6 +23,7 @@ from jepa_readability.runtime.errors import InputError, require
 ID_NAME = re.compile(r"|unnamed_\d+|index_level_\d+|index|idx|id|uuid|(row|sample|item)_id")
 LABEL_NAME = re.compile(r"(label|target|group|instance|name|split)s?|class(es)?|category")
 _NUMBERED = re.compile(r"(.*?)[\W_]*(\d{1,9})\]?")
+_FRACTION = re.compile(r"\W?\d[\d\s.,]*[.,]\d+\W?")  # However it is written, as in (1,234.5).
 _BATCH = 1024
 
 
@@ -75,8 +78,9 @@ def table_entries(table: Table, named: bool = True) -> Entries:
         taken = {name for group in groups.values() for name in group}
         rest = [n for n in numeric if n not in taken and not LABEL_NAME.fullmatch(column_key(n))]
         groups.setdefault(UNNAMED, [name for name in rest if not entries[name].is_id])
-    if not named and names[0] not in numeric:
-        entries[names[0]] = entries[names[0]]._replace(is_id=_all_differ(entries, names))
+    if not named and names[1:] and len((first := entries[names[0]]).shape) == 1:
+        is_id = _counts_rows(first) if names[0] in numeric else len(set(first.read())) == table.rows
+        entries[names[0]] = first._replace(is_id=is_id)
 
     matrices = {}
     for key, group in groups.items():
@@ -88,6 +92,10 @@ def table_entries(table: Table, named: bool = True) -> Entries:
             read = functools.partial(_read_matrix, table, columns, dtype)
             entry = Entry((table.rows, len(columns)), dtype, read, tuple(columns))
             matrices[f"{key}*" if key in entries else key] = entry
+    for name in numeric:
+        if entries[name].dtype.kind == "U":
+            read = functools.partial(_read_mixed, table, name)
+            entries[name] = entries[name]._replace(read=read)
     return matrices | entries
 
 
@@ -118,7 +126,8 @@ def _dtype(kind: pa.DataType) -> np.dtype:
 def _holds_numbers(column: pa.Array) -> bool:
     """A stray word doesn't make a dimension a column of text, which would be left out unseen."""
     if _is_text(column.type):
-        return 2 * sum(is_number(cell or "") for cell in column.to_pylist()) >= len(column)
+        cells = [cell for cell in column.to_pylist() if cell]
+        return 2 * sum(is_number(c) or bool(_FRACTION.fullmatch(c)) for c in cells) >= len(column)
     return _dtype(column.type).kind != "U"
 
 
@@ -133,11 +142,6 @@ def _numbered(names: Sequence[str], numeric: set[str]) -> dict[str, list[str]]:
         for prefix, group in groups.items()
         if sum(name in numeric for _, name in group) > 1
     }
-
-
-def _all_differ(entries: Entries, names: Sequence[str]) -> bool:
-    first = entries[names[0]]
-    return len(names) > 1 and len(first.shape) == 1 and len(set(first.read())) == first.shape[0]
 
 
 def _counts_rows(entry: Entry) -> bool:
@@ -159,7 +163,8 @@ def _without_names(group: list[str], entries: Entries) -> list[str]:
 
     start = next((i for i, name in enumerate(group) if not is_name(name)), 0)
     stop = next((i for i in range(len(group), 0, -1) if not is_name(group[i - 1])), len(group))
-    fractions = any(entries[name].is_float and (entries[name].read() % 1).any() for name in group)
+    floats = (entries[name].read() for name in group if entries[name].is_float)
+    fractions = any((values != values.round()).any() for values in floats)
     return group[start:stop] if fractions else group
 
 
@@ -172,6 +177,8 @@ def _column_entry(table: Table, name: str) -> Entry:
     dtype = _dtype(column.type)
     if len(shape) == 1:
         read = functools.partial(_read_column, table, name, dtype)
+        if pa.types.is_nested(column.type) or pa.types.is_binary(column.type):
+            dtype = np.dtype(object)  # Such as images, which are read only on request.
         return Entry((table.rows,), dtype, read, is_id=bool(ID_NAME.fullmatch(column_key(name))))
     whole = (table.rows, *getattr(table.head[name].type, "shape", shape[1:]))
     return Entry(whole, dtype, lambda: _read_vectors(table, name, shape, dtype).reshape(whole))
@@ -186,9 +193,19 @@ def _read_column(table: Table, name: str, dtype: np.dtype) -> np.ndarray:
     column = pa.chunked_array(batch[name] for batch in table.batches([name]))
     if dtype.kind == "U":
         cells = ("" if cell is None else str(cell).strip() for cell in column.to_pylist())
-        return np.array(list(cells), str)
+        return np.array([unicodedata.normalize("NFC", cell) for cell in cells], str)
     dtype = np.dtype(float) if column.null_count and dtype.kind != "f" else dtype
     return column.cast(pa.from_numpy_dtype(dtype), safe=False).to_numpy()
+
+
+def _read_mixed(table: Table, name: str) -> np.ndarray:
+    """Text that is mostly numbers: codes, or else a fault that turns a quantity into classes."""
+    cells = _read_column(table, name, np.dtype(str))
+    row = next((row for row, cell in enumerate(cells) if cell and not is_number(cell)), None)
+    if row is not None:
+        fault = f"{str(cells[row])[:40]!r} is no number, so the whole column is read as text."
+        logging.getLogger(__name__).warning("%s", table.refuse(row, name, fault))
+    return cells
 
 
 def _numbers(table: Table, name: str, values: pa.Array, start: int, per_row: int) -> np.ndarray:

@@ -1,0 +1,120 @@
+import json
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from jepa_readability import InputError
+from jepa_readability.audit import audit, load
+from jepa_readability.cli.main import main
+
+X, OTHER = np.random.default_rng(0).standard_normal((2, 60, 8), np.float32)
+PETS = np.array(["cat", "dog", "eel"])[np.arange(60) % 3]
+HOT = (OTHER[:, :3] > 0).astype(int)
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.save({"features": torch.tensor(X), "label": PETS.tolist()}, "a.pt")
+    with h5py.File("a.h5", "w") as file:
+        file["val/z"], file["train/z"], file["val/pet"] = X, OTHER, PETS.astype("S")
+    pd.DataFrame({"z": list(X), "pet": PETS}).to_parquet("a.parquet")
+    pd.DataFrame({"z": X.tolist(), "label": PETS}).to_parquet("doubles.parquet")
+    pd.DataFrame(X).assign(label=PETS).to_csv("a.csv")
+    pd.DataFrame({"id": range(60), "pet": PETS}).to_csv("pets.csv", index=False)
+    for folder in ("projector", "shards"):
+        Path(folder).mkdir()
+    np.savetxt("projector/tensors.tsv", X, delimiter="\t")
+    Path("projector/metadata.tsv").write_text("\n".join(PETS))
+    for index, rows in enumerate(np.split(np.arange(60), 12)):
+        np.savez(f"shards/{index}", z=X[rows], label=PETS[rows])
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return audit(X, None, label=PETS)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "a.pt",
+        "a.h5:val/z --label=val/pet",
+        "a.parquet --label=pet",
+        "a.parquet --label=a.parquet:pet",
+        "doubles.parquet",
+        "a.csv",
+        "--query=a.csv --label=pets.csv",
+        "projector",
+        "projector/tensors.tsv --label=projector/metadata.tsv",
+        "shards",
+    ],
+)
+def test_the_same_numbers_give_the_same_result(capsys, caplog, expected, words):
+    main(["audit", *words.split(), "--json"])
+    assert json.loads(capsys.readouterr().out) == expected
+    assert ("Not used" in caplog.text) == ("a.h5" in words)  # It alone has a spare array.
+
+
+def test_a_pair_in_one_table():
+    sides = [pd.DataFrame(X).add_prefix("query_"), pd.DataFrame(OTHER).add_prefix("candidate_")]
+    pd.concat(sides, axis=1).to_csv("pair.csv")
+    np.testing.assert_equal(load("pair.csv"), {"query": X, "candidate": OTHER})
+
+
+def test_a_pair_in_two_formats():
+    arrays = load("a.csv", candidate="a.h5:train/z")
+    np.testing.assert_equal(arrays, {"query": X, "candidate": OTHER, "label": PETS})
+
+
+@pytest.mark.parametrize(
+    "source", ["hot.csv", "hot.csv:a,b,c", "hot.parquet", "hot.parquet:tags", "hot.npy"]
+)
+def test_multi_hot_labels(source):
+    pd.DataFrame(HOT, columns=list("abc")).to_csv("hot.csv")
+    pd.DataFrame({"id": range(60), "tags": list(HOT.astype(float))}).to_parquet("hot.parquet")
+    np.save("hot", HOT)
+    np.testing.assert_array_equal(load("a.parquet", label=source)["label"], HOT)
+
+
+def test_columns_that_only_share_a_roles_name(caplog):
+    pd.DataFrame({"query": PETS, "group": PETS, "z": list(X)}).to_parquet("texts.parquet")
+    np.testing.assert_equal(load("texts.parquet"), {"query": X})
+    assert "Not used from texts.parquet: query, group" in caplog.text
+
+
+def test_several_labels_are_listed():
+    pd.DataFrame({"shape": np.arange(60) % 3, "hue": np.arange(60) % 5}).to_csv("two.csv")
+    with pytest.raises(InputError, match=r"holds shape, hue\. Choose with --label=two\.csv:KEY"):
+        load("a.parquet", label="two.csv")
+
+
+def test_several_matrices_are_listed():
+    with pytest.raises(InputError, match=r"train/z, val/pet, val/z\. Choose with --query=KEY"):
+        load("a.h5")
+
+
+@pytest.mark.parametrize("shape", [(6, 8, 5, 2), (3, 8, 2, 5, 2)])
+def test_feature_maps_keep_their_shape(shape):
+    torch.save({"maps": torch.tensor(X.reshape(shape))}, "maps.pt")
+    np.testing.assert_array_equal(load("maps.pt")["query"], X.reshape(shape), strict=True)
+
+
+def test_a_mask_is_taken_if_it_has_a_value_for_each_token(caplog):
+    tokens, mask = X.reshape(20, 3, 8), HOT[:20]
+    np.savez("padded", hidden=tokens, mask=mask)
+    np.savez("named", hidden=tokens, attention_mask=mask)
+    for arrays in (load("padded.npz"), load("named.npz", mask="attention_mask")):
+        np.testing.assert_equal(arrays, {"query": tokens, "mask": mask})
+    np.savez("other", query=X, candidate=OTHER, mask=np.ones((14, 14)))
+    assert list(load("other.npz")) == ["query", "candidate"]
+    assert "Not used from other.npz: mask" in caplog.text
+
+
+def test_a_file_of_labels_beside_a_matrix_from_elsewhere():
+    np.savez("about", category=PETS, place=OTHER)
+    assert load("about.npz", query="a.pt").keys() == {"query", "category"}
