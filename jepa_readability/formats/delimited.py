@@ -7,7 +7,7 @@ import itertools
 import logging
 import re
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from jepa_readability.runtime.errors import InputError, require
 
 _SAMPLE = 64  # Rows that show the layout.
 _LONGEST_LINE = 2**22
+_BLOCK = 2**16
 _STRAY_QUOTE = re.compile(r'(?<![^\t])"(?!(?:[^"]|"")*+"(?:\t|$))')
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
@@ -80,20 +81,22 @@ def _entries(dialect: Dialect, rows: int | None) -> Entries:
     sample = [[cell.replace(point, ".") for cell in cells] for _, cells in top]
     named = _has_header(sample)
     if named is None:
-        named = bool(rows) and sum(1 for _ in dialect.rows(top[0][0])) - 1 == rows
+        # With no count to go by, TensorBoard's rule: only several columns have a header.
+        named = sum(1 for _ in dialect.rows(top[0][0])) - 1 == rows if rows else width > 1
         if named:
-            _LOG.warning(
-                "Taking line %d of %s for a header, as it has one row too many.", top[0][0], file
-            )
-        # Failing that, TensorBoard's rule: one column has no header, and several have one.
-        named |= not rows and width > 1 and not any(map(_is_value, sample[0]))
+            _LOG.warning("Taking line %d of %s for a header.", top[0][0], file)
 
     header, first_line = top[0][1], top[named][0]
     names = [str(index) for index in range(len(header) if named else width)]
     if named:
         header[0] = header[0].removeprefix("#").strip()  # As numpy.savetxt writes it.
-        names = [name or f"Unnamed: {index}" for index, name in enumerate(header)]
-    table = _parse(dialect, names, first_line, point)
+        # As pandas names them. A table that it saved twice already has such a name.
+        blanks = (f"Unnamed: {index}" for index in range(len(header)))
+        blanks = (f"{blank}.1" if blank in header else blank for blank in blanks)
+        names = [name or blank for name, blank in zip(header, blanks, strict=True)]
+    columns = zip(names, zip(*sample[named:], strict=False), strict=False)
+    types = {name: kind for name, cells in columns if (kind := _likely_type(cells))}
+    table = _parse(dialect, names, first_line, point, types)
     # Spreadsheets leave rows of nothing at the end, and a last delimiter makes such a column.
     while min(table.shape) > 1 and all(
         column[-1].as_py() in (None, "") for column in table.columns
@@ -112,11 +115,8 @@ def _entries(dialect: Dialect, rows: int | None) -> Entries:
 
     table = pa.table([_vectors(column) for column in table.columns], table.column_names)
     head = table.slice(0, _SAMPLE).combine_chunks().to_batches()[0]
-    entries = table_entries(Table(file, head, len(table), batches, place), named)
-    for key, entry in entries.items():
-        if len(entry.shape) > 1 and entry.is_float:
-            entries[key] = entry._replace(read=functools.partial(_as_printed, entry.read))
-    return entries
+    precision = functools.partial(_precision, table)
+    return table_entries(Table(file, head, len(table), batches, place, precision), named)
 
 
 def _width(top: list[Row]) -> int:
@@ -174,9 +174,20 @@ def _is_value(cell: str) -> bool:
     return is_number(cell) or cell.lower() in ("true", "false") or bool(_VECTOR.match(cell))
 
 
-def _parse(dialect: Dialect, names: list[str], first_line: int, point: str) -> pa.Table:
-    try:
-        table = pyarrow.csv.read_csv(
+def _likely_type(cells: tuple[str, ...]) -> pa.DataType | None:
+    if all(map(is_number, cells)):
+        return pa.int64() if all(cell.lstrip("-").isdecimal() for cell in cells) else pa.float64()
+    others = {"true", "false", *map(str.lower, pyarrow.csv.ConvertOptions().null_values)}
+    return None if any(is_number(c) or c.lower() in others for c in cells) else pa.string()
+
+
+def _parse(
+    dialect: Dialect, names: list[str], first_line: int, point: str, types: dict[str, pa.DataType]
+) -> pa.Table:
+    """The table. Arrow keeps all its text in memory, unless told the columns' `types`."""
+
+    def read(types: dict[str, pa.DataType]) -> pa.Table:
+        return pyarrow.csv.read_csv(
             dialect.file,
             pyarrow.csv.ReadOptions(
                 column_names=names,
@@ -190,8 +201,14 @@ def _parse(dialect: Dialect, names: list[str], first_line: int, point: str) -> p
                 newlines_in_values=dialect.quoted,
                 invalid_row_handler=lambda row: "error" if row.text.strip() else "skip",
             ),
-            pyarrow.csv.ConvertOptions(decimal_point=point),
+            pyarrow.csv.ConvertOptions(column_types=types, decimal_point=point),
         )
+
+    try:
+        try:
+            table = read(types)
+        except pa.ArrowInvalid:  # A word among numbers is a fault only if its column is used.
+            table = read({})
     except pa.ArrowInvalid as error:
         for line, cells in dialect.rows(first_line):
             require(
@@ -219,15 +236,18 @@ def _vectors(column: pa.ChunkedArray) -> pa.ChunkedArray:
     return cells  # Reading it will name the cell that is no number.
 
 
-def _as_printed(read: Callable[[], np.ndarray]) -> np.ndarray:
-    """The float32 matrix that was printed, if every number is a float32 or has its nine digits."""
-    matrix = read()
-    with np.errstate(all="ignore"):
-        single = matrix.astype(np.float32)
-        for start in range(0, len(matrix), 1024):
-            block, rounded = matrix[start : start + 1024], single[start : start + 1024]
-            digits = block / 10 ** (np.floor(np.log10(np.abs(block))) - 8)
-            short = (abs(digits - digits.round()) < 1e-5) & np.isclose(rounded, block, atol=0)
-            if not (short | (rounded == block)).all():
-                return matrix
-    return single
+def _precision(table: pa.Table, columns: list[str], dtype: np.dtype) -> np.dtype:
+    """Float32 if that is what was printed: each number is one, or has at most its nine digits."""
+    for column in table.select(columns).columns:
+        values = pc.list_flatten(column) if pa.types.is_list(column.type) else column
+        if dtype.kind != "f" or values.type not in (pa.float64(), pa.int64()):
+            continue
+        for start in range(0, len(values), _BLOCK):
+            block = values[start : start + _BLOCK].to_numpy()
+            with np.errstate(all="ignore"):
+                single = block.astype(np.float32)
+                digits = block / 10 ** (np.floor(np.log10(np.abs(block))) - 8)
+                short = (abs(digits - digits.round()) < 1e-5) & (abs(single / block - 1) < 1e-7)
+            if not (short | (single == block)).all():
+                return dtype
+    return np.dtype(np.float32) if dtype.kind == "f" else dtype

@@ -5,7 +5,7 @@ import functools
 import logging
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -20,11 +20,11 @@ from jepa_readability.formats.records import column_key
 from jepa_readability.runtime.errors import InputError, require
 
 # Column keys that are never a dimension.
-ID_NAME = re.compile(r"|unnamed_\d+|index_level_\d+|index|idx|id|uuid|(row|sample|item)_id")
+ID_NAME = re.compile(r"|unnamed[_\d]+|index_level_\d+|index|idx|id|uuid|(row|sample|item)_id")
 LABEL_NAME = re.compile(r"(label|target|group|instance|name|split)s?|class(es)?|category")
 _NUMBERED = re.compile(r"(.*?)[\W_]*(\d{1,9})\]?")
 _FRACTION = re.compile(r"\W?\d[\d\s.,]*[.,]\d+\W?")  # However it is written, as in (1,234.5).
-_BATCH = 1024
+_BATCH, _COLUMNS = 1024, 64
 
 
 class Table(NamedTuple):
@@ -33,6 +33,8 @@ class Table(NamedTuple):
     rows: int
     batches: Callable[[list[str]], Iterator[pa.RecordBatch]]  # Of these columns.
     place: Callable[[int], str]  # Of a row, such as "line 3".
+    # The type of the matrix that these columns make, from the type in which they are held.
+    precision: Callable[[list[str], np.dtype], np.dtype] = lambda _, dtype: dtype
 
     def refuse(self, row: int, column: str, fault: str) -> InputError:
         return InputError(f"{self.file}, {self.place(row)}, column {column!r}: {fault}")
@@ -52,22 +54,27 @@ def parquet_entries(file: Path) -> Entries:
                 f"Can't read {file}: it is cut off or damaged ({cause}). Save it again."
             ) from error
 
-    def batches(columns: list[str]) -> Iterator[pa.RecordBatch]:
+    def batches(columns: list[str], size: int = _BATCH) -> Iterator[pa.RecordBatch]:
         with opened() as parquet:
-            yield from parquet.iter_batches(_BATCH, columns=columns, use_threads=False)
+            yield from parquet.iter_batches(size, columns=columns, use_threads=False)
 
     with opened() as parquet:
         rows = parquet.metadata.num_rows
         require(rows, f"{file} has no rows. Save it again.")
-        head = next(parquet.iter_batches(64, use_threads=False))
+        names = parquet.schema_arrow.names
+    _require_distinct(file, names)
+    columns = []
+    for left in range(0, len(names), _COLUMNS):
+        some = names[left : left + _COLUMNS]
+        columns += next(batches(some, 64)).select(some).columns
+    head = pa.record_batch(columns, names)
     return table_entries(Table(file, head, rows, batches, lambda row: f"row {row + 1}"))
 
 
 def table_entries(table: Table, named: bool = True) -> Entries:
     """Each column, and each matrix that columns make together. `named` says there is a header."""
     names = table.head.schema.names
-    twice = [name for name in set(names) if names.count(name) > 1]
-    require(not twice, f"{table.file} has several columns named {twice[:1]}. Rename them.")
+    _require_distinct(table.file, names)
     entries = {name: _column_entry(table, name) for name in names}
     numeric = [name for name in names if _holds_numbers(table.head[name])]
 
@@ -78,9 +85,10 @@ def table_entries(table: Table, named: bool = True) -> Entries:
         taken = {name for group in groups.values() for name in group}
         rest = [n for n in numeric if n not in taken and not LABEL_NAME.fullmatch(column_key(n))]
         groups.setdefault(UNNAMED, [name for name in rest if not entries[name].is_id])
-    if not named and names[1:] and len((first := entries[names[0]]).shape) == 1:
-        is_id = _counts_rows(first) if names[0] in numeric else len(set(first.read())) == table.rows
-        entries[names[0]] = first._replace(is_id=is_id)
+    if names[1:] and len((first := entries[names[0]]).shape) == 1:
+        paths = first.dtype.kind == "U" and len(set(first.read())) == table.rows
+        if paths or (not named and _counts_rows(first)):
+            entries[names[0]] = first._replace(is_id=True)
 
     matrices = {}
     for key, group in groups.items():
@@ -97,6 +105,11 @@ def table_entries(table: Table, named: bool = True) -> Entries:
             read = functools.partial(_read_mixed, table, name)
             entries[name] = entries[name]._replace(read=read)
     return matrices | entries
+
+
+def _require_distinct(file: Path, names: list[str]) -> None:
+    for name, count in Counter(names).items():
+        require(count == 1, f"{file} has {count} columns named {name!r}. Rename them.")
 
 
 def is_number(text: str) -> bool:
@@ -181,7 +194,8 @@ def _column_entry(table: Table, name: str) -> Entry:
             dtype = np.dtype(object)  # Such as images, which are read only on request.
         return Entry((table.rows,), dtype, read, is_id=bool(ID_NAME.fullmatch(column_key(name))))
     whole = (table.rows, *getattr(table.head[name].type, "shape", shape[1:]))
-    return Entry(whole, dtype, lambda: _read_vectors(table, name, shape, dtype).reshape(whole))
+    held = np.dtype(object) if dtype.kind == "U" and not _holds_numbers(column) else dtype
+    return Entry(whole, held, lambda: _read_vectors(table, name, shape, dtype).reshape(whole))
 
 
 def _storage(column: pa.Array) -> pa.Array:
@@ -224,16 +238,22 @@ def _numbers(table: Table, name: str, values: pa.Array, start: int, per_row: int
 
 
 def _read_matrix(table: Table, columns: list[str], dtype: np.dtype) -> np.ndarray:
-    matrix, start = np.empty((table.rows, len(columns)), dtype), 0
-    for batch in table.batches(columns):
-        for index, name in enumerate(columns):
-            matrix[start : start + len(batch), index] = _numbers(table, name, batch[name], start, 1)
-        start += len(batch)
+    matrix = np.empty((table.rows, len(columns)), table.precision(columns, dtype))
+    # A few columns at a time, since Parquet holds a whole page of each column that is open.
+    for left in range(0, len(columns), _COLUMNS):
+        some, start = columns[left : left + _COLUMNS], 0
+        for batch in table.batches(some):
+            block = [_numbers(table, name, batch[name], start, 1) for name in some]
+            matrix[start : start + len(batch), left : left + _COLUMNS] = np.stack(block, axis=1)
+            start += len(batch)
     return matrix
 
 
 def _read_vectors(table: Table, name: str, shape: list[int], dtype: np.dtype) -> np.ndarray:
-    array, start = np.empty(shape, float if dtype.kind == "U" else dtype), 0
+    array, start = (
+        np.empty(shape, float if dtype.kind == "U" else table.precision([name], dtype)),
+        0,
+    )
     for batch in table.batches([name]):
         values, per_row = _storage(batch[name]), 1
         for size in shape[1:]:

@@ -59,6 +59,28 @@ def test_savetxt_with_ids_and_labels_as_floats(delimiter, header):
     same(read_columns("a.csv:13")["13"], Y.astype(float))
 
 
+def test_an_index_that_was_saved_twice():
+    PLAIN.to_csv("a.csv")
+    pd.read_csv("a.csv").to_csv("a.csv")
+    same(read_matrix("a.csv"), X)
+
+
+@pytest.mark.parametrize("index", [True, False])
+def test_quantised_embeddings(index):
+    whole = (30 * X[:, :3]).astype(int)
+    pd.DataFrame(whole).to_csv("a.csv", index=index)
+    same(read_matrix("a.csv"), whole)
+
+
+def test_many_columns_and_a_late_fraction():
+    wide = np.tile(X, (5, 7))
+    wide[:100, 70] = 0
+    np.savetxt("a.csv", wide, "%.9g", ",")
+    pd.DataFrame(wide).add_prefix("z").to_parquet("a.parquet", row_group_size=40)
+    same(read_matrix("a.csv"), wide)
+    same(read_matrix("a.parquet"), wide)
+
+
 def test_float64_is_not_rounded():
     fine = 1 + 1e-10 * X.astype(float)
     pd.DataFrame(fine).to_csv("a.csv")
