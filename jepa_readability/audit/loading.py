@@ -91,6 +91,8 @@ def _own_keys(saved: Saved, key: str | None, given: dict[str, str]) -> dict[str,
         own = {role: name for role, name in own.items() if role not in ("group", "reference")}
     if "mask" in own and not _masks_tokens(saved, [*own.values(), *chosen]):
         del own["mask"]
+    elif "mask" in own:
+        _LOG.warning("Using mask of %s to leave out the tokens where it is 0.", saved.path)
     used = {*chosen, *(name for listed in (*own.values(), *again) for name in saved.keys(listed))}
     if unused := saved.names(without={*used, *saved.ids()}):
         _LOG.warning(

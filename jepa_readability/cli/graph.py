@@ -22,7 +22,7 @@ FLAGS: options.Flags = {
     "corpus": (str, "Papers, as .jsonl, .json, .csv, .tsv or .parquet."),
     "columns": (list, "The file's own column names, as OURS=THEIRS,..."),
     "text_model": (str, "An ONNX model's hub name or folder; MiniLM."),
-    "features": (str, "An .npz or .safetensors, by node type."),
+    "features": (str, "A file or a folder of arrays, by node type."),
     "write_texts": (str, "Write the texts to embed as JSON, and exit."),
     "settings": (list, "What to train: baseline,repaired,sealed."),
     "seeds": (list, "Training seeds: 1,2,3, or 1 if synthetic."),

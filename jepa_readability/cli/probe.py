@@ -21,7 +21,7 @@ CONFIGURABLE = True
 FLAGS: options.Flags = {
     "encoder": (str, "untrained, raw, a run's folder or a checkpoint."),
     "events_file": (str, "Events from `simulate`, not the fixed ones."),
-    "tokens": (str, "A .npy of (events, tokens, width) for that file."),
+    "tokens": (str, "FILE[:KEY] of (events, tokens, width) for that file."),
     "drop_tokens": (0, "Leading class and register tokens."),
     "probe": ("linear", "linear, attention, single, standardised, small or movement."),
     "steps": (int, "Of an attention probe; 40,000 if unset."),

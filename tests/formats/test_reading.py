@@ -10,6 +10,7 @@ import torch
 
 from jepa_readability import InputError
 from jepa_readability.formats import read_columns, read_matrix
+from jepa_readability.graph.papers.text import read_features
 
 X = np.random.default_rng(0).standard_normal((30, 12), np.float32)
 Y = np.arange(30) % 3
@@ -194,6 +195,13 @@ def test_columns_leave_out_the_embeddings_and_other_lengths(caplog):
     assert "Not used from a.npz: names" in caplog.text
     with pytest.raises(InputError, match=r"names in a\.npz has 2 rows, not 30"):
         read_columns("a.npz:kind,names")
+
+
+def test_a_graphs_features_may_be_a_folder_of_mixed_formats():
+    np.save("shards/paper", X[:2])
+    torch.save(torch.tensor(X[2:5]), "shards/claim.pt")
+    features = read_features("shards", {"paper": "ab", "claim": "abc"})
+    np.testing.assert_equal(features, {"paper": X[:2], "claim": X[2:5]})
 
 
 def test_an_unnamed_column_takes_its_files_name():
