@@ -19,7 +19,7 @@ def execute(values: flags.FlagValues, arguments: list[str], _: dict[str, str]) -
     from jepa_readability.report.page import kind_of, write_report
 
     page = write_report(workdir)
-    if kind_of(workdir) == "graph":
+    if kind_of(workdir) in ("graph", "patches"):
         print(f"Report: {page}")
     else:
         print_results(workdir, with_page=True)

@@ -17,5 +17,5 @@ def kind_of(workdir: str | os.PathLike) -> str | None:
 
 def write_report(workdir: str | os.PathLike) -> Path:
     """Rewrites `results.csv`, `report.html` and `figures/` from what the folder holds."""
-    package = "graph" if kind_of(workdir) == "graph" else "factors"
+    package = kind if (kind := kind_of(workdir)) in ("graph", "patches") else "factors"
     return importlib.import_module(f"{__package__}.{package}.page").write(workdir)

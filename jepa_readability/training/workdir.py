@@ -16,7 +16,12 @@ from jepa_readability.runtime.files import local_path, read_json, write_json
 from jepa_readability.training.run_folder import RunFolder
 
 FORMAT = 1
-KINDS = {"showers": "a study of showers", "graph": "a graph study"}
+KINDS = {
+    "showers": "a study of showers",
+    "graph": "a graph study",
+    "patches": "a graph classification study",
+}
+CLASSIFICATION = "classification.json"
 GRAPH_FILES = ("corpus.json", "references.json", "graph.json")
 _OURS = ("results.csv", "report.html", "versions.json", "examples.npz", "figures", "settings")
 _LIBRARIES = ("jepa_readability", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
@@ -32,7 +37,8 @@ class Workdir:
         """A study's folder, or one that could become it with no file lost. Nothing is written."""
         folder = local_path(path)
         # Listed before the marker is sought, since another process may be making the study now.
-        taken = [n for n in (*_OURS, *GRAPH_FILES) if n not in adopted and _in_use(folder / n)]
+        names = (*_OURS, *GRAPH_FILES, CLASSIFICATION)
+        taken = [n for n in names if n not in adopted and _in_use(folder / n)]
         if (folder / "format.json").exists() or _has_runs(folder):
             return cls.open(folder)
         require(
@@ -84,9 +90,10 @@ class Workdir:
         return locks.holding(self.path / ".lock", 60, "writing to")
 
     def kind(self) -> str | None:
-        """`showers` or `graph`, or None while the folder holds neither."""
-        if configs := self.configs():
-            return "graph" if any("inputs" in c for c in configs.values()) else "showers"
+        """One of `KINDS`, or None while the folder holds no study."""
+        if keys := [set(config) for config in self.configs().values()]:
+            marks = {"inputs": "graph", "patches.count": "patches"}
+            return next((marks[key] for key in marks if key in set().union(*keys)), "showers")
         return "graph" if any((self.path / name).exists() for name in GRAPH_FILES) else None
 
     def require_kind(self, kind: str) -> None:
