@@ -98,11 +98,12 @@ def _option(text: str) -> tuple[str, str | bool]:
 
 def _list(arguments: dict[str, Any]) -> None:
     from jepa_readability.study.config import flatten
-    from jepa_readability.study.presets import CONTROLS, SETTINGS
+    from jepa_readability.study.presets import CONTROLS, SETTINGS, UNPUBLISHED
     from jepa_readability.study.run import prepare
 
     first = prepare(**arguments)[0].settings[0]
     print("published settings:", *SETTINGS, sep="\n  ")
+    print("\nother objectives:", *UNPUBLISHED, sep="\n  ")
     print("\ncontrols:", *CONTROLS, sep="\n  ")
     lines = (f"{key} = {value}" for key, value in flatten(first.config).items())
     print(f"\nconfig keys, as {first.name} has them:", *lines, sep="\n  ")

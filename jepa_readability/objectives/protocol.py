@@ -1,16 +1,25 @@
 """What the trainer needs from an objective."""
 
 import itertools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax.traverse_util import flatten_dict
 
+from jepa_readability.runtime.errors import require
 from jepa_readability.simulator import Views
 
 Batch = Any
+
+METRICS = "logged_metrics"
+TARGET_STATS = "target_batch_stats"  # The EMA copy's activations have statistics of their own.
+_CLOCK = "clock"
+# What a row of `metrics.jsonl` holds already.
+_TAKEN = re.compile(r"step|loss|verdict|audit|collapse|bits(_max)?|dc_ratio|\w+_(share|rank)")
 
 
 class Pairs(NamedTuple):
@@ -36,16 +45,17 @@ class Pairs(NamedTuple):
 class Objective(nn.Module):
     """A self-supervised loss over a submodule named `encoder`.
 
-    A subclass must define `__call__`; everything else has a default.
+    A subclass must define `__call__`; everything else has a default. Inside it, `make_rng` gives
+    keys that follow from the seed and the step, and any variable collection but `params`, such as
+    `batch_stats`, is state that is carried from step to step and checkpointed.
 
     Attributes:
       ema: the submodules that have an EMA copy. If `encoder` is one, its copy is what is probed.
       microbatching: whether the trainer may split a batch, all of whose arrays must then have the
         example as their first axis. `"mean"`: the loss is a mean over examples. `"coupled"`: it is
         `self.couple(self.embed(batch))`, where `embed` treats each example alone (GradCache). The
-        default is `"off"`.
-        A subclass that replaces a part of the loss must make the claim again, and the
-        trainer checks it once against an unsplit batch.
+        default is `"off"`, as it is for any objective with state. A subclass that replaces a part
+        of the loss must make the claim again, which the trainer checks against an unsplit batch.
     """
 
     ema: ClassVar[tuple[str, ...]] = ()
@@ -83,6 +93,19 @@ class Objective(nn.Module):
         """The loss. `target` is this module with the EMA parameters, and takes no gradient."""
         raise NotImplementedError(f"{type(self).__name__} must define __call__(batch, target).")
 
+    @nn.nowrap
+    def training_step(self) -> jax.Array:
+        """The number of updates made so far."""
+        return self.get_variable(_CLOCK, "step", jnp.int32(0))
+
+    @nn.nowrap
+    def log_metric(self, name: str, value: jax.Array) -> None:
+        """Records a scalar beside the loss, in `metrics.jsonl` and in the report."""
+        require(not _TAKEN.fullmatch(name), f"A metric can't be named {name!r}. Rename it.")
+        require(jnp.ndim(value) == 0, f"The metric {name!r} must be a scalar, so take its mean.")
+        if self.is_mutable_collection(METRICS):
+            self.put_variable(METRICS, name, jax.lax.stop_gradient(jnp.float32(value)))
+
     def pairs(self, batch: Batch, target: Self) -> Pairs | None:
         """What to audit during training. By default, the mean tokens of a plain pair of views."""
         if not isinstance(batch, Views):
@@ -90,12 +113,74 @@ class Objective(nn.Module):
         return Pairs(self.encoder(batch.first).mean(1), target.encoder(batch.second).mean(1))
 
 
+class Context(NamedTuple):
+    """What one call of an objective has, apart from its parameters and its batch."""
+
+    variables: dict  # Its state and metrics, by collection.
+    key: jax.Array | None = None
+    step: Any = 0
+    training: bool = False
+
+    def rngs(self, stream: int = 0) -> dict[str, jax.Array]:
+        """Flax falls back on `params` for any other name. `dropout` also marks training."""
+        if self.key is None:
+            return {}
+        names = ("params", "dropout")[: 1 + self.training]
+        return {name: jax.random.fold_in(self.key, 2 * stream + i) for i, name in enumerate(names)}
+
+    def call(
+        self, objective: Objective, params: dict, method: Any, *inputs: Any
+    ) -> tuple[Any, dict]:
+        """The method's result, and the variables after it."""
+        variables = {**self.variables, "params": params, _CLOCK: {"step": self.step}}
+        return objective.apply(
+            variables, *inputs, method=method, rngs=self.rngs(), mutable=list(self.variables)
+        )  # type: ignore[return-value]
+
+
+def init_variables(objective: Objective, key: jax.Array, batch: Batch) -> tuple[dict, dict]:
+    """New parameters for `objective`, and its other collections."""
+    rngs = {"params": key, "dropout": jax.random.fold_in(key, 1)}
+    variables = dict(objective.init(rngs, batch, method=lambda module, b: module(b, module)))
+    params = variables.pop("params")
+    if objective.ema and "batch_stats" in variables:
+        variables[TARGET_STATS] = jax.tree.map(jnp.copy, variables["batch_stats"])
+    # `sow` makes tuples that grow at each call, and those are no state.
+    leaves = {name: flatten_dict(tree).values() for name, tree in variables.items()}
+    return params, {k: v for k, v in variables.items() if tuple not in map(type, leaves[k])}
+
+
 def init_params(objective: Objective, key: jax.Array, batch: Batch) -> dict:
-    """New parameters for `objective`."""
-    return objective.init(key, batch, method=lambda module, b: module(b, module))["params"]
+    return init_variables(objective, key, batch)[0]
+
+
+def apply_with_state(
+    objective: Objective,
+    params: dict,
+    ema: dict,
+    batch: Batch,
+    context: Context,
+    method: Any = None,
+) -> tuple[Any, dict]:
+    """The loss or another method's result, with `target` bound to `ema`; and the new variables."""
+    own = (
+        {"batch_stats": context.variables[TARGET_STATS]}
+        if TARGET_STATS in context.variables
+        else {}
+    )
+    frozen = {
+        **context.variables,
+        **own,
+        "params": {**params, **ema},
+        _CLOCK: {"step": context.step},
+    }
+    target = objective.bind(
+        jax.lax.stop_gradient(frozen), rngs=context.rngs(1), mutable=list(context.variables)
+    )
+    result, variables = context.call(objective, params, method, batch, target)
+    return result, {**variables, **({TARGET_STATS: target.variables["batch_stats"]} if own else {})}
 
 
 def apply(objective: Objective, params: dict, ema: dict, batch: Batch, method: Any = None) -> Any:
-    """Calls the objective, or another of its methods, with its target bound to `ema`."""
-    target = objective.bind({"params": jax.lax.stop_gradient({**params, **ema})})
-    return objective.apply({"params": params}, batch, target, method=method)
+    """The same result, for an objective with no state and no randomness."""
+    return apply_with_state(objective, params, ema, batch, Context({}), method)[0]

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jepa_readability.models import Encoder
-from jepa_readability.objectives import BYOL, IJEPA, MAE, Masking, SimCLR
+from jepa_readability.objectives import BYOL, DINO, IJEPA, MAE, LeJEPA, Masking, SimCLR
 from jepa_readability.probes.evaluators import AttentionProbe, LinearProbe
 from jepa_readability.runtime.errors import require
 from jepa_readability.runtime.plan import default_plan
@@ -15,7 +15,14 @@ from jepa_readability.study.config import Keys, checked, flatten, literal
 from jepa_readability.study.presets import HEAD_DEPTHS, HEAD_WIDTHS
 from jepa_readability.training import OptimizerConfig, Recording
 
-OBJECTIVES = {"ijepa": IJEPA, "simclr": SimCLR, "byol": BYOL, "mae": MAE}
+OBJECTIVES = {
+    "ijepa": IJEPA,
+    "simclr": SimCLR,
+    "byol": BYOL,
+    "mae": MAE,
+    "lejepa": LeJEPA,
+    "dino": DINO,
+}
 _WARMUP_SHARE = 0.08
 _NOT_KEYS = ("parent", "name", "encoder", "masking")
 

@@ -1,13 +1,15 @@
 """The collapse audit during training, on one fixed batch that no run trains on."""
 
 import functools
+import operator
 
 import jax
 import numpy as np
+from jax.tree_util import Partial
 
 from jepa_readability.audit.glance import glance
 from jepa_readability.data.source import Source, evaluation_key
-from jepa_readability.objectives.protocol import Batch, Pairs, apply
+from jepa_readability.objectives.protocol import Batch, Pairs, apply_with_state
 from jepa_readability.report.factors.curves import verdict_word
 from jepa_readability.runtime.errors import warn
 from jepa_readability.runtime.plan import Plan
@@ -17,7 +19,10 @@ from jepa_readability.training import Callback, State
 
 @functools.lru_cache(maxsize=1)
 def _examples(source: Source, size: int, plan: Plan) -> Batch:
-    return jax.jit(source.batches(size, plan))(evaluation_key())
+    # As an argument, stored data stays out of the compiled program.
+    draw = source.batches(size, plan)
+    draw = draw if isinstance(draw, Partial) else Partial(draw)
+    return jax.jit(operator.call)(draw, evaluation_key())
 
 
 def audit(setting: Setting) -> Callback:
@@ -31,9 +36,10 @@ def audit(setting: Setting) -> Callback:
         return buckets[int(np.argmax(fits))](prepared)
 
     @jax.jit
-    def pairs(params: dict, ema: dict, batch: Batch) -> Pairs | None:
+    def pairs(state: State, batch: Batch) -> Pairs | None:
         with jax.default_matmul_precision("highest"):
-            return apply(objective, params, ema, batch, "pairs")
+            inputs = objective, state.params, state.ema, batch, state.context()
+            return apply_with_state(*inputs, "pairs")[0]
 
     @functools.cache
     def warn_once() -> None:
@@ -43,7 +49,7 @@ def audit(setting: Setting) -> Callback:
         )
 
     def measure(state: State) -> dict:
-        audited = jax.device_get(pairs(state.params, state.ema, batch()))
+        audited = jax.device_get(pairs(state, batch()))
         if audited is None:
             warn_once()
             return {}

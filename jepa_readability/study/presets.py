@@ -14,6 +14,8 @@ HEAD_WIDTHS = (
     "byol.projector_width",
     "byol.predictor_width",
     "mae.decoder_width",
+    "lejepa.projector_width",
+    "dino.head_width",
 )
 HEAD_DEPTHS = ("ijepa.predictor_depth", "mae.decoder_depth")
 
@@ -57,6 +59,11 @@ SETTINGS: dict[str, Keys] = {
     **_family("byol", "shared", _projectors("byol")),
     **_family("byol", "constant", {"": {}}),
     **_family("mae", "singleview", {"": {}}),
+}
+
+UNPUBLISHED: dict[str, Keys] = {
+    **_family("lejepa", "shared", {"": {}}),
+    **_family("dino", "shared", {"": {}}),
 }
 
 REFERENCES = ("untrained", "raw")

@@ -15,10 +15,10 @@ from jepa_readability.study import custom
 from jepa_readability.study.config import Keys, coerce, flatten, nest, require_known
 from jepa_readability.study.defaults import OBJECTIVES, resolve
 from jepa_readability.study.factors import FactorSetting
-from jepa_readability.study.presets import CONTROLS, PRESETS, REFERENCES, SETTINGS
+from jepa_readability.study.presets import CONTROLS, PRESETS, REFERENCES, SETTINGS, UNPUBLISHED
 from jepa_readability.study.setting import Setting
 
-_BUILT_IN = SETTINGS | CONTROLS | {name: {"objective": name} for name in REFERENCES}
+_BUILT_IN = SETTINGS | UNPUBLISHED | CONTROLS | {name: {"objective": name} for name in REFERENCES}
 _MAX_SETTINGS = 1000
 
 S = TypeVar("S", bound=Setting, covariant=True)

@@ -10,7 +10,7 @@ import optax
 
 from jepa_readability.runtime.errors import require
 from jepa_readability.training.gradients import loss_and_gradients
-from jepa_readability.training.trainer import Trainer
+from jepa_readability.training.trainer import State, Trainer
 
 _HEADROOM = 0.85  # The rest of a device's memory is for the audit, and for fragmentation.
 _EXAMPLES = 8
@@ -65,16 +65,16 @@ def check_microbatching(trainer: Trainer) -> None:
     require(len(sizes) == 1, f"{claim} its batch's arrays differ in their first axis. {remedy}")
 
     @jax.jit
-    def errors(params: dict, ema: dict, source: jax.tree_util.Partial) -> list[jax.Array]:
+    def errors(state: State, source: jax.tree_util.Partial) -> list[jax.Array]:
         batch = jax.tree.map(lambda x: x[:_EXAMPLES], trainer.batch(np.int32(0), 0, source))  # type: ignore[arg-type]
         size = min(len(jax.tree.leaves(batch)[0]) // 2, trainer.plan.microbatch)
         with dataclasses.replace(trainer.plan, precision="float32").applied():
-            whole, split = (loss_and_gradients(objective, params, ema, batch, n) for n in (0, size))
+            inputs, context = (objective, state.params, state.ema, batch), state.context(True)
+            whole, split = (loss_and_gradients(*inputs, n, None, context)[:2] for n in (0, size))
         pairs = zip(whole, split, strict=True)
         return [optax.tree.norm(optax.tree.sub(a, b)) / optax.tree.norm(a) for a, b in pairs]
 
-    state = trainer.init(0)
-    loss, gradient = map(float, errors(state.params, state.ema, trainer.source))
+    loss, gradient = map(float, errors(trainer.init(0), trainer.source))
     require(
         not (loss > _TOLERANCE or gradient > _TOLERANCE),
         f"{claim} splitting a batch changes its loss by {loss:.1%} and its gradient by "

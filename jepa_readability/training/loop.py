@@ -125,7 +125,7 @@ class _Wave:
             while done < self.end:
                 counts = alive * np.maximum(self._next_stop(done, stride) - steps, 0)
                 began = time.monotonic()
-                states, losses = self._advance(states, counts)
+                states, logs = self._advance(states, counts)
                 taken = max(time.monotonic() - began, 1e-6)
                 stride = max(int(_DISPATCH_SECONDS * counts.max() / taken), 1)
                 steps += counts
@@ -136,7 +136,8 @@ class _Wave:
                 hosted = unstack(states, len(steps)) if wanted else [None] * len(steps)
                 for i in np.flatnonzero(counts).tolist():
                     run = self.runs[self.seeds[i]]
-                    alive[i] = self._log(run, steps[i], losses[i, : counts[i]], hosted[i])
+                    own = {name: values[i, : counts[i]] for name, values in logs.items()}
+                    alive[i] = self._log(run, steps[i], own, hosted[i])
                     if alive[i] and (due or steps[i] in self.keep):
                         run.save(int(steps[i]), hosted[i])
                 saved = time.monotonic() if due else saved
@@ -146,11 +147,11 @@ class _Wave:
                 if stop:
                     interrupted.release()
 
-    def _advance(self, states: State, counts: np.ndarray) -> tuple[State, np.ndarray]:
+    def _advance(self, states: State, counts: np.ndarray) -> tuple[State, dict]:
         padded = np.zeros(self.layout, np.int32)
         padded.flat[: len(counts)] = counts
-        states, losses = self.trainer.advance(states, padded)
-        return states, np.asarray(losses).reshape(padded.size, -1)
+        states, logs = self.trainer.advance(states, padded)
+        return states, {name: np.asarray(x).reshape(padded.size, -1) for name, x in logs.items()}
 
     def _resume(self, seed: int, run: RunFolder) -> State:
         run.keep(self.keep)
@@ -187,17 +188,21 @@ class _Wave:
                 self.shown |= {key: row[key] for key in callback.shown if key in row}
         return row
 
-    def _log(self, run: RunFolder, step: int, losses: np.ndarray, state: State | None) -> bool:
+    def _log(self, run: RunFolder, step: int, logs: dict, state: State | None) -> bool:
         """Logs the steps that ended at `step`, and says whether its losses were all finite."""
+        losses = logs.pop("loss")
         first = int(step) - len(losses) + 1
         finite = int(np.isfinite(losses).cumprod().sum())
+        weights = jax.tree.leaves(state[:4]) if state else []
         # An update can overflow after the last loss was taken.
-        if finite == len(losses) and not all(np.isfinite(x).all() for x in jax.tree.leaves(state)):
+        if finite == len(losses) and not all(np.isfinite(x).all() for x in weights):
             finite -= 1
         healthy = finite == len(losses)
         measured = self._measure(step, state) if healthy else {}
         rows = [
-            {"step": at, "loss": float(loss), **(measured if at == step else {})}
+            {"step": at, "loss": float(loss)}
+            | {name: float(x[at - first]) for name, x in logs.items() if np.isfinite(x[at - first])}
+            | (measured if at == step else {})
             for at, loss in enumerate(losses[:finite], first)
             if at % self.recording.log_every == 0
             or at in (1, self.trainer.optimizer_config.steps)

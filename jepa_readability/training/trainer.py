@@ -12,14 +12,14 @@ import optax
 from jax.tree_util import Partial
 
 from jepa_readability.data.source import BatchFunction
-from jepa_readability.objectives.protocol import Objective, init_params
+from jepa_readability.objectives.protocol import METRICS, Context, Objective, init_variables
 from jepa_readability.runtime.devices import across_devices, place
 from jepa_readability.runtime.plan import Plan
 from jepa_readability.training.gradients import loss_and_gradients
 from jepa_readability.training.optimizer import OptimizerConfig
 
 # Keys depend on seed, purpose and step alone, never on the device or on other seeds.
-_INIT, _DATA, _MASKS = range(3)
+_INIT, _DATA, _MASKS, _OBJECTIVE = range(4)
 _SEEDS_AXIS = "seeds"
 
 
@@ -30,10 +30,17 @@ class State(NamedTuple):
     step: jax.Array
     params: dict
     opt_state: Any
+    variables: dict = {}  # noqa: RUF012  # The objective's state and latest metrics.
 
     @property
     def ema(self) -> dict:
         return self.opt_state["ema"].params
+
+    def context(self, training: bool = False) -> Context:
+        return Context(self.variables, _key(self.seed, _OBJECTIVE, self.step), self.step, training)
+
+    def metrics(self, loss: Any) -> dict[str, Any]:
+        return {"loss": loss, **self.variables.get(METRICS, {})}
 
 
 def _key(seed: jax.Array, purpose: int, step: jax.Array | int = 0) -> jax.Array:
@@ -75,8 +82,9 @@ class Trainer:
         """From a seed to its state before the first update."""
 
         def init(seed: jax.Array, source: Partial) -> State:
-            params = init_params(self.objective, _key(seed, _INIT), self.batch(seed, 0, source))
-            return State(seed, jnp.zeros((), jnp.int32), params, self._optimizer.init(params))
+            batch = self.batch(seed, 0, source)
+            params, variables = init_variables(self.objective, _key(seed, _INIT), batch)
+            return State(seed, jnp.int32(0), params, self._optimizer.init(params), variables)
 
         compiled = jax.jit(init)
         return lambda seed: compiled(np.int32(seed), self.source)
@@ -85,17 +93,14 @@ class Trainer:
         self, state: State, batch: Any, seeds_axis: str | None = None
     ) -> tuple[State, jax.Array]:
         """One optimiser step, and the loss before it."""
+        inputs = self.objective, state.params, state.ema, batch, self.plan.microbatch, seeds_axis
         with self.plan.applied():
-            loss, gradients = loss_and_gradients(
-                self.objective, state.params, state.ema, batch, self.plan.microbatch, seeds_axis
-            )
+            loss, gradients, variables = loss_and_gradients(*inputs, state.context(training=True))
         updates, opt_state = self._optimizer.update(gradients, state.opt_state, state.params)
         params = optax.apply_updates(state.params, updates)
-        return State(state.seed, state.step + 1, params, opt_state), loss  # type: ignore[arg-type]
+        return State(state.seed, state.step + 1, params, opt_state, variables), loss  # type: ignore[arg-type]
 
-    def on_device(
-        self, states: State, steps: jax.Array, source: Partial
-    ) -> tuple[State, jax.Array]:
+    def on_device(self, states: State, steps: jax.Array, source: Partial) -> tuple[State, dict]:
         """What one device runs for its seeds between two visits of the host.
 
         Seeds on a device share a bucket, which changes their rounding. So all draw their batches
@@ -115,13 +120,15 @@ class Trainer:
         each = jax.vmap(one, (None, 0, 0), axis_name=axis) if axis else alone
         slots = jnp.arange(self.plan.steps_per_dispatch)
 
-        def step(at: jax.Array, carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
+        def step(at: jax.Array, carry: tuple[State, dict]) -> tuple[State, dict]:
             states, loss = each(at, carry[0], (starts <= at) & (at < stops))
-            return states, jnp.where(starts[:, None] + slots == at, loss[:, None], carry[1])
+            now, metrics = starts[:, None] + slots == at, states.metrics(loss)
+            return states, {k: jnp.where(now, metrics[k][:, None], v) for k, v in carry[1].items()}
 
         last = jnp.where(steps > 0, stops, 0).max()
         first = jnp.where(steps > 0, starts, last).min()
-        return jax.lax.fori_loop(first, last, step, (states, jnp.zeros((len(steps), len(slots)))))
+        logs = dict.fromkeys(states.metrics(0), jnp.zeros((len(steps), len(slots))))
+        return jax.lax.fori_loop(first, last, step, (states, logs))
 
     @functools.cached_property
     def mapped(self) -> Any:
@@ -139,11 +146,11 @@ class Trainer:
 
         return sources
 
-    def advance(self, states: State, steps: np.ndarray) -> tuple[State, jax.Array]:
+    def advance(self, states: State, steps: np.ndarray) -> tuple[State, dict]:
         """Gives each seed of a `stack` its own number of steps, (devices, seeds per device).
 
-        Returns the new stack, and losses padded to `plan.steps_per_dispatch`. The old stack is
-        donated. Any number of steps up to that limit runs the same compiled program.
+        Returns the new stack, and each step's metrics, padded to `plan.steps_per_dispatch`.
+        The old stack is donated. Any number of steps up to that limit runs the same program.
         """
         return self.mapped(states, steps, self._sources(len(steps)))
 

@@ -95,7 +95,7 @@ def test_tokens_and_predictions(reference):
 @pytest.mark.parametrize(("padding", "microbatch"), [(0, 0), (3, 2)])
 def test_loss_and_gradients_whatever_the_padding(reference, padding, microbatch):
     ema = {"encoder": encoder_params(under(reference, "start/target_encoder/"))}
-    loss, gradients = jax.jit(loss_and_gradients, static_argnums=(0, 4))(
+    loss, gradients, _ = jax.jit(loss_and_gradients, static_argnums=(0, 4))(
         Untrimmed(OBJECTIVE.encoder, 12, 2),
         params_of(reference, "start"),
         ema,

@@ -26,8 +26,8 @@ def losses(trainer, seeds, layout, steps=20):
     states = stack([jax.device_get(trainer.init(seed)) for seed in seeds], layout)
     found, size = [], trainer.plan.steps_per_dispatch
     for _ in range(steps // size):
-        states, stretch = trainer.advance(states, np.full(layout, size, np.int32))
-        found.append(np.reshape(stretch, (-1, size)))
+        states, logs = trainer.advance(states, np.full(layout, size, np.int32))
+        found.append(np.reshape(logs["loss"], (-1, size)))
     return dict(zip(seeds, np.hstack(found), strict=False))
 
 
@@ -98,7 +98,7 @@ def test_every_plan_gives_the_same_loss_and_gradients(setting):
             return loss_and_gradients(reference.objective, params, ema, batch, plan.microbatch)
 
         with plan.applied():
-            loss, gradients = jax.jit(work)(params, state.ema, batch)
+            loss, gradients, _ = jax.jit(work)(params, state.ema, batch)
         return loss, np.concatenate(jax.tree.leaves(gradients), axis=None)
 
     expected = under(reference.plan)

@@ -1,0 +1,68 @@
+"""DINO (Caron et al., 2021): match an EMA teacher's sharpened assignment of the other view."""
+
+from typing import Self
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+
+from jepa_readability.models.transformer import gelu, weight_init
+from jepa_readability.objectives.losses import unit
+from jepa_readability.objectives.protocol import Objective, Pairs
+from jepa_readability.runtime.errors import require_range
+from jepa_readability.simulator import Views
+
+
+class PrototypeHead(nn.Module):
+    """An MLP, and then the cosine between its output and each prototype."""
+
+    hidden: int
+    bottleneck: int
+    prototypes: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        for i, width in enumerate((self.hidden, self.hidden, self.bottleneck)):
+            x = nn.Dense(width, kernel_init=weight_init, precision="highest")(gelu(x) if i else x)
+        prototypes = self.param("prototypes", weight_init, (self.prototypes, self.bottleneck))
+        return jnp.matmul(unit(x), unit(prototypes).T, precision="highest")
+
+
+class DINO(Objective):
+    """Cross-entropy from softmax((teacher − centre) / τ_t) to softmax(student / τ_s), both ways."""
+
+    encoder: nn.Module
+    head_width: int = 384
+    bottleneck: int = 64
+    prototypes: int = 1024
+    teacher_temperature: float = 0.04
+    student_temperature: float = 0.1
+    center_momentum: float = 0.9
+
+    ema = ("encoder", "head")
+
+    def setup(self) -> None:
+        for name in ("head_width", "bottleneck", "prototypes"):
+            require_range(f"dino.{name}", getattr(self, name), 1, 65536)
+        for name in ("teacher_temperature", "student_temperature"):
+            require_range(f"dino.{name}", getattr(self, name), 1e-3, 100)
+        require_range("dino.center_momentum", self.center_momentum, 0, 1)
+        self.head = PrototypeHead(self.head_width, self.bottleneck, self.prototypes)
+        self.center = self.variable("state", "center", jnp.zeros, self.prototypes)
+
+    def scores(self, images: jax.Array) -> jax.Array:
+        return self.head(self.encoder(images).mean(1))
+
+    def __call__(self, batch: Views, target: Self) -> jax.Array:
+        student = self.scores(jnp.concatenate(batch))
+        teacher = target.scores(jnp.concatenate(batch[::-1]))
+        labels = jax.nn.softmax((teacher - self.center.value) / self.teacher_temperature)
+        if not self.is_initializing():
+            self.center.value += (1 - self.center_momentum) * (teacher.mean(0) - self.center.value)
+        self.log_metric("teacher_entropy", jax.scipy.special.entr(labels).sum(-1).mean())
+        return optax.softmax_cross_entropy(student / self.student_temperature, labels).mean()
+
+    def pairs(self, batch: Views, target: Self) -> Pairs:
+        center = self.center.value
+        return Pairs(self.scores(batch.first) - center, target.scores(batch.second) - center)

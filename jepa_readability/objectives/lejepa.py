@@ -1,0 +1,60 @@
+"""LeJEPA (Balestriero and LeCun, arXiv:2511.08544): views agree, and embeddings stay Gaussian."""
+
+from typing import Self
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from jepa_readability.objectives.losses import unit
+from jepa_readability.objectives.protocol import Objective, Pairs
+from jepa_readability.runtime.errors import require_range
+from jepa_readability.simulator import Views
+
+
+def epps_pulley(x: jax.Array) -> jax.Array:
+    """B ∫ |mean exp(i t x) − φ(t)|² φ(t) dt over −3 ≤ t ≤ 3, for B numbers and φ = exp(−t²/2)."""
+    t = jnp.linspace(0, 3, 17)
+    gaussian, angles = jnp.exp(-(t**2) / 2), x[:, None] * t
+    error = jnp.square(jnp.cos(angles).mean(0) - gaussian) + jnp.square(jnp.sin(angles).mean(0))
+    return 2 * len(x) * jnp.trapezoid(error * gaussian, t)
+
+
+def sigreg(z: jax.Array, key: jax.Array, directions: int) -> jax.Array:
+    """The mean of `epps_pulley` over views and random directions, for z (views, batch, width)."""
+    axes = unit(jax.random.normal(key, (directions, z.shape[-1])))
+    slices = jnp.einsum("vbw,dw->vdb", z, axes, precision="highest")
+    return jax.vmap(jax.vmap(epps_pulley))(slices).mean()
+
+
+class LeJEPA(Objective):
+    """(1 − λ) · invariance + λ · SIGReg, with λ = `sigreg_weight`. No EMA and no stop-gradient."""
+
+    encoder: nn.Module
+    projector_width: int = 384
+    dimensions: int = 16
+    sigreg_weight: float = 0.02
+    directions: int = 256
+
+    @nn.compact
+    def project(self, batch: Views) -> jax.Array:
+        """(2 views, batch, dimensions)."""
+        for name in ("projector_width", "dimensions", "directions"):
+            require_range(f"lejepa.{name}", getattr(self, name), 1, 65536)
+        require_range("lejepa.sigreg_weight", self.sigreg_weight, 0, 1)
+        x = self.encoder(jnp.concatenate(batch)).mean(1)
+        for _ in range(2):
+            x = nn.Dense(self.projector_width, use_bias=False, precision="highest")(x)
+            x = nn.relu(nn.BatchNorm(use_running_average=False, use_fast_variance=False)(x))
+        return nn.Dense(self.dimensions, precision="highest")(x).reshape(2, -1, self.dimensions)
+
+    def __call__(self, batch: Views, target: Self) -> jax.Array:
+        z = self.project(batch)
+        invariance = jnp.square(z - z.mean(0)).mean()
+        regulariser = sigreg(z, self.make_rng("directions"), self.directions)
+        self.log_metric("invariance", invariance)
+        self.log_metric("sigreg", regulariser)
+        return (1 - self.sigreg_weight) * invariance + self.sigreg_weight * regulariser
+
+    def pairs(self, batch: Views, target: Self) -> Pairs:
+        return Pairs(*jnp.unstack(self.project(batch)))
