@@ -37,7 +37,7 @@ def is_small(*sizes: int) -> bool:
 
 def project(rows: np.ndarray, matrix: np.ndarray) -> np.ndarray:
     """rows matrixᵀ in float32."""
-    rows, matrix = rows.astype(np.float32), matrix.astype(np.float32)
+    rows, matrix = rows.astype(np.float32, copy=False), matrix.astype(np.float32, copy=False)
     if is_small(len(rows), *matrix.shape):
         return product(rows, matrix)
     return np.asarray(device_product(pad(rows, BLOCK), matrix))[: len(rows)]

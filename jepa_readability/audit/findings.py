@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from jepa_readability.audit import evidence
 from jepa_readability.audit.probe import MOST_CLASSES
 from jepa_readability.audit.verdict import THRESHOLDS
 
@@ -16,21 +17,32 @@ _Result = dict[str, Any]
 
 
 def explain(result: _Result) -> _Result:
-    """`finding` is a sentence or two; `missed_by`, `advice` and `warnings` are lists of them."""
-    failed = result["verdict"] in ("collapsed", "unmatched")
+    """`finding` is a sentence or two. The other entries are lists of them."""
+    failed = result["retrieval_verdict"] in ("collapsed", "unmatched")
     return {
         "finding": _finding(result),
+        "evidence": list(evidence.figures(result)),
         "missed_by": list(_missed_by(result)) if failed else [],
-        "advice": list(_advice(result, failed)),
+        "advice": [*evidence.remedies(result), *_advice(result, failed)],
         "warnings": [*_name_warnings(result), *_warnings(result), *_control_warnings(result)],
     }
 
 
 def _finding(result: _Result) -> str:
+    sentences = list(evidence.kinds(result))
     if result["bits"] is None:
-        return "One matrix has spectra and shares, but they can't show whether it holds identity."
+        return " ".join(sentences) or (
+            "One matrix shows no collapse. A second view of each row would show whether the "
+            "embeddings also tell which instance they belong to."
+        )
+    if result["retrieval_verdict"] == "collapsed" or not sentences:
+        sentences.append(_retrieval(result))
+    return " ".join(sentences)
+
+
+def _retrieval(result: _Result) -> str:
     bits = f"{result['bits']:z.2f} of {result['bits_max']:.2f} bits"
-    match result["verdict"]:
+    match result["retrieval_verdict"]:
         case "undecided":
             return (
                 f"The median pool holds {result['pool']}, and a verdict needs {THRESHOLDS.pool}. "
@@ -73,20 +85,27 @@ def _missed_by(result: _Result) -> Iterator[str]:
 
 
 def _advice(result: _Result, failed: bool) -> Iterator[str]:
+    retrieved = result["retrieval_verdict"]
     if result["bits"] is None:
-        yield (
-            "Retrieval needs two matrices, query and candidate, in which row i is the same item: "
-            "predictions and their targets, or the embeddings of two views."
-        )
-    elif result["verdict"] == "undecided":
+        if not result["collapse"]:
+            yield (
+                "Retrieval needs two matrices, query and candidate, in which row i is the same "
+                "item: predictions and their targets, or the embeddings of two views."
+            )
+    elif retrieved == "undecided":
         yield f"Export at least {THRESHOLDS.pool} different instances in each category."
-    elif result["verdict"] == "collapsed":
+    elif retrieved == "unmatched" and "complete" not in result["collapse"]:
+        yield "Check that both matrices have the same row order, and that the predictor is trained."
+    elif retrieved == "collapsed" and "complete" not in result["collapse"]:
         yield (
             "Check the stop-gradient and the EMA. Regression is content with one point per "
             "category, so try negatives from the same category, or targets less its mean."
         )
-    elif result["verdict"] == "unmatched":
-        yield "Check that both matrices have the same row order, and that the predictor is trained."
+        if (result["category_share"] or 0) <= THRESHOLDS.share and not result["query"]["collapse"]:
+            yield (
+                "Check the row order too: healthy embeddings with a large shared mean get this "
+                "verdict when the two matrices are out of step."
+            )
 
     if failed:
         name, best = max(result["frames"].items(), key=lambda item: item[1]["bits"])
@@ -115,9 +134,7 @@ def _name_warnings(result: _Result) -> Iterator[str]:
 
 def _warnings(result: _Result) -> Iterator[str]:
     paired = result["query"] is not None
-    for side, plural in (("query", "queries"), ("candidate", "candidates" if paired else "rows")):
-        if not (stats := result[side]):
-            continue
+    for plural, stats in evidence.sides(result).items():
         if stats["constant"]:
             yield f"The {plural} are constant in direction, up to rounding."
         elif stats["dc_ratio"] > THRESHOLDS.dc_ratio:
@@ -125,19 +142,36 @@ def _warnings(result: _Result) -> Iterator[str]:
                 f"The {plural} are nearly constant: their mean is {stats['dc_ratio']:,.0f} times "
                 "their spread. Faint differences can still retrieve, but 16-bit floats lose them."
             )
+        elif stats["dc_energy"] > THRESHOLDS.dc_energy:
+            yield (
+                f"A shared mean takes {stats['dc_energy']:.2%} of the energy of the {plural}, so "
+                "all their cosines are near 1. By itself that is no collapse."
+            )
         share = stats["category_share"] or 0
-        if share > THRESHOLDS.share and result["verdict"] != "collapsed":
+        if share > THRESHOLDS.share and "category" not in result["collapse"]:
             yield f"The category takes {share:.2%} of the variance of the {plural}."
+        if points := stats["shrunken"].get("category"):
+            yield (
+                f"In the {plural}, {evidence.listed('category', points)} shrunk to a point. That "
+                "is normal for a start token or padding, which a mask can leave out."
+            )
+        judged = stats["possible_directions"] >= THRESHOLDS.possible_directions
+        if judged and not stats["collapse"] and stats["pooled_rank"] < THRESHOLDS.standardised_rank:
+            yield (
+                f"The {plural} have an effective rank of {stats['pooled_rank']:.1f} as stored, but "
+                f"{stats['standardised_rank']:.1f} with standardised columns. A few columns drown "
+                "the rest. If the rest is only noise, this is a dimensional collapse."
+            )
     if result["labels"] is not None and result["probe"] is None:
         yield (
-            f"There is no linear probe. It needs 2 to {MOST_CLASSES:,} classes, among both the "
-            "training and the held-out instances."
+            f"There is no linear probe or kNN. Each needs 2 to {MOST_CLASSES:,} classes, among "
+            "both the training and the held-out instances."
         )
     if result["identical"] and not result["query"]["constant"]:
         yield "Queries and candidates are identical, so retrieval only shows that the rows differ."
-    if result["verdict"] == "unmatched" and result["categories"] is None:
+    if result["retrieval_verdict"] == "unmatched" and result["categories"] is None:
         yield "Without a category, a collapse to one point per category also reads as unmatched."
-    if result["verdict"] == "informative":
+    if result["retrieval_verdict"] == "informative":
         judged = [c for c in result["by_category"] or [] if c["queries"] >= THRESHOLDS.pool]
         if weak := sum(c["bits"] < THRESHOLDS.bits for c in judged):
             yield f"{weak} of {result['categories']} categories recover under 1 bit."

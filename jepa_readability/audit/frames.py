@@ -5,9 +5,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jepa_readability.audit.blocks import encode, project
+from jepa_readability.audit.blocks import encode, project, widen
 from jepa_readability.audit.moments import Moments, moments
 from jepa_readability.audit.retrieval import Ranks, by_category, in_order, pool_ranks
+from jepa_readability.audit.shared_product import shared_ranks
 from jepa_readability.audit.similarity import Comparison
 
 _REMOVED = {"centred": 0, "without_pc1": 1, "without_pc2": 2}
@@ -44,7 +45,8 @@ class Whitening(NamedTuple):
     gain: float
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
-        return project(rows.astype(np.float64) - self.mean, self.matrix)
+        centred = np.subtract(widen(rows), self.mean, out=np.empty(rows.shape, np.float32))
+        return project(centred, self.matrix)
 
 
 def fit_frame(name: str, stats: Moments, *, epsilon: float = 1e-5) -> Rescaling | Whitening:
@@ -68,15 +70,23 @@ def ranks_in_frames(
     rows: ArrayLike | None = None,
     category: ArrayLike | None = None,
     instance: ArrayLike | None = None,
+    pooled: Moments | None = None,
+    stored: bool = False,
 ) -> dict[str, Ranks]:
-    """`retrieval.ranks` in each frame, fitted on a category's candidates and used on both sides."""
+    """`retrieval.ranks` in each frame, fitted on a category's candidates and used on both sides.
+
+    `pooled` is all candidates' moments with their axes, if known. With `stored`, that key holds the
+    ranks in no frame, which then cost no product of their own. Margins in a frame may be NaN.
+    """
     asking = np.arange(len(query)) if rows is None else np.asarray(rows)
     owner = encode(instance, np.arange(len(query)))
-    parts: dict[str, list] = {name: [] for name in FRAMES}
+    parts: dict[str, list] = {name: [] for name in ("stored",) * stored + FRAMES}
     for at, pool in by_category(asking, category, len(query)):
-        stats = moments(candidate, pool, axes=True)
-        for name in FRAMES:
-            frame = fit_frame(name, stats)
-            comparison = Comparison(query[asking[at]], candidate, asking[at], pool, owner, frame)
-            parts[name].append((at, pool_ranks(comparison, owner)))
+        known = pooled if len(pool) == len(candidate) else None
+        stats = known or moments(candidate, pool, axes=True)
+        sides = (query[asking[at]], candidate, asking[at], pool, owner)
+        *near, zca = (None if name == "stored" else fit_frame(name, stats) for name in parts)
+        ranked = [*shared_ranks(*sides, near, stats), pool_ranks(Comparison(*sides, zca), owner)]
+        for part, value in zip(parts.values(), ranked, strict=True):
+            part.append((at, value))
     return {name: in_order(part) for name, part in parts.items()}

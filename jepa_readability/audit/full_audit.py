@@ -6,24 +6,23 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from jepa_readability.audit import findings, phase, summaries
-from jepa_readability.audit.bank import Bank, control_bank, make_bank
+from jepa_readability.audit import collapse, findings, phase, summaries
+from jepa_readability.audit.bank import Bank, check_values, control_bank, make_bank
 from jepa_readability.audit.blocks import fitting_threads, members, sample_rows, unit
 from jepa_readability.audit.frames import ranks_in_frames
+from jepa_readability.audit.geometry import geometry
 from jepa_readability.audit.linear_map import mapped_ranks
-from jepa_readability.audit.moments import moments
+from jepa_readability.audit.moments import Moments
 from jepa_readability.audit.pools import hard_pools, ranks_in_pools
-from jepa_readability.audit.probe import linear_probe
+from jepa_readability.audit.probe import knn_probe, linear_probe
 from jepa_readability.audit.retrieval import Ranks, ranks
 from jepa_readability.audit.selftest import self_test
-from jepa_readability.audit.spectra import spectra
 from jepa_readability.audit.variance import Shares, shares
 from jepa_readability.audit.verdict import THRESHOLDS, verdict
 from jepa_readability.runtime.errors import require, require_range
 
 FORMAT = 1
 QUERIES, MOST_QUERIES = 4000, 100_000
-_SCATTERED = 600
 _PARTS = (
     "query",
     "candidate",
@@ -36,6 +35,7 @@ _PARTS = (
     "hard_pools",
     "control",
     "probe",
+    "knn",
     "phase",
 )
 
@@ -51,25 +51,32 @@ def audit(
     reference: Any = None,
     context: Any = None,
     control: Any = None,
+    mask: Any = None,
+    channel_axis: int | None = None,
     queries: int | None = None,
     seed: int = 0,
 ) -> dict[str, Any]:
     """Audits embeddings for collapse. Arrays may come from NumPy, JAX or PyTorch.
 
     Args:
-        query: (rows, width), or (instances, tokens, width) with the token as the category.
+        query: (rows, width), or (instances, tokens, width) with the token as the category, or a
+            feature map of 4 or 5 axes, whose positions are its tokens.
         candidate: row i of it is what row i of `query` should retrieve. With only one of the two,
-            there are spectra and shares, but no retrieval.
+            the kinds of collapse are judged, but there is no retrieval.
         category: integers or strings per row. A query competes within its category.
         instance: per row. An instance's other rows are no distractors, and stay on one side of
             every split.
-        label: per row, what the linear probe reads; by default the category. Rows with −1, −100 or
-            an empty string are unlabelled.
+        label: per row, a class or a multi-hot vector, which the linear probe and kNN read. Rows
+            with −1, −100 or an empty string are unlabelled. By default the probe reads the
+            category.
         group: per row. Hard pools are drawn from the gold item's group first.
         reference: (rows, any width), in which hard pools are nearest; by default the control.
         context: (rows, any width), what the queries were predicted from. A linear map tests
             whether it holds identity.
         control: the frozen inputs, as a (query, candidate) pair or as one matrix.
+        mask: 1 for each real token or row, and 0 for padding, which every array then loses.
+        channel_axis: the axis of the width. By default it is the last, but in a feature map the
+            one beside its equal height and width.
         queries: how many rows are sampled as queries; 4,000 by default. Every row is a candidate.
         seed: of that sample, the splits and the bootstraps.
 
@@ -85,7 +92,9 @@ def audit(
     require_range("queries", asking, THRESHOLDS.pool, MOST_QUERIES)
     require_range("seed", seed, 0, 2**32)
     names = {"category": category, "instance": instance, "label": label, "group": group}
-    bank = make_bank(query, candidate, names, {"reference": reference, "context": context})
+    others = {"reference": reference, "context": context}
+    bank = make_bank(query, candidate, names, others, mask=mask, channel_axis=channel_axis)
+    check_values(bank)
     frozen = None if control is None else control_bank(bank, control)
     if bank.query is None:
         _refuse_unused(bank, frozen, queries)
@@ -99,17 +108,20 @@ def audit(
     count, width = bank.candidate.shape
     result: dict[str, Any] = {
         "format": FORMAT,
-        "verdict": None,
+        **dict.fromkeys(("verdict", "collapse", "retrieval_verdict")),
         "rows": count,
         "width": width,
         "categories": len(bank.category_names) or None,
         "instances": None if bank.instance is None else int(bank.instance.max()) + 1,
-        "labels": None if bank.label is None else int(bank.label.max()) + 1,
+        "labels": None if bank.label is None else len(bank.label_names),
+        "multi_hot": bank.label_sets is not None,
         "unnamed": dict(bank.unnamed),
         "seed": int(seed),
         "thresholds": THRESHOLDS._asdict(),
         **dict.fromkeys((*summaries.KEYS, *_PARTS)),
     }
+    if bank.label_sets is not None:
+        result["labels"] = bank.label_sets.shape[1]
     threads = fitting_threads(count // (result["categories"] or 1), width)
     with threads, tqdm(bar_format="{desc}", disable=None, leave=False) as bar:
         for step in _measure(bank, frozen, sample_rows(count, asking, seed), seed, result):
@@ -136,12 +148,16 @@ def _measure(
     yield "self-test"
     result["self_test"] = list(self_test())
     yield "spectra and shares"
-    result |= _geometry(bank)
+    figures, pooled = geometry(bank)
+    result |= figures
     if bank.query is not None:
-        yield from _retrieve(bank.query, bank, rows, seed, result)
+        yield from _retrieve(bank.query, bank, pooled, rows, seed, result)
     lead = result["query"] or result["candidate"]
     allocation = Shares(lead["category_share"], lead["instance_share"], lead["constant"])
-    result["verdict"] = verdict(result["bits"], result["pool"], allocation, lead["dc_energy"])
+    retrieved = verdict(result["bits"], result["pool"], allocation, lead["dc_energy"])
+    kinds = collapse.combine(lead["collapse"], result["candidate"]["collapse"], retrieved)
+    result |= {"collapse": kinds, "retrieval_verdict": retrieved}
+    result["verdict"] = "collapsed" if kinds else retrieved
 
     # Queries that retrieve well need no map to show that they hold identity.
     weak = bank.query is not None and result["bits"] <= THRESHOLDS.identity_bits
@@ -165,11 +181,14 @@ def _measure(
     target = bank.category if bank.label is None else bank.label
     if target is not None:
         yield "linear probe"
-        probe = linear_probe(
-            bank.candidate, target, instance=bank.instance, labelled=target >= 0, seed=seed
-        )
+        split: dict[str, Any] = {"instance": bank.instance, "labelled": target >= 0, "seed": seed}
+        probe = linear_probe(bank.candidate, target, sets=bank.label_sets, **split)
         name = "category" if bank.label is None else "label"
         result["probe"] = probe and {"target": name, **probe._asdict()}
+        if bank.label is not None:
+            yield "nearest neighbours"
+            vote = knn_probe(bank.candidate, target, sets=bank.label_sets, **split)
+            result["knn"] = vote and vote._asdict()
     if bank.category is not None and len(bank.category_names) > 1:
         yield "phase analysis"
         result["phase"] = _phase(bank, bank.category, result)
@@ -179,42 +198,19 @@ def _brief(ranked: Ranks, seed: int) -> dict[str, float]:
     return summaries.bits_summary(ranked, seed=seed) | {"mrr": float(np.mean(1 / ranked.rank))}
 
 
-def _allocation(matrix: np.ndarray, bank: Bank) -> dict[str, Any]:
-    allocation = shares(matrix, **bank.names)
-    return dict(zip(("category_share", "instance_share", "constant"), allocation, strict=True))
-
-
-def _geometry(bank: Bank) -> dict[str, Any]:
-    shown = sample_rows(len(bank.candidate), _SCATTERED)
-    sides: dict[str, Any] = {}
-    for name, matrix in (("query", bank.query), ("candidate", bank.candidate)):
-        if matrix is None:
-            continue
-        pooled = moments(matrix, axes=True)
-        points, axes = np.zeros((len(shown), 2)), pooled.axes[:2]
-        points[:, : len(axes)] = (matrix[shown].astype(np.float64) - pooled.mean) @ axes.T
-        points /= np.sqrt(pooled.eigenvalues.sum()) or 1
-        sides[name] = {
-            **spectra(matrix, pooled=pooled, **bank.names),
-            **_allocation(matrix, bank),
-            "scatter": points.round(4).tolist(),
-        }
-    lead = sides.get("query", sides["candidate"])
-    codes = [] if bank.category is None else bank.category[shown]
-    return {
-        **{key: lead[key] for key in ("category_share", "instance_share", "dc_ratio", "dc_energy")},
-        "query_rank": sides["query"]["rank"] if "query" in sides else None,
-        "candidate_rank": sides["candidate"]["rank"],
-        "scatter_categories": [bank.category_names[code] for code in codes],
-        **sides,
-    }
-
-
 def _retrieve(
-    query: np.ndarray, bank: Bank, rows: np.ndarray, seed: int, result: dict[str, Any]
+    query: np.ndarray,
+    bank: Bank,
+    pooled: Moments,
+    rows: np.ndarray,
+    seed: int,
+    result: dict[str, Any],
 ) -> Iterator[str]:
     yield "retrieval"
-    ranked = result["ranks"] = ranks(query, bank.candidate, rows=rows, **bank.names)
+    framed = ranks_in_frames(
+        query, bank.candidate, rows=rows, pooled=pooled, stored=True, **bank.names
+    )
+    ranked = result["ranks"] = framed.pop("stored")
     result |= summaries.summarise(ranked, seed=seed)
     result["distribution"] = summaries.distribution(ranked)
     asking, gold = query[rows], bank.candidate[rows]
@@ -231,8 +227,6 @@ def _retrieve(
             }
             for at in members(codes, len(rows))
         ]
-    yield "frames"
-    framed = ranks_in_frames(query, bank.candidate, rows=rows, **bank.names)
     result["frames"] = {name: _brief(value, seed) for name, value in framed.items()}
 
 
@@ -247,7 +241,8 @@ def _control(
     frozen: Bank, own: Ranks | None, pools: np.ndarray | None, rows: np.ndarray, seed: int
 ) -> dict[str, Any]:
     result = dict.fromkeys((*summaries.KEYS, "distribution", "difference", "hard_pools"))
-    result |= _allocation(frozen.candidate, frozen)
+    allocation = shares(frozen.candidate, **frozen.names)
+    result |= zip(("category_share", "instance_share", "constant"), allocation, strict=True)
     if frozen.query is not None:
         ranked = ranks(frozen.query, frozen.candidate, rows=rows, **frozen.names)
         result |= summaries.summarise(ranked, seed=seed)

@@ -1,15 +1,18 @@
 """The part of the audit that is cheap enough to repeat during training."""
 
+import math
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from jepa_readability.audit import summaries
+from jepa_readability.audit import collapse, summaries
+from jepa_readability.audit.bank import is_finite, make_bank
 from jepa_readability.audit.blocks import fitting_threads, sample_rows
+from jepa_readability.audit.layout import to_numpy
+from jepa_readability.audit.moments import covariance
 from jepa_readability.audit.retrieval import ranks
-from jepa_readability.audit.spectra import rank_within, shared_mean
-from jepa_readability.audit.variance import shares
+from jepa_readability.audit.spectra import dc_figures, rank_within
+from jepa_readability.audit.variance import allocate
 from jepa_readability.audit.verdict import verdict
 
 _FIGURES = (
@@ -20,47 +23,61 @@ _FIGURES = (
     "dc_ratio",
     "query_rank",
     "candidate_rank",
+    "collapse",
 )
 _MOST_SPECTRA = 64
 
 
 def glance(
-    query: ArrayLike,
-    candidate: ArrayLike,
-    category: ArrayLike | None = None,
-    instance: ArrayLike | None = None,
+    query: Any,
+    candidate: Any,
+    category: Any = None,
+    instance: Any = None,
+    *,
+    mask: Any = None,
+    channel_axis: int | None = None,
 ) -> dict[str, Any]:
-    """The audit's main figures and its verdict, by the same definitions.
+    """The audit's main figures, by the same definitions. It takes arrays as `audit` does.
 
     Args:
-        query: (rows, width), or (instances, tokens, width) with the token as the category.
+        query: (rows, width), (instances, tokens, width) with the token as the category, or a
+            feature map.
         candidate: of the same shape, row-aligned.
-        category: (rows,) names, for flat rows.
-        instance: (rows,) names, for flat rows.
+        category: names per row.
+        instance: names per row.
+        mask: 1 for each real token or row, and 0 for padding.
+        channel_axis: the axis of the width, as in `audit`.
 
     Returns:
         `bits`, `bits_max`, the queries' `category_share`, `instance_share` and `dc_ratio`,
-        `query_rank`, `candidate_rank` and `verdict`. A share is None without its names. With over
-        64 categories, the two ranks are averaged over a fixed sample of 64. If there are no rows,
-        or a run has diverged, every figure is None and the verdict is `undecided`.
+        `query_rank`, `candidate_rank`, the kinds of `collapse`, and the retrieval `verdict`. The
+        kinds don't change that verdict, since a small healthy model may have a low rank. A share is
+        None without its names. With over 64 categories, the two ranks are averaged over a fixed
+        sample of 64. If there are under two rows or columns, or a run has diverged, every figure is
+        None and the verdict is `undecided`.
     """
-    queries, candidates = np.asarray(query), np.asarray(candidate)
-    if queries.shape != candidates.shape:
-        raise ValueError(f"Queries are {queries.shape}, but candidates {candidates.shape}.")
-    if not (queries.size and np.isfinite(queries).all() and np.isfinite(candidates).all()):
-        return dict.fromkeys(_FIGURES) | {"verdict": "undecided"}
-    width = queries.shape[-1]
-    if queries.ndim == 3:
-        instance, category = np.indices(queries.shape[:2]).reshape(2, -1)
-        queries, candidates = queries.reshape(-1, width), candidates.reshape(-1, width)
+    undecided = dict.fromkeys(_FIGURES) | {"verdict": "undecided"}
+    query, candidate = to_numpy("query", query), to_numpy("candidate", candidate)
+    plain = query.shape == candidate.shape and query.ndim in (2, 3) and channel_axis is None
+    if plain and min(math.prod(query.shape[:-1]), query.shape[-1]) < 2:
+        return undecided
+    names = {"category": category, "instance": instance}
+    bank = make_bank(query, candidate, names, mask=mask, channel_axis=channel_axis)
+    assert bank.query is not None
+    sides = (bank.query, bank.candidate)
+    if not all(map(is_finite, sides)):
+        return undecided
 
-    with fitting_threads(len(queries), width):
-        rows = sample_rows(len(queries))
-        ranked = ranks(queries, candidates, rows=rows, category=category, instance=instance)
-        spread = shares(queries, category=category, instance=instance)
-        ratio, energy = shared_mean(queries)
-        used = [rank_within(side, category, most=_MOST_SPECTRA) for side in (queries, candidates)]
-    bits = summaries.bits(ranked)
-    figures = (bits, summaries.bits_max(ranked), spread.category, spread.instance, ratio, *used)
-    outcome = verdict(bits, float(np.median(ranked.pool)), spread, energy)
+    with fitting_threads(*bank.candidate.shape):
+        ranked = ranks(*sides, rows=sample_rows(len(bank.candidate)), **bank.names)
+        shares, groups = allocate(bank.query, **bank.names)
+        _, target_groups = allocate(bank.candidate, category=bank.category)
+        spread, target_spread = map(covariance, sides)
+        own = collapse.judge(spread, groups)["collapse"]
+        theirs = collapse.judge(target_spread, target_groups)["collapse"]
+        used = [rank_within(side, bank.category, most=_MOST_SPECTRA) for side in sides]
+    bits, (ratio, energy) = summaries.bits(ranked), dc_figures(spread)
+    outcome = verdict(bits, float(np.median(ranked.pool)), shares, energy)
+    kinds = collapse.combine(own, theirs, outcome)
+    figures = (bits, summaries.bits_max(ranked), *shares[:2], ratio, *used, kinds)
     return dict(zip(_FIGURES, figures, strict=True)) | {"verdict": outcome}

@@ -17,7 +17,7 @@ from jepa_readability.audit import summaries
 from jepa_readability.audit.blocks import sample_rows, unit
 from jepa_readability.audit.moments import group_means, moments
 from jepa_readability.audit.retrieval import Ranks, concatenate, ranks
-from jepa_readability.audit.spectra import alpha_req
+from jepa_readability.audit.spectra import TOP
 
 POOL = 20_000
 MATCH = 1.0  # Bits.
@@ -74,8 +74,9 @@ def estimate(
 ) -> tuple[float, float]:
     """κ and ε, from a sample of unit rows less their categories' means.
 
-    κ is the candidates' α-ReQ. In the model, what is left of a query and of its candidate
-    correlate by r = 1/√(1 + ε²), which gives ε. Without queries it is 0.
+    κ is minus the log-log slope of the candidates' top 256 eigenvalues. In the model, what is left
+    of a query and of its candidate correlate by r = 1/√(1 + ε²), which gives ε. Without queries it
+    is 0.
     """
     rows = sample_rows(len(candidate), 8192)
     codes = np.unique(category[rows], return_inverse=True)[1]
@@ -83,10 +84,11 @@ def estimate(
     def residuals(matrix: np.ndarray) -> np.ndarray:
         x = unit(matrix[rows])
         x -= x.mean(0)
-        return (x - group_means(x, codes, np.asarray)[codes]).astype(np.float64)
+        return x - np.vstack([means for _, means in group_means(x.__getitem__, codes)])[codes]
 
     c = residuals(candidate)
-    kappa = alpha_req(moments(c).eigenvalues) or 0.0
+    top = np.log(moments(c).eigenvalues[:TOP])
+    kappa = float(-np.polyfit(np.log1p(np.arange(len(top))), top, 1)[0]) if len(top) > 1 else 0.0
     if query is None:
         return kappa, 0.0
     q = residuals(query)

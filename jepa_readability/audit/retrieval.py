@@ -77,9 +77,11 @@ def in_order(parts: list[tuple[np.ndarray, Ranks]]) -> Ranks:
     return concatenate(ranked).take(np.argsort(np.concatenate(positions)))
 
 
-def pool_ranks(comparison: Comparison, instance: np.ndarray) -> Ranks:
-    """The ranks of one comparison."""
-    totals, low = _totals(comparison), comparison.low.copy()
+def pool_ranks(
+    comparison: Comparison, instance: np.ndarray, totals: np.ndarray | None = None
+) -> Ranks:
+    """The ranks of one comparison, whose (5, queries) `count_gaps` may be known as `totals`."""
+    totals, low = _totals(comparison) if totals is None else totals, comparison.low.copy()
     unsure = comparison.coarse & (totals[2] > totals[1])
     if unsure.any():
         refined = comparison.refined(unsure)
@@ -107,7 +109,7 @@ def _totals(comparison: Comparison) -> np.ndarray:
     return totals
 
 
-def _counts(gap: Any, distractor: Any, low: Any, high: Any) -> tuple:
+def count_gaps(gap: Any, distractor: Any, low: Any, high: Any) -> tuple:
     """Per query: the distractors, those above and not below gold, and two moments of their gaps."""
     above, level = distractor & (gap > high[:, None]), distractor & (gap >= low[:, None])
     gap = gap * distractor
@@ -117,7 +119,7 @@ def _counts(gap: Any, distractor: Any, low: Any, high: Any) -> tuple:
 
 def _tile_counts(query: Side, candidate: Side, low: Any, high: Any) -> tuple:
     distractor = (query.instance[:, None] != candidate.instance) & (candidate.instance >= 0)
-    return _counts(gaps(query, candidate), distractor, low, high)
+    return count_gaps(gaps(query, candidate), distractor, low, high)
 
 
 device_counts = jax.jit(_tile_counts)
@@ -137,7 +139,7 @@ def ranks_from_gaps(
     gap: np.ndarray, distractor: np.ndarray, low: np.ndarray, high: np.ndarray, instance: np.ndarray
 ) -> Ranks:
     """Ranks from (queries, candidates) leads over the gold item, and the bounds of a tie."""
-    return _from_counts(np.array(_counts(gap, distractor, low, high), float), low, instance)
+    return _from_counts(np.array(count_gaps(gap, distractor, low, high), float), low, instance)
 
 
 def ranks_from_scores(

@@ -23,7 +23,7 @@ from jepa_readability.audit.blocks import (
     widen,
 )
 
-_QUERIES = 512  # Per tile.
+QUERIES = 512  # Per tile.
 _CENTRE_ROWS = 256
 
 
@@ -66,6 +66,7 @@ class Comparison:
     A candidate ties with the gold item if its gap lies between `low` and `high`, per query. For the
     `coarse` queries, float32 arithmetic makes that band wide: they lie far nearer to their gold
     item than to the centre, as in a pool of several tight clusters. `refined` narrows it.
+    With orthonormal `axes`, the centre is the nearest point in their span.
     """
 
     def __init__(
@@ -78,17 +79,20 @@ class Comparison:
         frame: Frame | None = None,
         block: int = BLOCK,
         dtype: type = np.float32,
+        axes: np.ndarray | None = None,
     ) -> None:
         self.rows, self.pool = rows, pool
         self._stored, self._candidate, self._instance = query, candidate, instance
         self._frame, self._block, self._dtype = frame, block, dtype
         width = query.shape[1]
         self.on_host = dtype is np.float64 or is_small(len(rows), len(pool), width)
-        self._centre = self._unit(pool[:: 1 + len(pool) // _CENTRE_ROWS]).mean(0)
+        self.centre = self._unit(pool[:: 1 + len(pool) // _CENTRE_ROWS]).mean(0)
+        if axes is not None:
+            self.centre = (axes @ self.centre @ axes).astype(dtype)
 
         stored = widen(query)
         framed = frame(stored) if frame else stored
-        q, gold = unit(framed) - self._centre, self._side(rows)
+        q, gold = unit(framed) - self.centre, self._side(rows)
         score = np.einsum("ij,ij->i", q, gold.rows, dtype=np.float64) - gold.offset
         self._query = Side(q, score.astype(dtype), instance[rows])
 
@@ -119,7 +123,7 @@ class Comparison:
     def _side(self, index: np.ndarray) -> Side:
         rows = self._unit(index)
         empty = ~rows.any(1)  # These have cosine 0 with everything.
-        rows -= self._centre
+        rows -= self.centre
         offset = (np.einsum("ij,ij->i", rows, rows) + empty) / 2
         return Side(rows, offset, self._instance[index])
 
@@ -132,8 +136,8 @@ class Comparison:
     def tiles(self) -> Iterator[Tile]:
         """Covers every pair once. On a device, all tiles are padded to one shape."""
         queries = [
-            (span, self._placed(Side(*(part[span] for part in self._query)), _QUERIES))
-            for span in spans(len(self.rows), _QUERIES)
+            (span, self._placed(Side(*(part[span] for part in self._query)), QUERIES))
+            for span in spans(len(self.rows), QUERIES)
         ]
         for candidates in spans(len(self.pool), self._block):
             side = self._placed(self._side(self.pool[candidates]), self._block)

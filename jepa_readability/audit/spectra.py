@@ -1,15 +1,18 @@
 """How many directions the rows use. None of these can tell whether the directions hold identity."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import linalg, special
 
-from jepa_readability.audit.blocks import encode, lengths, members, resolution, spans
-from jepa_readability.audit.moments import Moments, group_means, mean_row, moments
+from jepa_readability.audit.blocks import members, widen
+from jepa_readability.audit.moments import Covariance, Moments, covariance, group_means, moments
 
-_TOP = 256
+TOP = 256  # The eigenvalues that a result keeps.
+_FITTED = np.arange(11, 101)  # The ranks on which α-ReQ is fitted.
+_FEWEST_FITTED = 10
 _LIDAR_RIDGE = 1e-4
 
 
@@ -39,75 +42,91 @@ def rankme(stats: Moments) -> float:
 
 
 def alpha_req(eigenvalues: np.ndarray) -> float | None:
-    """Minus the log-log slope of the top 256 eigenvalues, or None if there aren't two."""
-    top = eigenvalues[:_TOP]
-    if len(top) < 2:
-        return None
-    return float(-np.polyfit(np.log(np.arange(1, len(top) + 1)), np.log(top), 1)[0])
+    """Minus the log-log slope of eigenvalues 11 to 100, or None if under 10 of those are given.
 
-
-def lidar(matrix: np.ndarray, instance: ArrayLike) -> float | None:
-    """The effective rank of S_w^−½ S_b S_w^−½, or None unless some instance has several rows.
-
-    S_b and S_w are the covariances between and within instances. Each row has the same weight.
+    Each squared residual is weighted by 1/rank, as in the code of Agrawal et al. (2022).
     """
-    codes = encode(instance, np.zeros(0))
-    if not 1 < codes.max() + 1 < len(matrix):
+    ranks = _FITTED[: max(len(eigenvalues) - _FITTED[0] + 1, 0)]
+    if len(ranks) < _FEWEST_FITTED:
         return None
-    mean = mean_row(matrix, np.arange(len(matrix)))
-    noise = np.square(resolution(matrix) / 2) * len(matrix) * (mean @ mean)
-    if len(matrix) < len(mean):  # Both covariances lie in the span of the rows.
-        matrix = linalg.qr((matrix.astype(np.float64) - mean).T, mode="economic")[1].T
-        mean = np.zeros(len(matrix))
-    width = len(mean)
-    means = group_means(matrix, codes, lambda rows: rows.astype(np.float64) - mean)
-    between, within = np.zeros((2, width, width))
-    for span in spans(len(matrix)):
-        rest = matrix[span].astype(np.float64) - mean - means[codes[span]]
-        within += rest.T @ rest
-    counts = np.bincount(codes)
-    for span in spans(len(means)):
-        weighted = means[span] * np.sqrt(counts[span, None])
-        between += weighted.T @ weighted
-    if np.trace(between) <= 1e-12 * np.trace(within) + noise:
+    return float(-np.polyfit(np.log(ranks), np.log(eigenvalues[ranks - 1]), 1, w=ranks**-0.5)[0])
+
+
+def lidar(
+    views: Sequence[np.ndarray],
+    instance: np.ndarray | None = None,
+    covariances: Sequence[Covariance] = (),
+) -> float | None:
+    """The effective rank of S_w^−½ S_b S_w^−½, with 1e-4 added to S_w's diagonal.
+
+    S_b and S_w are the covariances between and within instances; S_w is over rows less instances.
+
+    Args:
+        views: (N, width) matrices, in each of which row i belongs to the same instance.
+        instance: (N,) codes from 0. By default each row is its own.
+        covariances: of the views, if they are known.
+
+    Returns:
+        None unless there are several instances, and some have several rows.
+    """
+    codes = np.arange(len(views[0])) if instance is None else instance
+    counts = len(views) * np.bincount(codes)
+    rows = counts.sum()
+    if not 1 < len(counts) < rows:
+        return None
+    parts = covariances or [covariance(view) for view in views]
+    mean = np.mean([part.mean for part in parts], 0)
+    noise = max(part.rounding for part in parts) * (mean @ mean)
+    if parts[0].centred is not None:
+        stacked = np.vstack([widen(view[:]) - mean for view in views])
+        if rows < len(mean):  # Both covariances lie in the span of the rows.
+            stacked = linalg.qr(stacked.T, mode="economic")[1].T
+        views, mean = np.split(stacked, len(views)), np.zeros(stacked.shape[1])
+        total = stacked.T @ stacked / rows
+    else:
+        squares = [part.square + np.outer(part.mean - mean, part.mean - mean) for part in parts]
+        total = np.mean(squares, 0)
+
+    def summed(index: np.ndarray) -> np.ndarray:
+        together = widen(views[0][index]) - len(views) * mean
+        for view in views[1:]:
+            together += widen(view[index])
+        return together
+
+    between = np.zeros_like(total)
+    for span, means in group_means(summed, codes):
+        means *= np.sqrt(counts[span, None] / rows) / len(views)
+        between += means.T @ means
+    if np.trace(between) <= 1e-12 * np.trace(total) + noise:
         return 0.0
     # Not a Cholesky factor, which fails where the rows' scale dwarfs the ridge.
-    values, vectors = np.linalg.eigh(within / len(matrix))
-    whitening = vectors / np.sqrt(np.maximum(values, 1e-13 * values[-1]) + _LIDAR_RIDGE)
+    values, vectors = np.linalg.eigh((total - between) * rows / (rows - len(counts)))
+    whitening = vectors / np.sqrt(np.maximum(values, 1e-13 * np.trace(total)) + _LIDAR_RIDGE)
     return effective_rank(np.linalg.eigvalsh(whitening.T @ between @ whitening))
 
 
+def dc_figures(spread: Covariance) -> tuple[float, float]:
+    """The DC ratio ‖μ‖ / E‖x − μ‖, capped at 10⁷, and the DC energy ‖μ‖² / (‖μ‖² + E‖x − μ‖²)."""
+    size = float(np.linalg.norm(spread.mean))
+    if 1e7 * spread.distance <= size:
+        return 1e7, 1.0
+    return size / spread.distance, size**2 / (size**2 + spread.variance)
+
+
 def shared_mean(matrix: np.ndarray) -> tuple[float, float]:
-    """The DC ratio ‖μ‖ / E‖x − μ‖, capped at 10⁷, and the DC energy ratio² / (1 + ratio²)."""
-    mean = mean_row(matrix, np.arange(len(matrix)))
-    spread = sum(lengths(matrix[s].astype(np.float64) - mean).sum() for s in spans(len(matrix)))
-    size, spread = np.linalg.norm(mean), spread / len(matrix)
-    ratio = float(size / spread) if 1e7 * spread > size else 1e7
-    return ratio, ratio**2 / (1 + ratio**2)
+    """The `dc_figures` of (N, width) rows."""
+    return dc_figures(covariance(matrix))
 
 
-def spectra(
-    matrix: np.ndarray,
-    *,
-    category: ArrayLike | None = None,
-    instance: ArrayLike | None = None,
-    pooled: Moments | None = None,
-) -> dict[str, Any]:
-    """Every spectral measure of (N, width) rows. `pooled` is their moments with axes, if known.
-
-    `rank` is within categories. All else is over all rows, as is `spectrum`, the top eigenvalues
-    as shares of the variance.
-    """
-    pooled = pooled or moments(matrix, axes=True)
-    overall = effective_rank(pooled.eigenvalues)
-    ratio, energy = shared_mean(matrix)
+def spectra(spread: Covariance, pooled: Moments) -> dict[str, Any]:
+    """The measures of all rows' spectrum, given `pooled = spread.moments(axes=True)`."""
+    eigenvalues, (ratio, energy) = pooled.eigenvalues, dc_figures(spread)
+    # Rounding spreads its variance over as many directions as the rows can span.
+    noise = spread.rounding * (spread.variance + spread.mean @ spread.mean) / len(spread.square)
     return {
-        "rank": overall if category is None else rank_within(matrix, category),
-        "pooled_rank": overall,
+        "pooled_rank": effective_rank(eigenvalues),
         "rankme": rankme(pooled),
-        "alpha_req": alpha_req(pooled.eigenvalues),
-        "lidar": None if instance is None else lidar(matrix, instance),
+        "alpha_req": alpha_req(eigenvalues[eigenvalues > noise]),
         "dc_ratio": ratio,
         "dc_energy": energy,
-        "spectrum": (pooled.eigenvalues[:_TOP] / pooled.eigenvalues.sum()).tolist(),
     }

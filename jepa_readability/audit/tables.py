@@ -4,18 +4,23 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from jepa_readability.audit.evidence import printable, sides
 from jepa_readability.audit.findings import FRAME_NAMES
 
 NOTES = {
-    "missed_by": "Usual checks that would have missed it",
-    "advice": "What to do",
+    "evidence": "Why",
+    "advice": "What to try",
     "warnings": "Warnings",
+    "missed_by": "Usual checks that would have missed it",
 }
 _GEOMETRY = (
     ("category share of variance", "category_share", ".2%"),
     ("instance share of variance", "instance_share", ".2%"),
+    ("label share of variance", "label_share", ".2%"),
     ("effective rank, within categories", "rank", ".1f"),
     ("effective rank, pooled", "pooled_rank", ".1f"),
+    ("effective rank, standardised", "standardised_rank", ".1f"),
+    ("directions for 99%, standardised", "directions", ",d"),
     ("RankMe (uncentred singular values)", "rankme", ".1f"),
     ("α-ReQ", "alpha_req", "z.2f"),
     ("LiDAR", "lidar", ".1f"),
@@ -31,18 +36,19 @@ class Table(NamedTuple):
     rows: Sequence[tuple[str, ...]]
 
 
-def printable(name: str) -> str:
-    """A user's name, cut to 60 characters, with nothing that a terminal would obey."""
-    text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name[:60])
-    return text + "…" * (len(name) > 60)
+def headline(result: _Result) -> str:
+    """The verdict in a word or three. Results from before the kinds of collapse have none."""
+    healthy = result["bits"] is None and result.get("collapse") == []
+    return "no collapse found" if healthy else result["verdict"]
 
 
 def describe(result: _Result) -> str:
     """The verdict, its reasons and its figures, as the command prints them."""
-    blocks = [textwrap.fill(f"{result['verdict'].upper()}. {result['finding']}", 100)]
+    blocks = [textwrap.fill(f"{headline(result).upper()}. {result['finding']}", 100)]
     for key, title in NOTES.items():
         notes = [
-            textwrap.fill(n, 100, initial_indent="- ", subsequent_indent="  ") for n in result[key]
+            textwrap.fill(note, 100, initial_indent="- ", subsequent_indent="  ")
+            for note in result.get(key, ())
         ]
         if notes:
             blocks.append("\n".join([f"{title}:", *notes]))
@@ -81,6 +87,12 @@ def tables(result: _Result) -> Iterator[Table]:
         keys = {"accuracy": "accuracy", "balanced accuracy": "balanced_accuracy", "AUC": "auc"}
         rows = [(n, f"{probe[k]:.3f}", f"{probe['shuffled_' + k]:.3f}") for n, k in keys.items()]
         yield Table((f"Linear probe of the {probe['target']}", "held out", "shuffled labels"), rows)
+    if knn := result.get("knn"):
+        rows = [
+            ("accuracy", f"{knn['accuracy']:.3f}", f"{knn['majority']:.3f}"),
+            ("balanced accuracy", f"{knn['balanced_accuracy']:.3f}", ""),
+        ]
+        yield Table((f"kNN, the {knn['neighbours']} nearest", "held out", "majority guess"), rows)
     if result["phase"]:
         yield _phase(result["phase"])
 
@@ -105,13 +117,6 @@ def _retrieval(systems: dict[str, _Result]) -> Table:
         paired = "{value:+z.3f} [{low:+z.3f}, {high:+z.3f}]".format_map(difference)
         rows.append(("bits over the control, paired", paired, ""))
     return Table(("Retrieval", *systems), rows)
-
-
-def sides(result: _Result) -> dict[str, _Result]:
-    """Each matrix's measures, under the name by which it is shown."""
-    if result["query"] is None:
-        return {"embeddings": result["candidate"]}
-    return {"queries": result["query"], "candidates": result["candidate"]}
 
 
 def _geometry(result: _Result) -> Table:

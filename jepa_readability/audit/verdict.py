@@ -21,13 +21,21 @@ class Thresholds(NamedTuple):
     probe: float = 0.7  # Balanced accuracy.
     rank: float = 10.0
     cosine: float = 0.9  # Between a query and its own candidate.
+    # The kinds of collapse.
+    possible_directions: int = 32  # With fewer, a dimensional collapse isn't judged.
+    variance: float = 0.99  # A collapse, if the classes or few directions hold this much.
+    directions: float = 0.1  # "Few", as a share of the possible directions.
+    standardised_rank: float = 3.0  # Under it, the collapse is dimensional.
+    shrunken: float = 0.01  # Of the variance within classes. A class with less is a point.
+    class_rows: int = 5  # Smaller classes aren't judged.
+    dc_energy: float = 0.99  # Above it, a shared mean gets a warning.
 
 
 THRESHOLDS = Thresholds()
 
 
 def verdict(bits: float | None, pool: float, shares: Shares, dc_energy: float) -> str:
-    """`informative`, `collapsed`, `unmatched` or `undecided`.
+    """The retrieval verdict: `informative`, `collapsed`, `unmatched` or `undecided`.
 
     Args:
         bits: None if there was only one matrix.

@@ -1,9 +1,11 @@
-"""Audits embeddings from any framework for the collapse that probes and ranks miss.
+"""Audits embeddings from any framework for complete, dimensional and category collapse.
 
-Row i of `query` should retrieve row i of `candidate`. FILE is an .npz or .safetensors with arrays
-named as the flags below. Each such flag takes another key of FILE, a file of its own, or FILE:KEY.
+One matrix is enough. With two, row i of `query` should also retrieve row i of `candidate`. FILE
+holds one matrix, or arrays named as the flags below. Each such flag takes another key of FILE, a
+file of its own, or FILE:KEY.
 
 examples:
+  jepa-readability audit embeddings.npy --label=classes.npy
   jepa-readability audit embeddings.npz --html=audit.html
   jepa-readability audit embeddings.safetensors --query=predicted --candidate=target --json
   jepa-readability audit query.npy candidate.npy --category=aspect.npy --fail_on_collapse
@@ -21,23 +23,25 @@ from jepa_readability.runtime.files import local_path
 ARGUMENTS = 2
 _COLLAPSED = 3  # The exit status. A mistake in the input gives 1.
 _SOURCES = {
-    "query": "Predictions: (rows, width) or (instances, tokens, width).",
+    "query": "Predictions: (rows, width), (instances, tokens, width) or a feature map.",
     "candidate": "Their targets, of the same shape.",
     "category": "Integers or strings per row. Queries compete within their category.",
     "instance": "Per row. An instance's other rows are no distractors.",
-    "label": "Per row, what the linear probe reads, if not the category. -1 is unlabelled.",
+    "label": "Per row, a class or a multi-hot vector, for the probe and kNN. -1 is unlabelled.",
     "control": "The frozen inputs: a file with their query and candidate, or one matrix.",
     "reference": "The matrix in which hard pools are nearest, if not the control.",
     "group": "Per row. Hard pools are drawn from the gold item's group first.",
     "context": "What the queries were predicted from; a linear map tests it for identity.",
+    "mask": "Per token or row: 1 where it is real, 0 for padding.",
 }
 FLAGS: options.Flags = {
     **{name: (str, purpose) for name, purpose in _SOURCES.items()},
+    "channel_axis": (int, "The axis of the width: 1 for (N, C, H, W), -1 for (N, H, W, C)."),
     "queries": (int, "How many rows ask; 4,000 if unset."),
     "seed": (0, "Of that sample, splits and bootstraps."),
     "json": (False, "Print JSON, not text."),
     "html": (str, "Also write a page with figures to this .html file."),
-    "fail_on_collapse": (False, f"Exit with {_COLLAPSED} if collapsed."),
+    "fail_on_collapse": (False, f"Exit with {_COLLAPSED} for any kind of collapse."),
 }
 
 
@@ -58,14 +62,11 @@ def execute(values: flags.FlagValues, arguments: list[str], _: dict[str, str]) -
     from jepa_readability.runtime import devices
 
     arrays = load(arguments[0] if len(arguments) == 1 else None, **sources)
-    require(
-        not values.fail_on_collapse or {"query", "candidate"} <= arrays.keys(),
-        "--fail_on_collapse could never fail on one matrix, whose verdict is always undecided. "
-        "Give both a query and a candidate, or leave the flag out.",
-    )
     devices.announce("float32, and float64 on the host for near ties")
     try:
-        result = audit(**arrays, queries=values.queries, seed=values.seed)
+        result = audit(
+            **arrays, channel_axis=values.channel_axis, queries=values.queries, seed=values.seed
+        )
     except SelfTestError as error:
         sys.exit(f"error: {error}")
     print(json.dumps(result, allow_nan=False) if values.json else describe(result), flush=True)

@@ -55,6 +55,6 @@ def audit(setting: Setting) -> Callback:
             return {}
         mask = slice(None) if audited.live is None else audited.live
         row = glance(*jax.tree.map(lambda x: x[mask], audited[:4]))
-        return row | {"audit": verdict_word(row["verdict"])}
+        return row | {"audit": verdict_word(row["verdict"], row.get("collapse"))}
 
     return Callback(setting.config.audit.every, measure, shown=("bits", "audit"))

@@ -23,7 +23,7 @@ ROWS, OTHERS = IDENTITY[:, 0], NOISE[:, 0]
 
 def said(result, part):
     json.dumps(result, allow_nan=False)
-    assert result["verdict"].upper() in describe(result)
+    assert describe(result).startswith((result["verdict"].upper(), "NO COLLAPSE FOUND"))
     return " ".join(result[part])
 
 
@@ -106,9 +106,9 @@ def test_verdict_at_its_thresholds(bits, pool, share, energy, wanted):
 
 
 def test_one_matrix_gets_its_geometry_and_is_told_what_retrieval_needs():
-    result = audit(CANDIDATE)
+    result = audit(IDENTITY)
     assert (result["verdict"], result["bits"], result["query_rank"]) == ("undecided", None, None)
-    assert result["category_share"] > 0.99
+    assert result["category_share"] < 0.02
     assert "two matrices" in said(result, "advice")
     assert result.keys() == audit(COLLAPSED, CANDIDATE).keys()
 

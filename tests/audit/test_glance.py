@@ -2,9 +2,11 @@ import json
 
 import numpy as np
 import pytest
+import torch
 
 from jepa_readability.audit import audit, retrieval
 from jepa_readability.audit.glance import glance
+from jepa_readability.report.factors.curves import verdict_word
 
 
 def pair(*shape):
@@ -18,7 +20,8 @@ def test_glance_gives_the_full_audits_figures(layout):
     names = {"category": np.arange(200) ** 2 % 5, "instance": np.arange(200) // 4}
     names = names if layout == "flat" else {}
     found, full = glance(query, candidate, **names), audit(query, candidate, **names)
-    assert len(found) == 8
+    assert len(found) == 9
+    assert found.pop("collapse") == full["collapse"]
     assert json.loads(json.dumps(found)) == pytest.approx({key: full[key] for key in found})
 
 
@@ -45,3 +48,20 @@ def test_a_diverged_run_is_undecided():
     found = glance(query, candidate)
     assert found.pop("verdict") == "undecided"
     assert set(found.values()) == {None}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_glance_takes_tensors_with_gradients_as_the_audit_does(dtype):
+    tensors = [torch.tensor(x, requires_grad=True).to(dtype) for x in pair(60, 8)]
+    category = torch.arange(60) % 2
+    found, full = glance(*tensors, category), audit(*tensors, category=category)
+    for key in ("bits", "query_rank", "category_share"):
+        assert found[key] == pytest.approx(full[key])
+
+
+def test_in_training_the_kinds_stand_beside_the_retrieval_verdict():
+    query, candidate = (x @ pair(2, 64)[0] for x in pair(300, 2))
+    found = glance(candidate + 0.01 * query, candidate)
+    assert (found["verdict"], found["collapse"]) == ("informative", ["dimensional"])
+    assert verdict_word(found["verdict"], found["collapse"]) == "informative (dimensional)"
+    assert verdict_word("collapsed", np.nan) == "degenerate"  # A step that logged no kinds.

@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
+from scipy.spatial.distance import cdist
 from sklearn import metrics
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from jepa_readability.audit import probe, retrieval, selftest, summaries
+from jepa_readability.audit import audit, probe, retrieval, selftest, summaries
 
 
 def test_probe_agrees_with_a_float64_pipeline():
@@ -54,3 +55,39 @@ def test_self_test_catches_a_broken_estimator(monkeypatch, module, name, broken,
     monkeypatch.setattr(module, name, broken)
     with pytest.raises(selftest.SelfTestError, match=check):
         selftest.self_test.__wrapped__()
+
+
+@pytest.mark.parametrize("offset", [0, 3000])
+def test_knn_is_a_vote_of_the_20_nearest_by_cosine(offset):
+    rng = np.random.default_rng(0)
+    label = rng.integers(3, size=600)
+    x = rng.standard_normal((600, 10)) + 0.5 * rng.standard_normal((3, 10))[label] + offset
+    x = np.float32(x * rng.uniform(0.1, 10, (600, 1)))
+    test = probe.held_out(np.arange(600))
+    nearest = np.argsort(cdist(x[test], x[~test], "cosine"))[:, :20]
+    votes = np.array([np.bincount(row).argmax() for row in label[~test][nearest]])
+    found = audit(x, label=label)["knn"]
+    assert found["accuracy"] == pytest.approx(np.mean(votes == label[test]), abs=0.006)
+    balanced = metrics.balanced_accuracy_score(label[test], votes)
+    assert found["balanced_accuracy"] == pytest.approx(balanced, abs=0.006)
+    assert found["accuracy"] > found["majority"] + 0.2
+
+
+@pytest.mark.parametrize("labels", [1, 3])
+def test_multi_hot_labels_get_one_probe_each(labels):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((800, 6))
+    hot = x[:, :labels] + rng.standard_normal((800, labels)) > 0.5
+    each = [audit(x, label=column) for column in hot.T]
+    found = audit(x, label=np.c_[hot, np.zeros(800)])  # A label that no row has is left out.
+    assert (found["labels"], found["probe"]["classes"]) == (labels + 1, labels)
+    for part, key in [
+        *(("probe", k) for k in ("accuracy", "auc", "majority")),
+        ("knn", "accuracy"),
+    ]:
+        assert found[part][key] == pytest.approx(np.mean([r[part][key] for r in each]), abs=0.005)
+
+
+def test_one_hot_labels_are_classes():
+    x, label = np.random.default_rng(0).standard_normal((90, 4)), np.arange(90) % 3
+    assert audit(x, label=np.eye(3)[label]) == audit(x, label=label)

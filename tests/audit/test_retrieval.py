@@ -5,7 +5,15 @@ import pytest
 from scipy import linalg, stats
 from scipy.spatial.distance import cdist
 
-from jepa_readability.audit import blocks, frames, pools, retrieval, similarity, summaries
+from jepa_readability.audit import (
+    blocks,
+    frames,
+    pools,
+    retrieval,
+    shared_product,
+    similarity,
+    summaries,
+)
 from jepa_readability.audit.retrieval import ranks, ranks_from_scores
 
 
@@ -170,6 +178,30 @@ def test_frames_agree_with_numpy(path, count, width):
             np.testing.assert_allclose(found[frame].rank[own], rank, atol=0.5)
 
 
+@pytest.mark.parametrize("case", ["plain", "mean", "clusters", "loud", "lengths", "duplicates"])
+def test_a_shared_product_gives_each_frames_own_ranks(monkeypatch, case):
+    query, candidate, names = bank(count=600)
+    rng = np.random.default_rng(1)
+    shift = {
+        "mean": 1000 * rng.standard_normal(16),
+        "clusters": 3000 * rng.standard_normal((3, 16)).repeat(200, 0),
+        "loud": 1000 * rng.standard_normal((600, 1)) * rng.standard_normal(16),
+    }.get(case, 0)
+    scale = 10 ** rng.uniform(-3, 3, (600, 1)) if case == "lengths" else 1
+    query, candidate = (np.float32((x + shift) * scale) for x in (query, candidate))
+    if case == "duplicates":
+        candidate = candidate[np.arange(600) // 4 * 4]
+    arguments = {"instance": names["instance"], "stored": True}
+    apart = frames.ranks_in_frames(query, candidate, **arguments)
+    monkeypatch.setattr(blocks, "_SMALL", 0)
+    together = frames.ranks_in_frames(query, candidate, **arguments)
+    for name, wanted in apart.items():
+        np.testing.assert_allclose(together[name].rank, wanted.rank, atol=1, err_msg=name)
+        assert summaries.bits(together[name]) == pytest.approx(summaries.bits(wanted), abs=0.005)
+        np.testing.assert_array_equal(together[name].pool, wanted.pool)
+    np.testing.assert_allclose(together["stored"].margin, apart["stored"].margin, atol=1e-3)
+
+
 def test_no_frame_rescues_constant_queries():
     _, candidate, _ = bank()
     for found in frames.ranks_in_frames(np.ones_like(candidate), candidate).values():
@@ -223,4 +255,8 @@ def test_products_ask_accelerators_for_the_highest_precision(platform):
     assert precisions(blocks.device_product, (rows, rows), platform) == [True]
     assert precisions(similarity.device_gaps, (side, side), platform) == [True]
     assert precisions(retrieval.device_counts, (side, side, column, column), platform) == [True]
+    wide = np.zeros((2, 8), np.float32)
+    split = shared_product.Split(rows, wide, np.zeros((2, 3, 8), np.float32), wide, side.instance)
+    bounds = np.zeros((2, 2, 8), np.float32)
+    assert precisions(shared_product.device_counts, (split, split, bounds), platform) == [True]
     assert precisions(jax.jit(lambda a, b: a @ b.T), (rows, rows), platform) == [False]

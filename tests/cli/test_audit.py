@@ -49,7 +49,7 @@ def test_every_layout_of_files_gives_the_librarys_result(capsys, words):
 
 @pytest.mark.parametrize("words", ["query.npy", "half.npz --query=query"])
 def test_one_matrix(capsys, words):
-    assert printed(capsys, words).startswith("UNDECIDED")
+    assert printed(capsys, words).startswith("NO COLLAPSE FOUND")
 
 
 def test_an_unused_array_is_pointed_out(capsys, caplog):
@@ -75,6 +75,23 @@ def test_a_collapse_fails_the_exit_status_only_on_request(capsys, tmp_path):
     assert "Collapsed." in (tmp_path / "out" / "page.html").read_text(encoding="utf-8")
 
 
+def test_one_matrix_can_fail_on_collapse(capsys):
+    assert json.loads(printed(capsys, "query.npy --fail_on_collapse --json"))["collapse"] == []
+    np.save("zeros", np.zeros_like(QUERY))
+    with pytest.raises(SystemExit) as caught:
+        printed(capsys, "zeros.npy --fail_on_collapse --json")
+    assert caught.value.code == 3
+    assert json.loads(capsys.readouterr().out)["collapse"] == ["complete"]
+
+
+def test_a_feature_map_with_a_mask(capsys):
+    maps, mask = CANDIDATE.reshape(10, 8, 2, 3), np.arange(60).reshape(10, 2, 3) % 7 > 0
+    np.save("maps", maps)
+    np.save("mask", mask)
+    found = json.loads(printed(capsys, "maps.npy --mask=mask.npy --channel_axis=1 --json"))
+    assert (found["rows"], found["width"], found["categories"]) == (mask.sum(), 8, 6)
+
+
 def test_names_cannot_steer_the_terminal(capsys):
     np.save("names", np.array(["\x1b[2Jone", "two\nlines"])[CATEGORY])
     text = printed(capsys, "all.npz --category=names.npy")
@@ -95,7 +112,7 @@ def test_names_cannot_steer_the_terminal(capsys):
         ("query.npy --reference=candidate.npy", "`reference` only shapes retrieval"),
         ("query.npy --control=all.npz --group=category.npy", "`group` only shapes retrieval"),
         ("query.npy --queries=20", "`queries` only shapes retrieval"),
-        ("query.npy --fail_on_collapse", "could never fail on one matrix"),
+        ("query.npy --channel_axis=2", "Choose from 1 to 1"),
         ("query.npy --html all.npz", "must name an .html file"),
     ],
 )

@@ -1,10 +1,11 @@
 import html
 import json
 import re
+from pathlib import Path
 
 import numpy as np
 
-from jepa_readability.audit import audit
+from jepa_readability.audit import audit, describe
 from jepa_readability.report.audit import figures, write_audit_page
 
 CANDIDATE, NOISE = np.random.default_rng(0).standard_normal((2, 30, 3, 8))
@@ -29,7 +30,15 @@ def test_the_page_has_every_figure_and_keeps_names_as_text(tmp_path):
 def test_one_constant_matrix_still_gets_a_page(tmp_path):
     page = write_audit_page(audit(np.ones((20, 4))), tmp_path / "a.html").read_text("utf-8")
     assert page.count("<img") == 2
-    assert "Retrieval needs two matrices" in page
+    assert "Complete collapse" in page
+
+
+def test_results_from_before_the_kinds_of_collapse_still_draw(tmp_path):
+    for old in json.loads(Path(__file__).with_name("format1_audits.json").read_text()):
+        assert "collapse" not in old
+        assert describe(old).startswith(f"{old['verdict'].upper()}. {old['finding'][:30]}")
+        page = write_audit_page(old, tmp_path / "a.html").read_text("utf-8")
+        assert old["finding"] in html.unescape(page)
 
 
 def test_positions_are_coloured_in_numerical_order():

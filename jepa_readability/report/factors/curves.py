@@ -17,9 +17,13 @@ _AUDITED = {
 }
 
 
-def verdict_word(verdict: str) -> str:
-    """The audit's verdict in a study, where `collapsed` means an encoder's constant tokens."""
-    return "degenerate" if verdict == "collapsed" else verdict
+def verdict_word(verdict: str, kinds: object = None) -> str:
+    """The retrieval verdict in a study, with the kinds of collapse if a list of them was logged.
+
+    It never says `collapsed`, which there means an encoder's constant tokens.
+    """
+    word = "degenerate" if verdict == "collapsed" else verdict
+    return f"{word} ({', '.join(kinds)})" if isinstance(kinds, list) and kinds else word
 
 
 def read_metrics(folder: Workdir) -> dict[str, dict[int, pd.DataFrame]]:
@@ -88,5 +92,6 @@ def verdicts(metrics: Mapping[str, Mapping[int, pd.DataFrame]]) -> pd.DataFrame:
     for name, seed, table in _audited(metrics):
         last = table.iloc[-1]
         bits = "-" if pd.isna(last.bits) else f"{last.bits:.2f} of {last.bits_max:.2f}"
-        rows.append((name, seed, table.index[-1], bits, verdict_word(last.verdict)))
+        word = verdict_word(last.verdict, last.get("collapse"))
+        rows.append((name, seed, table.index[-1], bits, word))
     return pd.DataFrame(rows, columns=["setting", "seed", "step", "bits", "verdict"])
