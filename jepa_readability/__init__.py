@@ -15,6 +15,7 @@ _HOMES = {
     "probe": "study.probe",
     "run": "study.run",
     "run_graph": "study.papers",
+    "run_tu": "study.patches",
     "simulate": "data.showers",
     "write_report": "report.page",
 }

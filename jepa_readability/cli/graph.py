@@ -3,9 +3,12 @@
 Without --corpus it runs on a built-in synthetic corpus. Running the same command again resumes it.
 --config.KEY=VALUE changes any config key; see --list.
 
+With --tu it trains the original Graph-JEPA on any graphs, and classifies them beside four controls.
+
 examples:
   jepa-readability graph --workdir=runs/synthetic
   jepa-readability graph --corpus=papers.csv --columns=id=doi,method=Design --workdir=runs/papers
+  jepa-readability graph --tu=MUTAG.zip --workdir=runs/mutag
 """
 
 import json
@@ -19,6 +22,7 @@ from jepa_readability.runtime.files import local_path, write_json
 CONFIGURABLE = True
 FLAGS: options.Flags = {
     "workdir": (str, "The study's folder. Required."),
+    "tu": (str, "Graphs to classify: a folder or .zip in the TU format."),
     "corpus": (str, "Papers, as .jsonl, .json, .csv, .tsv or .parquet."),
     "columns": (list, "The file's own column names, as OURS=THEIRS,..."),
     "text_model": (str, "An ONNX model's hub name or folder; MiniLM."),
@@ -51,19 +55,27 @@ def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -
     require(values.workdir, "Name the study's folder with --workdir=DIR.")
     twice = values.steps is not None and "train.steps" in overrides
     require(not twice, "--steps is short for --config.train.steps. Give only one of them.")
-    from jepa_readability.report.graph.tables import as_text
-    from jepa_readability.study.papers import run_graph
+    overrides = overrides | ({} if values.steps is None else {"train.steps": values.steps})
+    if values.tu:
+        options.only(values, "tu", ("workdir", "seeds", "steps", "json"), {})
+        from jepa_readability.report.patches.summary import as_text
+        from jepa_readability.study.patches import run_tu
 
-    results = run_graph(
-        values.workdir,
-        corpus=values.corpus,
-        columns=columns,
-        text_model=values.text_model,
-        features=values.features,
-        settings=values.settings,
-        seeds=values.seeds,
-        overrides=overrides | ({} if values.steps is None else {"train.steps": values.steps}),
-    )
+        results = run_tu(values.workdir, values.tu, seeds=values.seeds, overrides=overrides)
+    else:
+        from jepa_readability.report.graph.tables import as_text
+        from jepa_readability.study.papers import run_graph
+
+        results = run_graph(
+            values.workdir,
+            corpus=values.corpus,
+            columns=columns,
+            text_model=values.text_model,
+            features=values.features,
+            settings=values.settings,
+            seeds=values.seeds,
+            overrides=overrides,
+        )
     page = local_path(values.workdir) / "report.html"
     print(json.dumps(results) if values.json else f"{as_text(results)}\n\nReport: {page}")
     failures = " ".join(results["failures"])
@@ -72,12 +84,14 @@ def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -
 
 def _print_list() -> None:
     from jepa_readability.study.paper_presets import KEYS, SETTINGS
+    from jepa_readability.study.patches import DEFAULTS
 
     print("settings, and what each changes:")
     for name, changes in SETTINGS.items():
         print(f"  {name:<28}", *(f"{key}={value}" for key, value in changes.items()))
-    lines = (f"{key} = {value}" for key, value in KEYS.items())
-    print("\nconfig keys, as the baseline has them:", *lines, sep="\n  ")
+    for title, keys in (("as the baseline has them", KEYS), ("with --tu", DEFAULTS)):
+        lines = (f"{key} = {value}" for key, value in keys.items())
+        print(f"\nconfig keys, {title}:", *lines, sep="\n  ")
 
 
 def _write_texts(corpus: str, columns: dict[str, str], out: str) -> None:

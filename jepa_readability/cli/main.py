@@ -17,7 +17,7 @@ COMMANDS = {
     "simulate": "write labelled events to a file",
     "probe": "score one encoder, or tokens from any framework",
     "audit": "check anyone's embeddings for collapse",
-    "graph": "train and audit a Graph-JEPA on a corpus of papers",
+    "graph": "train and audit a Graph-JEPA on a corpus of papers, or on any graphs",
     "status": "show how far each run of a study has come",
     "report": "redraw the page of a study's folder",
 }

@@ -6,10 +6,10 @@ import optax
 import pytest
 from scipy import special
 
+from jepa_readability.graph.layers import Linear
 from jepa_readability.graph.papers.corpus import ASPECTS, Claim
 from jepa_readability.graph.papers.encoder import (
     GinLayer,
-    Linear,
     Pooling,
     attend_in_pairs,
     with_neighbours,

@@ -8,9 +8,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from jepa_readability.graph.layers import MLP, Linear, affine, init_layers
 from jepa_readability.graph.papers.corpus import ASPECTS
 from jepa_readability.graph.papers.graphs import RELATIONS, Graphs
-from jepa_readability.models.kernels import project
 from jepa_readability.models.transformer import gelu, layer_norm
 
 POOLINGS = ("mean", "sum", "deepsets", "attention")
@@ -22,37 +22,6 @@ _NEIGHBOURS = {
     "method": ("result",),
     "result": ("method", "claim"),
 }
-
-
-def _init_layers(key: jax.Array, count: int, fan_in: int, width: int) -> dict:
-    """Weights and biases, uniform in ±1/√fan_in, from one draw since each is slow to compile.
-
-    On unit-length inputs such biases outweigh the signal, so the collapse is there from step 0.
-    """
-    drawn = jax.random.uniform(key, (count, fan_in + 1, width), minval=-1) * fan_in**-0.5
-    return {str(i): {"kernel": drawn[i, :-1], "bias": drawn[i, -1]} for i in range(count)}
-
-
-def _affine(layer: dict, x: jax.Array) -> jax.Array:
-    return project(x, layer["kernel"]) + layer["bias"]
-
-
-class Linear(nn.Module):
-    width: int
-
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return _affine(self.param("layers", _init_layers, 1, x.shape[-1], self.width)["0"], x)
-
-
-class MLP(nn.Module):
-    widths: tuple[int, ...]
-
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        for i, width in enumerate(self.widths):
-            x = Linear(width, name=f"linear{i}")(gelu(x) if i else x)
-        return x
 
 
 def sum_by_parent(x: jax.Array, parents: jax.Array, count: int) -> jax.Array:
@@ -99,7 +68,7 @@ class GinLayer(nn.Module):
 
     def setup(self) -> None:
         count = 4 * len(self.relations)  # Two directions, of two layers each.
-        self.mlps = self.param("mlps", _init_layers, count, self.width, self.width)
+        self.mlps = self.param("mlps", init_layers, count, self.width, self.width)
 
     def __call__(self, graphs: Graphs, nodes: Nodes) -> Nodes:
         out: dict[str, Any] = dict.fromkeys(nodes, 0)
@@ -110,7 +79,7 @@ class GinLayer(nn.Module):
             for kind, message in ((child, down), (parent, up)):
                 first, second = next(layers), next(layers)
                 if kind in nodes:
-                    out[kind] += _affine(second, gelu(_affine(first, nodes[kind] + message)))
+                    out[kind] += affine(second, gelu(affine(first, nodes[kind] + message)))
         return out
 
 

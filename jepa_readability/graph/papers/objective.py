@@ -8,13 +8,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jepa_readability.graph.layers import MLP, Linear
 from jepa_readability.graph.papers.corpus import ASPECTS
 from jepa_readability.graph.papers.encoder import (
     HEADS,
-    MLP,
     POOLINGS,
     GraphEncoder,
-    Linear,
     Mixer,
     Nodes,
     mean_by_paper,

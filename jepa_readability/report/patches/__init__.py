@@ -1,0 +1,1 @@
+"""The report of a graph classification study."""
