@@ -53,7 +53,7 @@ def new_fields(monkeypatch):
     monkeypatch.setitem(factors._CLASSES, "ijepa", NewIJEPA)
     monkeypatch.setattr(factors, "_published", factors._published.__wrapped__)
     monkeypatch.setattr(papers, "GraphJEPAConfig", model)
-    for table in (paper_presets.DEFAULTS, getattr(paper_presets, "IMPLIED", {})):
+    for table in (paper_presets.DEFAULTS, paper_presets.KEYS, paper_presets.IMPLIED):
         monkeypatch.setitem(table, "model.novel", 7)
 
 
