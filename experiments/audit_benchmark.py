@@ -2,7 +2,7 @@
 
     python experiments/audit_benchmark.py > experiments/results/audit_benchmark.csv
 
-It takes about 6 minutes on 2 idle cores, and 7 GB of memory. Arguments choose among the cases.
+It takes a few minutes on 2 idle cores, and 6 GB of memory. Arguments choose among the cases.
 Each case has a process of its own, so its peak is its own, and includes Python and the inputs.
 """
 
@@ -69,6 +69,11 @@ def whole(query: np.ndarray, candidate: np.ndarray, **more: object) -> Timings:
     yield "audit", seconds(lambda: audit(query, candidate, **names, **more))
 
 
+def single(_: np.ndarray, candidate: np.ndarray) -> Timings:
+    label = candidate[:, 0] > 0
+    yield "audit of one matrix, with labels", seconds(lambda: audit(candidate, label=label))
+
+
 def controlled(query: np.ndarray, candidate: np.ndarray) -> Timings:
     group = np.arange(len(query)) % 40
     for _, taken in whole(query, candidate, control=(candidate, query), group=group):
@@ -77,8 +82,8 @@ def controlled(query: np.ndarray, candidate: np.ndarray) -> Timings:
 
 def scaling(query: np.ndarray, candidate: np.ndarray) -> Timings:
     yield "bits, with compilation", seconds(lambda: bits(query, candidate))
-    for _, taken in whole(query, candidate, queries=500):
-        yield "audit of 500 queries", taken
+    for _, taken in whole(query, candidate):
+        yield "audit", taken
 
 
 def glances(query: np.ndarray, candidate: np.ndarray) -> Timings:
@@ -103,15 +108,20 @@ CASES = {
     "product": (product, POOL, WIDTH),
     "whole": (whole, POOL, WIDTH),
     "controlled": (controlled, POOL, WIDTH),
-    "smaller": (scaling, POOL, WIDTH),
+    "single": (single, POOL, WIDTH),
     "larger": (scaling, 10 * POOL, WIDTH),
+    "larger_single": (single, 10 * POOL, WIDTH),
     "glances": (glances, 128 * 256, 96),
 }
 
 
 def measure(case: str) -> list[dict]:
     timings, rows, width = CASES[case]
-    query, candidate = bank(rows, width)
+    if timings is single:
+        query = np.zeros(0)
+        candidate = np.random.default_rng(0).standard_normal((rows, width), np.float32)
+    else:
+        query, candidate = bank(rows, width)
     return [
         {
             "work": work,

@@ -107,3 +107,10 @@ def fitting_threads(rows: int, width: int) -> contextlib.AbstractContextManager:
     return _thread_pools().limit(
         limits=1 if rows * width * min(rows, width) < 2**32 else None, user_api="blas"
     )
+
+
+def half_the_threads() -> contextlib.AbstractContextManager:
+    """For BLAS beside other work, from which its idle threads would take the cores by spinning."""
+    blas = _thread_pools().select(user_api="blas")
+    most = min((pool["num_threads"] for pool in blas.info()), default=1)
+    return blas.limit(limits=max(most // 2, 1))

@@ -86,10 +86,17 @@ def figures(result: _Result) -> Iterator[str]:
                 "variance within a class."
             )
     if result["bits"] is not None:
-        hidden = result["collapse"] and result["retrieval_verdict"] == "informative"
+        remark = ""
+        if result["collapse"] and result["retrieval_verdict"] == "informative":
+            remark = " It misses this collapse."
+        elif result["retrieval_verdict"] == "collapsed" and "category" in result["collapse"]:
+            remark = (
+                f" Less is a category collapse, once the category or a shared mean takes over "
+                f"{t.share:.0%}."
+            )
         yield (
             f"Retrieval recovers {result['bits']:z.2f} of {result['bits_max']:.2f} bits, where "
-            f"chance is 0 and {t.bits:g} passes.{' It misses this collapse.' if hidden else ''}"
+            f"chance is 0 and {t.bits:g} passes.{remark}"
         )
 
 

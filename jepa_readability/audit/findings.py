@@ -32,8 +32,8 @@ def _finding(result: _Result) -> str:
     sentences = list(evidence.kinds(result))
     if result["bits"] is None:
         return " ".join(sentences) or (
-            "One matrix shows no collapse. A second view of each row would show whether the "
-            "embeddings also tell which instance they belong to."
+            f"The {result['rows']:,} rows differ, and no rule for a collapse applies. A second "
+            "view of each would show whether they also tell which instance they belong to."
         )
     if result["retrieval_verdict"] == "collapsed" or not sentences:
         sentences.append(_retrieval(result))
@@ -87,7 +87,7 @@ def _missed_by(result: _Result) -> Iterator[str]:
 def _advice(result: _Result, failed: bool) -> Iterator[str]:
     retrieved = result["retrieval_verdict"]
     if result["bits"] is None:
-        if not result["collapse"]:
+        if not result["collapse"]:  # Otherwise there is more pressing advice.
             yield (
                 "Retrieval needs two matrices, query and candidate, in which row i is the same "
                 "item: predictions and their targets, or the embeddings of two views."
@@ -155,13 +155,8 @@ def _warnings(result: _Result) -> Iterator[str]:
                 f"In the {plural}, {evidence.listed('category', points)} shrunk to a point. That "
                 "is normal for a start token or padding, which a mask can leave out."
             )
-        judged = stats["possible_directions"] >= THRESHOLDS.possible_directions
-        if judged and not stats["collapse"] and stats["pooled_rank"] < THRESHOLDS.standardised_rank:
-            yield (
-                f"The {plural} have an effective rank of {stats['pooled_rank']:.1f} as stored, but "
-                f"{stats['standardised_rank']:.1f} with standardised columns. A few columns drown "
-                "the rest. If the rest is only noise, this is a dimensional collapse."
-            )
+        if not stats["collapse"]:
+            yield from _near_misses(plural, stats)
     if result["labels"] is not None and result["probe"] is None:
         yield (
             f"There is no linear probe or kNN. Each needs 2 to {MOST_CLASSES:,} classes, among "
@@ -177,6 +172,23 @@ def _warnings(result: _Result) -> Iterator[str]:
             yield f"{weak} of {result['categories']} categories recover under 1 bit."
     if paired and result["bits_low"] < THRESHOLDS.bits < result["bits_high"]:
         yield "The interval of the bits includes 1, so other instances may give another verdict."
+
+
+def _near_misses(plural: str, stats: _Result) -> Iterator[str]:
+    """Where the rule for a dimensional collapse can't tell faint directions from noise."""
+    possible, rank = stats["possible_directions"], stats["standardised_rank"]
+    if possible < THRESHOLDS.possible_directions:
+        return
+    if rank < min(THRESHOLDS.rank, THRESHOLDS.directions * possible):
+        seen = f"a standardised effective rank of only {rank:.1f}, of {possible:,} possible"
+    elif stats["pooled_rank"] < THRESHOLDS.standardised_rank:
+        seen = (
+            f"an effective rank of {stats['pooled_rank']:.1f} as stored, but {rank:.1f} with "
+            "standardised columns. A few columns drown the rest"
+        )
+    else:
+        return
+    yield f"The {plural} have {seen}. If the other directions are noise, they have collapsed."
 
 
 def _control_warnings(result: _Result) -> Iterator[str]:

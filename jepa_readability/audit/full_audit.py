@@ -1,6 +1,7 @@
 """The whole audit: every measure that the inputs allow, and what follows from them."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -8,11 +9,17 @@ from tqdm import tqdm
 
 from jepa_readability.audit import collapse, findings, phase, summaries
 from jepa_readability.audit.bank import Bank, check_values, control_bank, make_bank
-from jepa_readability.audit.blocks import fitting_threads, members, sample_rows, unit
+from jepa_readability.audit.blocks import (
+    fitting_threads,
+    half_the_threads,
+    members,
+    sample_rows,
+    unit,
+)
 from jepa_readability.audit.frames import ranks_in_frames
 from jepa_readability.audit.geometry import geometry
 from jepa_readability.audit.linear_map import mapped_ranks
-from jepa_readability.audit.moments import Moments
+from jepa_readability.audit.moments import Moments, covariance
 from jepa_readability.audit.pools import hard_pools, ranks_in_pools
 from jepa_readability.audit.probe import knn_probe, linear_probe
 from jepa_readability.audit.retrieval import Ranks, ranks
@@ -147,18 +154,38 @@ def _measure(
     """Fills `result`, and names each step before it takes it."""
     yield "self-test"
     result["self_test"] = list(self_test())
-    yield "spectra and shares"
-    figures, pooled = geometry(bank)
-    result |= figures
-    if bank.query is not None:
-        yield from _retrieve(bank.query, bank, pooled, rows, seed, result)
+    # Retrieval keeps the device busy, and meanwhile the host has work of its own.
+    with half_the_threads(), ThreadPoolExecutor(1) as host:
+        probed = host.submit(_probes, bank, seed)
+        yield "covariance"
+        spread = covariance(bank.candidate)
+        pooled = spread.moments(axes=True)
+        figures = host.submit(geometry, bank, spread, pooled)
+        yield from _compare(bank, frozen, pooled, rows, seed, result)
+        yield "spectra, shares and probes"
+        result |= figures.result() | probed.result()
     lead = result["query"] or result["candidate"]
     allocation = Shares(lead["category_share"], lead["instance_share"], lead["constant"])
     retrieved = verdict(result["bits"], result["pool"], allocation, lead["dc_energy"])
     kinds = collapse.combine(lead["collapse"], result["candidate"]["collapse"], retrieved)
     result |= {"collapse": kinds, "retrieval_verdict": retrieved}
     result["verdict"] = "collapsed" if kinds else retrieved
+    if bank.category is not None and len(bank.category_names) > 1:
+        yield "phase analysis"
+        result["phase"] = _phase(bank, bank.category, result)
 
+
+def _compare(
+    bank: Bank,
+    frozen: Bank | None,
+    pooled: Moments,
+    rows: np.ndarray,
+    seed: int,
+    result: dict[str, Any],
+) -> Iterator[str]:
+    """Every retrieval that the inputs allow."""
+    if bank.query is not None:
+        yield from _retrieve(bank.query, bank, pooled, rows, seed, result)
     # Queries that retrieve well need no map to show that they hold identity.
     weak = bank.query is not None and result["bits"] <= THRESHOLDS.identity_bits
     source = bank.context if bank.context is not None else bank.query if weak else None
@@ -178,20 +205,18 @@ def _measure(
         yield "control"
         result["control"] = _control(frozen, own, pools, rows, seed)
 
-    target = bank.category if bank.label is None else bank.label
-    if target is not None:
-        yield "linear probe"
-        split: dict[str, Any] = {"instance": bank.instance, "labelled": target >= 0, "seed": seed}
-        probe = linear_probe(bank.candidate, target, sets=bank.label_sets, **split)
-        name = "category" if bank.label is None else "label"
-        result["probe"] = probe and {"target": name, **probe._asdict()}
-        if bank.label is not None:
-            yield "nearest neighbours"
-            vote = knn_probe(bank.candidate, target, sets=bank.label_sets, **split)
-            result["knn"] = vote and vote._asdict()
-    if bank.category is not None and len(bank.category_names) > 1:
-        yield "phase analysis"
-        result["phase"] = _phase(bank, bank.category, result)
+
+def _probes(bank: Bank, seed: int) -> dict[str, Any]:
+    name, target = ("category", bank.category) if bank.label is None else ("label", bank.label)
+    if target is None:
+        return {}
+    split: dict[str, Any] = {"instance": bank.instance, "labelled": target >= 0, "seed": seed}
+    probe = linear_probe(bank.candidate, target, sets=bank.label_sets, **split)
+    scores = {"probe": probe and {"target": name, **probe._asdict()}}
+    if bank.label is not None:
+        vote = knn_probe(bank.candidate, target, sets=bank.label_sets, **split)
+        scores["knn"] = vote and vote._asdict()
+    return scores
 
 
 def _brief(ranked: Ranks, seed: int) -> dict[str, float]:

@@ -14,16 +14,16 @@ from jepa_readability.audit.variance import allocate
 _SCATTERED = 600
 
 
-def geometry(bank: Bank) -> tuple[dict[str, Any], Moments]:
-    """These entries of an audit's result, and the candidates' moments with their axes."""
+def geometry(bank: Bank, spread: Covariance, stats: Moments) -> dict[str, Any]:
+    """These entries of an audit's result, given the candidates' covariance and its axes."""
     shown = sample_rows(len(bank.candidate), _SCATTERED)
     both = {"query": bank.query, "candidate": bank.candidate}
     views = {name: matrix for name, matrix in both.items() if matrix is not None}
-    spreads = {name: covariance(matrix) for name, matrix in views.items()}
+    spreads = {name: covariance(views[name]) if name == "query" else spread for name in views}
     joint = lidar(list(views.values()), bank.instance, list(spreads.values()))
     sides: dict[str, Any] = {}
     for name, matrix in views.items():
-        pooled = spreads[name].moments(axes=True)
+        pooled = spreads[name].moments(axes=True) if name == "query" else stats
         points, axes = np.zeros((len(shown), 2)), pooled.axes[:2]
         points[:, : len(axes)] = (matrix[shown].astype(np.float64) - pooled.mean) @ axes.T
         points /= np.sqrt(pooled.eigenvalues.sum()) or 1
@@ -37,7 +37,7 @@ def geometry(bank: Bank) -> tuple[dict[str, Any], Moments]:
         "candidate_rank": sides["candidate"]["rank"],
         "scatter_categories": [bank.category_names[code] for code in codes],
         **sides,
-    }, pooled
+    }
 
 
 def _side(matrix: np.ndarray, bank: Bank, spread: Covariance, pooled: Moments) -> dict[str, Any]:

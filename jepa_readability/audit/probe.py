@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jepa_readability.audit.blocks import encode, sample_rows, unit
+from jepa_readability.audit.blocks import encode, sample_rows, spans, unit
 
 MOST_CLASSES = 1024
 MOST_ROWS = 10_000
@@ -83,18 +83,21 @@ def knn_probe(
     seed: int = 0,
 ) -> KnnResult | None:
     """An equal vote of the 20 nearest training rows by cosine, on the split of `linear_probe`."""
-    from sklearn.neighbors import KNeighborsClassifier
-
     if not (split := _split(label, instance, labelled, sets, seed)):
         return None
     rows, y, test = split
     # Distances between unit rows order them as cosines do, and survive centring.
     x = unit(features[rows])
     x -= x.mean(0)
-    neighbours = min(NEIGHBOURS, int((~test).sum()))
-    with warnings.catch_warnings(action="ignore"):  # Of many classes, or a single column.
-        model = KNeighborsClassifier(neighbours, algorithm="brute").fit(x[~test], y[~test])
-    scores = _accuracies(y[test], model.predict(x[test]).reshape(y[test].shape))
+    train, asking = x[~test], x[test]
+    neighbours, halves = min(NEIGHBOURS, len(train)), np.vecdot(train, train) / 2
+    nearest = [
+        np.argpartition(halves - asking[span] @ train.T, neighbours - 1)[:, :neighbours].copy()
+        for span in spans(len(asking), 512)
+    ]
+    votes = y[~test][np.concatenate(nearest)]
+    predicted = votes.mean(1) > 0.5 if y.ndim == 2 else [np.bincount(v).argmax() for v in votes]
+    scores = _accuracies(y[test], np.asarray(predicted))
     return KnnResult(*scores, _majority(y, test), neighbours, int(test.sum()))
 
 

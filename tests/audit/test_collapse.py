@@ -112,6 +112,13 @@ def test_loud_columns_are_a_warning_and_dead_ones_a_collapse():
     assert kinds(np.float32(np.c_[ROWS[:, :3], 5 + 3e-7 * NOISE]))[0] == ["dimensional"]
 
 
+def test_few_directions_under_much_noise_get_a_warning():
+    rng = np.random.default_rng(0)
+    rows = ROWS[:, :3] @ rng.standard_normal((3, 128)) + 0.4 * rng.standard_normal((400, 128))
+    found, text = kinds(rows)
+    assert found == [] and "standardised effective rank of only" in text
+
+
 @pytest.mark.parametrize("count, width, wanted", [(33, 32, 1), (32, 48, 0), (400, 31, 0)])
 def test_a_dimensional_collapse_needs_32_possible_directions(count, width, wanted):
     rows = ROWS[:count, :2] @ NOISE[:2, :width]
