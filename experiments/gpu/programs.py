@@ -71,7 +71,7 @@ def probes(setting: FactorSetting, seeds: int) -> list[Program]:
              (True, False, False),
              _array(1, showers.CHUNK, dtype="int32"), number, number),
             ("encode", tokens.encode_microbatches(setting.encoder), (False, True),
-             params, _stacked(images, 1)),
+             {"params": params}, _stacked(images, 1)),
         ]
     ]  # fmt: skip
     found += [

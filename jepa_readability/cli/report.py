@@ -27,16 +27,21 @@ def execute(values: flags.FlagValues, arguments: list[str], _: dict[str, str]) -
 
 def print_results(workdir: str, with_page: bool) -> int:
     """Prints the summary table, and returns the number of failed runs."""
-    from jepa_readability.report.factors import curves, results, tables
+    from jepa_readability.audit.tables import printable
+    from jepa_readability.report.factors import curves, per_image, results, tables
     from jepa_readability.report.factors.finding import finding
     from jepa_readability.training.workdir import Workdir
 
     folder = Workdir.open(workdir)
     table, failures = results.per_seed(results.read_results(folder)), results.failures(folder)
-    summary = tables.summary(table)
-    if summary.empty:
+    particles, images = results.split(table)
+    summary = tables.summary(particles)
+    if not images.empty:
+        print(textwrap.fill(per_image.LEGEND, 100), end="\n\n")
+        print(per_image.summary(images).map(printable).to_string(index=False), end="\n\n")
+    elif summary.empty:
         print("No noise-free score has been measured yet.")
-    else:
+    if not summary.empty:
         print("d is 0 for a constant guess and about 0.67 if perfect: median [range] over seeds.\n")
         print(summary.to_string(index=False), end="\n\n")
     for line in failures + tables.collapses(table):

@@ -2,7 +2,8 @@
 
 Running the same command again resumes it. --config.KEY=VALUE changes any config key.
 
-example:
+examples:
+  jepa-readability run --data=digits.npz --workdir=runs/digits
   jepa-readability run --preset=desk --settings=simclr_shared,mae_singleview --seeds=1,2 \\
       --config.train.steps=2000 --workdir=runs/mine
 """
@@ -16,10 +17,11 @@ from jepa_readability.cli import options
 from jepa_readability.runtime.errors import InputError, require, require_choice
 
 CONFIGURABLE = True
-_PASSED_ON = ("preset", "settings", "seeds", "config", "stop_at", "stages")
+_PASSED_ON = ("preset", "settings", "seeds", "config", "stop_at", "stages", "data")
 _RETRY = "Try a lower train.learning_rate in a new --workdir."
 FLAGS: options.Flags = {
     "workdir": (str, "The study's folder. Required."),
+    "data": (str, "Your images, as FILE.npz or FILE.h5, or your simulator, as FILE.py:Class."),
     "preset": (str, "The scale: tour, quick (default), desk or paper."),
     "settings": (list, "What to train; see --list. By default, three."),
     "seeds": (list, "Training seeds. By default, the preset's."),
@@ -68,7 +70,7 @@ def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -
 def _refuse_idle_flags(values: flags.FlagValues) -> None:
     options.refuse_empty(values)
     if values.list:
-        options.only(values, "list", ("preset", "settings", "config"), {})
+        options.only(values, "list", ("preset", "settings", "config", "data"), {})
     if values.executor:
         require_choice("The executor", values.executor, ("slurm", "local"))
     works = set(values.stages) != {"report"}

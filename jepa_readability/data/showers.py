@@ -28,6 +28,7 @@ from jepa_readability.simulator import Events, Viewing, World, sample_events, sa
 from jepa_readability.simulator.render import MAX_SPOTS
 
 TARGETS = ("z1", "z2", "energy")
+SHAPE = "shower shape"  # The factor that movement redraws.
 MIN_EVENTS = 120
 CHUNK = 50
 _MAX_BYTES = 16 * 2**30
@@ -61,8 +62,8 @@ class Showers(Source):
     def probe_set(self, size: int, plan: Plan) -> ProbeSet:
         return self.stored or fixed_events(self.world, size, self.spots, plan)
 
-    def replicas(self, events: int, replicas: int, plan: Plan) -> np.ndarray:
-        return _replicas(self.world, self.spots, events, replicas, plan)
+    def replicas(self, events: int, replicas: int, plan: Plan) -> list[tuple[str, np.ndarray]]:
+        return [(SHAPE, _replicas(self.world, self.spots, events, replicas, plan))]
 
 
 def check_size(events: int, spots: int, world: World) -> None:
@@ -121,7 +122,13 @@ def _replicas(world: World, spots: int, events: int, replicas: int, plan: Plan) 
 def probe_set_of(events: Mapping[str, Any], face: float) -> ProbeSet:
     """From the arrays of `simulate`, which may lack `image`."""
     labels = labels_of(events["mask"], events["xy"], events["z"], events["energy"], face)
-    return ProbeSet(events.get("image"), {}, labels.splits, labels)
+    # What a whole image shows: its energy, and its particles' means, weighted by theirs.
+    energy = np.where(labels.mask, events["energy"], 0).astype(np.float64)
+    total = energy.sum(1)
+    parts = np.concatenate([labels.targets[..., :2], labels.position], -1)
+    means = np.einsum("es,esf->fe", energy, parts) / np.where(total > 0, total, 1)
+    factors = dict(zip(("mean_z1", "mean_z2", "mean_x", "mean_y"), means, strict=True))
+    return ProbeSet(events.get("image"), factors | {"total_energy": total}, labels.splits, labels)
 
 
 def labels_of(

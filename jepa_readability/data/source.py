@@ -1,7 +1,7 @@
 """What a study needs from its data."""
 
 import abc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -28,12 +28,11 @@ class Splits(NamedTuple):
     test: Any
 
     @classmethod
-    def in_order(cls, rows: int) -> "Splits":
-        """The last two twelfths validate and test."""
-        train = rows - 2 * (rows // 12)
-        return cls(
-            slice(0, train), slice(train, train + rows // 12), slice(train + rows // 12, rows)
-        )
+    def in_order(cls, rows: int, held: int | None = None) -> "Splits":
+        """The last rows validate and test: `held` of them each, or else a twelfth."""
+        held = rows // 12 if held is None else held
+        train = rows - 2 * held
+        return cls(slice(0, train), slice(train, train + held), slice(train + held, rows))
 
 
 class Labels(NamedTuple):
@@ -52,7 +51,7 @@ class ProbeSet(NamedTuple):
     """The fixed examples on which every encoder of a study is evaluated."""
 
     inputs: Any
-    factors: Mapping[str, np.ndarray]  # One value per example.
+    factors: Mapping[str, np.ndarray]  # Per example: a float, or an integer from 0 for a class.
     splits: Splits
     objects: Labels | None = None
 
@@ -78,6 +77,6 @@ class Source(abc.ABC):
         """Equal for sources that have the same probe set."""
         return repr(self.identity)
 
-    def replicas(self, events: int, replicas: int, plan: Plan) -> np.ndarray:
-        """Images (events · replicas, ...), of which each event's differ in one factor alone."""
+    def replicas(self, events: int, replicas: int, plan: Plan) -> Iterable[tuple[str, np.ndarray]]:
+        """By factor, images (events · replicas, ...), of which an event's differ only in it."""
         raise InputError("Movement needs a simulator, which can redraw one factor.")

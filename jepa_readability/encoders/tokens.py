@@ -7,14 +7,15 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import flax.linen as nn
 import jax
 import numpy as np
 from tqdm.auto import tqdm
 
-from jepa_readability.models import Encoder
+from jepa_readability.encoders.pooling import MOST_FEATURES, pixels, pool
 from jepa_readability.models.encoder import patchify
 from jepa_readability.runtime.devices import across_devices
-from jepa_readability.runtime.errors import require
+from jepa_readability.runtime.errors import require, require_range
 from jepa_readability.runtime.plan import Plan, default_plan
 
 MAX_WIDTH = 2048
@@ -32,18 +33,16 @@ def raw_patches(patch: int) -> TokenFunction:
 
 
 @functools.cache
-def encode_microbatches(encoder: Encoder) -> Callable:
-    def encode(params: dict, microbatches: jax.Array) -> jax.Array:
+def encode_microbatches(encoder: nn.Module) -> Callable:
+    def encode(variables: dict, microbatches: jax.Array) -> jax.Array:
         with jax.default_matmul_precision("highest"):
-            return jax.lax.map(
-                lambda images: encoder.apply({"params": params}, images), microbatches
-            )
+            return jax.lax.map(lambda images: encoder.apply(variables, images), microbatches)
 
     return across_devices(encode, (None, 0))
 
 
-def frozen(encoder: Encoder, params: dict, plan: Plan | None = None) -> TokenFunction:
-    """`encoder` with these parameters, in float32, on all local devices."""
+def frozen(encoder: nn.Module, variables: dict, plan: Plan | None = None) -> TokenFunction:
+    """`encoder` with these variables, in float32, on all local devices."""
     devices = jax.local_device_count()
     microbatch = 2 if (plan or default_plan()).kernels == "cpu" else CHUNK
 
@@ -51,7 +50,7 @@ def frozen(encoder: Encoder, params: dict, plan: Plan | None = None) -> TokenFun
         images = np.asarray(images, np.float32)
         padded = np.pad(images, [(0, -len(images) % (devices * microbatch)), *[(0, 0)] * 3])
         microbatches = padded.reshape(devices, -1, microbatch, *images.shape[1:])
-        out = np.asarray(encode_microbatches(encoder)(params, microbatches))
+        out = np.asarray(encode_microbatches(encoder)(variables, microbatches))
         return out.reshape(-1, *out.shape[3:])[: len(images)]
 
     return tokens
@@ -66,13 +65,14 @@ def spool(chunks: Iterable[np.ndarray]) -> np.ndarray:
         return np.memmap(file, chunk.dtype, "r").reshape(-1, *chunk.shape[1:])
 
 
-def encode(function: TokenFunction, images: np.ndarray) -> np.ndarray:
-    """The tokens of all images, in float32."""
+def encode(function: TokenFunction, images: np.ndarray, grid: bool = True) -> np.ndarray:
+    """The tokens of all images, in float32. With `grid`, they must form a square one."""
 
     def chunk(start: int) -> np.ndarray:
         some = images[start : start + CHUNK]
         tokens = np.asarray(function(some), np.float32)
-        check_shape(tokens.shape, len(some))
+        if grid:
+            check_shape(tokens.shape, len(some))
         return tokens
 
     return spool(map(chunk, tqdm(range(0, len(images), CHUNK), "encoding", leave=False, delay=2)))
@@ -80,15 +80,41 @@ def encode(function: TokenFunction, images: np.ndarray) -> np.ndarray:
 
 @dataclasses.dataclass
 class Model:
-    """A frozen encoder. It keeps its latest tokens, which several probes may ask for."""
+    """A frozen encoder. It keeps its latest outputs, which several probes may ask for.
+
+    Attributes:
+      prefix: how many class and register tokens come before the grid.
+      raw: whether its features are the pixels themselves.
+    """
 
     function: TokenFunction
     known: tuple[Any, np.ndarray] | None = None  # Images, and their tokens.
+    prefix: int = 0
+    raw: bool = False
+    pooled: tuple[Any, str, np.ndarray] | None = None
 
     def tokens(self, images: np.ndarray) -> np.ndarray:
         if self.known is None or self.known[0] is not images:
             self.known = images, encode(self.function, images)
         return self.known[1]
+
+    def features(self, images: Any, pooling: str = "mean") -> np.ndarray:
+        """One vector for each image."""
+
+        def chunk(start: int) -> np.ndarray:
+            some = images[start : start + CHUNK]
+            if self.raw:
+                return pixels(some)
+            vectors = pool(np.asarray(self.function(some), np.float32), pooling, self.prefix)
+            require(len(vectors) == len(some), "An encoder must give one row for each image.")
+            require_range("The number of features", vectors.shape[1], 1, 2 * MOST_FEATURES)
+            require(np.isfinite(vectors).all(), "The encoder gives NaN or infinity. Check it.")
+            return vectors
+
+        if self.pooled is None or self.pooled[0] is not images or self.pooled[1] != pooling:
+            starts = tqdm(range(0, len(images), CHUNK), "encoding", leave=False, delay=2)
+            self.pooled = images, pooling, np.concatenate(list(map(chunk, starts)))
+        return self.pooled[2]
 
 
 def check_shape(shape: tuple[int, ...], events: int) -> int:

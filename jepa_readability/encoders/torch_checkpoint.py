@@ -58,13 +58,13 @@ def read_checkpoint(path: Path, copy: str, heads: int, plan: Plan | None = None)
         jax.tree.map(np.shape, params) == jax.tree.map(np.shape, expected),
         f"{path} holds another kind of Transformer. {_REMEDY}",
     )
-    function = frozen(encoder, params, plan)
+    function = frozen(encoder, {"params": params}, plan)
     grid = _grid(path, weights.get("pos_embed"), width)
 
     def checked(images: np.ndarray) -> np.ndarray:
         side = encoder.grid(images.shape[1])
         require(
-            images.shape[-1] == layers and grid in (None, side),
+            images.shape[1:] == (side * patch, side * patch, layers) and grid in (None, side),
             f"{path} was trained on another image size than {images.shape[1:]}. Check --preset.",
         )
         return function(images)

@@ -12,11 +12,16 @@ from jepa_readability.runtime.errors import require, require_range
 
 
 def patchify(images: jax.Array, patch: int) -> jax.Array:
-    """(batch, x, y, layer) to (batch, tokens, patch² · layers), in row-major order."""
+    """(batch, x, y, layer) to (batch, tokens, values), in row-major order.
+
+    The grid is square, so an oblong image has oblong patches. Zeros fill the last ones.
+    """
     chex.assert_rank(images, 4)
-    batch, cells, _, layers = images.shape
-    grid = cells // patch
-    patches = images.reshape(batch, grid, patch, grid, patch, layers).swapaxes(2, 3)
+    batch, height, width, layers = images.shape
+    grid = -(-height // patch)
+    if height % patch or width % grid:
+        images = jnp.pad(images, [(0, 0), (0, -height % patch), (0, -width % grid), (0, 0)])
+    patches = images.reshape(batch, grid, patch, grid, -1, layers).swapaxes(2, 3)
     return patches.reshape(batch, grid**2, -1)
 
 
@@ -68,17 +73,20 @@ class Encoder(nn.Module):
     @nn.nowrap
     def grid(self, cells: int) -> int:
         """Tokens along one side of an image."""
+        grid = -(-cells // self.patch)
         require(
-            cells % self.patch == 0 and 2 <= cells // self.patch <= 64,
-            f"world.cells ({cells}) must be encoder.patch ({self.patch}) times 2 to 64.",
+            2 <= grid <= 64,
+            f"An image's side ({cells}) must be encoder.patch ({self.patch}) times 2 to 64.",
         )
-        return cells // self.patch
+        return grid
 
 
-def untrained_params(encoder: Encoder, key: jax.Array, image_shape: tuple[int, ...]) -> dict:
-    """Kakati's untrained reference, whose block l has its output projections over √(2l)."""
-    params = jax.jit(encoder.init)(key, jnp.zeros((1, *image_shape)))["params"]
-    for layer in range(encoder.depth):
+def untrained(encoder: nn.Module, key: jax.Array, image_shape: tuple[int, ...]) -> dict:
+    """New variables. As in Kakati's reference, block l has its output projections over √(2l)."""
+    variables = jax.jit(encoder.init)(key, jnp.zeros((1, *image_shape)))
+    for layer in range(encoder.depth if isinstance(encoder, Encoder) else 0):
         for name in ("proj", "fc2"):
-            params["transformer"][f"block{layer}"][name]["kernel"] /= math.sqrt(2 * (layer + 1))
-    return params
+            variables["params"]["transformer"][f"block{layer}"][name]["kernel"] /= math.sqrt(
+                2 * (layer + 1)
+            )
+    return variables

@@ -45,8 +45,8 @@ class MAE(Objective):
         """The standardised hidden patches, as predicted."""
         width, depth, heads = self.decoder_width, self.decoder_depth, self.encoder.heads
         check_size("mae.decoder_", width, depth, heads)
-        _, cells, _, layers = batch.images.shape
-        decoder = Predictor(width, depth, heads, self.encoder.patch**2 * layers, name="decoder")
+        cells, values = batch.images.shape[1], patchify(batch.images, self.encoder.patch).shape[-1]
+        decoder = Predictor(width, depth, heads, values, name="decoder")
         tokens = self.encoder(batch.images, batch.visible)
         # Attention ignores order, so the tokens need not be put back in theirs.
         return decoder(tokens, batch.visible, batch.hidden[:, None], self.encoder.grid(cells))[:, 0]

@@ -19,7 +19,10 @@ METRICS = "logged_metrics"
 TARGET_STATS = "target_batch_stats"  # The EMA copy's activations have statistics of their own.
 _CLOCK = "clock"
 # What a row of `metrics.jsonl` holds already.
-_TAKEN = re.compile(r"step|loss|verdict|audit|collapse|bits(_max)?|dc_ratio|\w+_(share|rank)")
+RESERVED = re.compile(
+    r"step|loss|rows_lost_after|verdict|audit|collapse|bits(_max)?|dc_ratio|(category|instance)_share"
+    r"|(query|candidate)_rank"
+)
 
 
 class Pairs(NamedTuple):
@@ -101,7 +104,7 @@ class Objective(nn.Module):
     @nn.nowrap
     def log_metric(self, name: str, value: jax.Array) -> None:
         """Records a scalar beside the loss, in `metrics.jsonl` and in the report."""
-        require(not _TAKEN.fullmatch(name), f"A metric can't be named {name!r}. Rename it.")
+        require(not RESERVED.fullmatch(name), f"A metric can't be named {name!r}. Rename it.")
         require(jnp.ndim(value) == 0, f"The metric {name!r} must be a scalar, so take its mean.")
         if self.is_mutable_collection(METRICS):
             self.put_variable(METRICS, name, jax.lax.stop_gradient(jnp.float32(value)))

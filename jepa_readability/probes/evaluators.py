@@ -7,17 +7,19 @@ from typing import ClassVar
 
 import numpy as np
 
+from jepa_readability.data.showers import SHAPE
 from jepa_readability.data.source import Labels, Source
 from jepa_readability.encoders.tokens import Model, checked, encode, spans
 from jepa_readability.probes import movement
 from jepa_readability.probes.attention import NETWORKS, ProbeConfig, attention_probe
 from jepa_readability.probes.linear import NOISE, linear_probe
+from jepa_readability.probes.per_image import NearestNeighbours, Ridge
 from jepa_readability.probes.protocol import Evaluator
 from jepa_readability.probes.score import Score
 
 
-def _collapse(tokens: np.ndarray) -> dict:
-    distance = movement.event_distance(tokens)
+def _collapse(tokens: np.ndarray, sparse: bool = False) -> dict:
+    distance = movement.event_distance(tokens, sparse)
     return {"event_distance": distance, "collapsed": distance < movement.COLLAPSED_BELOW}
 
 
@@ -32,7 +34,7 @@ class ObjectProbe(Evaluator):
         assert probe_set.objects is not None
         tokens = model.tokens(probe_set.inputs)
         fits, collapse = list(self.fit(tokens, probe_set.objects)), _collapse(tokens)
-        return [{"probe": self.name, **row, **collapse} for row in fits]
+        return [{"probe": self.name, **row, "metric": "d", **collapse} for row in fits]
 
     def fit(self, tokens: np.ndarray, labels: Labels) -> Iterable[dict]:
         raise NotImplementedError
@@ -69,19 +71,29 @@ class Movement(Evaluator):
     name = "movement"
 
     def rows(self, model: Model, source: Source) -> list[dict]:
-        shape = movement.EVENTS, movement.REPLICAS
-        tokens = encode(model.function, source.replicas(*shape, self.plan))
-        for span in spans(tokens):
-            checked(tokens, span)
-        tokens = tokens.reshape(*shape, *tokens.shape[1:])
-        *tokenwise, pooled = (None if math.isnan(x) else x for x in movement.movement(tokens))
-        scores = {"movement": Score(*tokenwise), "movement_pooled": Score(pooled, None, None)}  # type: ignore[arg-type]
-        rows = _by_target(scores, probe_seed=0, noise=0.0)
-        return [{"probe": self.name, **row, **_collapse(tokens[:, 0])} for row in rows]
+        shape, rows = (movement.EVENTS, movement.REPLICAS), []
+        for factor, images in source.replicas(*shape, self.plan):
+            showers = factor == SHAPE
+            tokens = encode(model.function, images, grid=showers)
+            tokens = tokens.reshape(len(tokens), -1, tokens.shape[-1])
+            for span in spans(tokens):
+                checked(tokens, span)
+            tokens = tokens.reshape(*shape, *tokens.shape[1:])
+            values = movement.movement(tokens, sparse=not showers)
+            *tokenwise, pooled = (None if math.isnan(x) else x for x in values)
+            scores = {"movement": Score(*tokenwise), "movement_pooled": Score(pooled, None, None)}  # type: ignore[arg-type]
+            for row in _by_target(scores, probe_seed=0, noise=0.0):
+                named = {"metric": row["target"]} | ({} if showers else {"target": factor})
+                rows.append(
+                    {"probe": self.name} | row | named | _collapse(tokens[:, 0], not showers)
+                )
+        return rows
 
 
 EVALUATORS: dict[str, type[Evaluator]] = {
     "linear": LinearProbe,
     **{name: type(name, (AttentionProbe,), {"name": name}) for name in NETWORKS},
     "movement": Movement,
+    "ridge": Ridge,
+    "knn": NearestNeighbours,
 }

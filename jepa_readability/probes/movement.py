@@ -27,14 +27,17 @@ def _distance(tokens: np.ndarray) -> np.ndarray:
     return x.var(0, ddof=1).sum(-1)
 
 
-def event_distance(tokens: np.ndarray) -> float:
-    """The median over positions of the mean cosine distance between the first few events."""
-    return float(np.median(_distance(tokens[:EVENTS])))
+def event_distance(tokens: np.ndarray, sparse: bool = False) -> float:
+    """The median over positions of the mean cosine distance between the first few events.
+
+    For `sparse` images, which may be mostly a background that never changes, it is the maximum.
+    """
+    return float((np.max if sparse else np.median)(_distance(tokens[:EVENTS])))
 
 
-def movement(tokens: np.ndarray) -> Movement:
+def movement(tokens: np.ndarray, sparse: bool = False) -> Movement:
     """From tokens (events, replicas, positions, width). All NaN if the encoder has collapsed."""
-    if event_distance(tokens[:, 0]) < COLLAPSED_BELOW:
+    if event_distance(tokens[:, 0], sparse) < COLLAPSED_BELOW:
         return Movement(*[np.nan] * 4)
 
     def ratio(tokens: np.ndarray) -> np.ndarray:

@@ -16,17 +16,20 @@ class Evaluator(abc.ABC):
     Attributes:
       plan: how to execute it.
       checkpoint: where a long fit may save its progress.
+      fingerprint: of the source, if it is a user's.
     """
 
     name: ClassVar[str]
     plan: Plan = dataclasses.field(default_factory=default_plan)
     checkpoint: ProbeCheckpoint | None = None
+    fingerprint: str = ""
 
     @property
     def config(self) -> dict[str, Any]:
         own = dataclasses.fields(self)[len(dataclasses.fields(Evaluator)) :]
-        return {field.name: getattr(self, field.name) for field in own}
+        config = {field.name: getattr(self, field.name) for field in own}
+        return config | ({"source": self.fingerprint} if self.fingerprint else {})
 
     @abc.abstractmethod
     def rows(self, model: Any, source: Source) -> list[dict]:
-        """Rows of the results table, or none if the model has diverged."""
+        """Rows of the results table, with `target` and `score`, or none if the model diverged."""

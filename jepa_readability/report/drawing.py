@@ -17,7 +17,7 @@ from jepa_readability.runtime.files import write_bytes, write_text
 if TYPE_CHECKING:
     from jepa_readability.training.workdir import Workdir
 
-_REFERENCE_COLOURS = {"untrained": "black", "raw": "darkgrey"}
+_REFERENCE_COLOURS = {"untrained": "black", "raw": "darkgrey", "constant": "silver"}
 _PALETTE = [c for i, c in enumerate(mpl.color_sequences["tab10"]) if i != 7]
 _PALETTE += mpl.color_sequences["tab20b"]
 

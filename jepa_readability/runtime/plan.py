@@ -39,6 +39,7 @@ class Plan:
       steps_per_dispatch: the most steps between two visits of the host.
       deterministic: makes a GPU repeat its results bit for bit, as other devices do anyway.
       kernels: `accelerator`, which passes activations on in `precision`, or `cpu`.
+      resident_mb: the most stored images that each device holds. More stream from the host.
       renderer: `scatter`, `product` or `waves`, which suit a GPU, a TPU and a CPU.
     """
 
@@ -51,6 +52,7 @@ class Plan:
     deterministic: bool = False
     kernels: str = "accelerator"
     renderer: str = "scatter"
+    resident_mb: int = 2048
 
     def __post_init__(self) -> None:
         require_choice("plan.precision", self.precision, ("bfloat16", "float32"))
@@ -59,6 +61,7 @@ class Plan:
         require_range("plan.microbatch", self.microbatch, 0, 65536)
         require_range("plan.seeds_per_device", self.seeds_per_device, 1, 1024)
         require_range("plan.steps_per_dispatch", self.steps_per_dispatch, 1, 100_000)
+        require_range("plan.resident_mb", self.resident_mb, 0, 2**20)
         require_choice("plan.kernels", self.kernels, ("accelerator", "cpu"))
         require_choice("plan.renderer", self.renderer, ("scatter", "product", "waves"))
 
@@ -91,6 +94,7 @@ def default_plan() -> Plan:
             steps_per_dispatch=5,
             kernels="cpu",
             renderer="waves",
+            resident_mb=128,
         )
     if device.platform == "tpu":
         return Plan(renderer="product")

@@ -39,12 +39,16 @@ def nest(keys: Keys) -> ConfigDict:
     return config.lock()
 
 
-def require_known(kind: str, name: str, known: Collection[str], command: str = "run") -> None:
+def require_known(
+    kind: str, name: str, known: Collection[str], command: str = "run", hint: str = ""
+) -> None:
     """Refuses a misspelt name, and offers the nearest known ones."""
     if name not in known:
         near = [k for k in known if k.endswith(f".{name}")]
         near = near or difflib.get_close_matches(name, known) or [k for k in known if name in k]
-        hint = f"Did you mean {' or '.join(near[:5])}?" if near else f"See `{command} --list`."
+        hint = (
+            f"Did you mean {' or '.join(near[:5])}?" if near else hint or f"See `{command} --list`."
+        )
         raise InputError(f"Unknown {kind} {name!r}. {hint}")
 
 

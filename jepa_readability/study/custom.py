@@ -1,6 +1,7 @@
-"""Objectives from the user's own files, which a config names as `FILE.py:Class`."""
+"""Objectives, encoders, simulators and probes in a user's file, named as `FILE.py:Class`."""
 
 import ast
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -10,32 +11,31 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import flax.linen as nn
+
 from jepa_readability.models import Encoder
+from jepa_readability.models.adapter import Adapter
 from jepa_readability.objectives import Objective
 from jepa_readability.runtime.errors import InputError, require
 from jepa_readability.runtime.files import local_path, write_bytes
-from jepa_readability.study.config import flatten
-from jepa_readability.study.defaults import OBJECTIVES, defaults
-
-SOURCE = "objective_source"
+from jepa_readability.study.config import Keys, flatten, require_known
+from jepa_readability.study.defaults import OBJECTIVES, defaults, field_value
 
 
 def is_custom(name: object) -> bool:
     return isinstance(name, str) and ".py:" in name
 
 
-def anchored(name: object, folder: Path) -> object:
+def anchored(name: str, folder: Path) -> str:
     """`name`, with a relative file taken from `folder`."""
-    if not is_custom(name):
-        return name
-    file, _, cls = str(name).rpartition(":")
-    return f"{folder / local_path(file)}:{cls}"
+    file, colon, cls = name.rpartition(":") if is_custom(name) else (name, "", "")
+    return f"{folder.absolute() / local_path(file)}{colon}{cls}"
 
 
 def _file(name: str) -> Path:
     file, _, cls = name.rpartition(":")
     path = local_path(file)
-    require(path.is_file(), f"There is no file {path}, which the objective {cls} should be in.")
+    require(path.is_file(), f"There is no file {path}, which {cls} should be in.")
     return path
 
 
@@ -43,29 +43,33 @@ def _digest(source: bytes) -> str:
     return hashlib.sha256(source.replace(b"\r\n", b"\n")).hexdigest()[:16]
 
 
-def fingerprint(name: str) -> dict[str, str]:
-    """What identifies the objective wherever its file lies: its name, and a hash of its source."""
-    path, cls = _file(name), name.rpartition(":")[2]
-    return {"objective": f"{path.name}:{cls}", SOURCE: _digest(path.read_bytes())}
+def fingerprint(name: str) -> str:
+    """A hash of the source."""
+    return _digest(_file(name).read_bytes())
 
 
-def kept_source(home: Path, config: Mapping[str, Any]) -> Path:
-    """Where a setting's folder keeps the source that `config` was made with."""
-    return home / f"objective-{config.get(SOURCE)}.py"
+def short(name: str) -> str:
+    """What identifies a class wherever its file lies."""
+    return f"{_file(name).name}:{name.rpartition(':')[2]}"
 
 
-def keep_source(name: str, home: Path, config: Mapping[str, Any]) -> None:
+def kept_source(role: str, home: Path, config: Mapping[str, Any]) -> Path:
+    """Where a setting's folder keeps the objective, encoder or data that `config` was made with."""
+    return home / f"{role}-{config.get(f'{role}_source')}.py"
+
+
+def keep_source(role: str, name: str, home: Path, config: Mapping[str, Any]) -> None:
     source = _file(name).read_bytes()
-    if _digest(source) == config[SOURCE]:
-        write_bytes(kept_source(home, config), source)
+    if _digest(source) == config[f"{role}_source"]:
+        write_bytes(kept_source(role, home, config), source)
 
 
-def is_kept(name: str, home: Path, config: Mapping[str, Any]) -> bool:
+def is_kept(role: str, name: str, home: Path, config: Mapping[str, Any]) -> bool:
     """Whether the file is the kept source, but for comments, docstrings and layout."""
-    copy = kept_source(home, config)
-    if not copy.exists() or _digest(kept := copy.read_bytes()) != config[SOURCE]:
+    copy = kept_source(role, home, config)
+    if not copy.exists() or _digest(kept := copy.read_bytes()) != config[f"{role}_source"]:
         return False
-    load(name)  # Names a syntax error.
+    load(name, object)  # Names a syntax error.
     return _code(kept) == _code(_file(name).read_bytes())
 
 
@@ -78,8 +82,23 @@ def _code(source: bytes) -> str:
     return ast.dump(tree)
 
 
-def load(name: str) -> type[Objective]:
-    return _load(name, fingerprint(name)[SOURCE])
+def load(name: str, base: type = Objective) -> Any:
+    """The class, which must extend `base`."""
+    file, _, wanted = name.rpartition(":")
+    cls = _run(local_path(file).absolute(), fingerprint(name)).get(wanted)
+    kind = "a class" if base is object else f"a subclass of `{base.__name__}`"
+    require(
+        isinstance(cls, type) and issubclass(cls, base), f"{file} must define {wanted} as {kind}."
+    )
+    return cls
+
+
+@functools.cache
+def _run(file: Path, _source: str) -> dict[str, Any]:
+    try:
+        return runpy.run_path(str(file))
+    except Exception as error:  # The user's own code may raise anything.
+        raise InputError(f"{file} failed with {type(error).__name__}: {error}") from error
 
 
 def _default(cls: type, key: str) -> Any:
@@ -112,12 +131,12 @@ def _check_encoder(cls: type) -> None:
         fits = hint is Any or not isinstance(hint, type) or issubclass(Encoder, hint)
     require(
         fits and (default is None or (type(default) is Encoder and default == Encoder())),
-        f"{cls.__name__} declares an encoder of its own, but a study trains only the built-in one. "
-        "Write `encoder: Encoder`, and size it with the encoder.* keys. `probe` reads any encoder.",
+        f"{cls.__name__} declares an encoder of its own, but it gets the config's. Write "
+        "`encoder: nn.Module`, and name yours with --config.encoder=FILE.py:Class.",
     )
 
 
-def build(name: str, encoder: Encoder, fields: dict) -> Objective:
+def build(name: str, encoder: nn.Module, fields: dict) -> Objective:
     cls = load(name)
     _check_encoder(cls)
     known = [f.name for f in dataclasses.fields(cls) if f.name not in ("parent", "name", "encoder")]
@@ -131,13 +150,39 @@ def build(name: str, encoder: Encoder, fields: dict) -> Objective:
         ) from error
 
 
+def encoder_keys(name: str, chosen: Keys) -> Keys:
+    """The `encoder.*` keys of a user's encoder: its fields' plain defaults, under `chosen`."""
+    fields = [
+        f for f in dataclasses.fields(load(name, nn.Module)) if f.name not in ("parent", "name")
+    ]
+    keys: Keys = {}
+    for field in fields:
+        with contextlib.suppress(InputError):  # Such as a function, which no flag can spell.
+            keys[f"encoder.{field.name}"] = field_value(field.name, field.default)
+    known = [f"encoder.{field.name}" for field in fields]
+    for key in chosen:
+        require_known(
+            "config key", key, known, hint=f"Your encoder has {', '.join(known) or 'none'}."
+        )
+    return (
+        keys
+        | {key: field_value(key, value) for key, value in chosen.items()}
+        | {"encoder.module": name}
+    )
+
+
+def build_encoder(name: str, keys: Mapping[str, Any], image_shape: tuple[int, ...]) -> Adapter:
+    cls = load(name, nn.Module)
+    fields = tuple((f.name, keys[f.name]) for f in dataclasses.fields(cls) if f.name in keys)
+    return _adapter(cls, fields, tuple(image_shape))
+
+
 @functools.cache
-def _load(name: str, _source: str) -> type[Objective]:
-    file, _, wanted = name.rpartition(":")
+def _adapter(cls: Any, fields: tuple, image_shape: tuple[int, ...]) -> Adapter:
     try:
-        cls = runpy.run_path(str(local_path(file))).get(wanted)
-    except Exception as error:  # The user's own code may raise anything.
-        raise InputError(f"{file} failed with {type(error).__name__}: {error}") from error
-    if not (isinstance(cls, type) and issubclass(cls, Objective)):
-        raise InputError(f"{file} must define {wanted} as a subclass of `objectives.Objective`.")
-    return cls
+        module = cls(**dict(fields))
+    except TypeError as error:
+        raise InputError(
+            f"Can't build {cls.__name__}: {error}. encoder.KEY sets a field."
+        ) from error
+    return Adapter.around(module, image_shape)

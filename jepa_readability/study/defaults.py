@@ -5,9 +5,10 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from jepa_readability.data.pixels import Augmentation
 from jepa_readability.models import Encoder
 from jepa_readability.objectives import BYOL, DINO, IJEPA, MAE, LeJEPA, Masking, SimCLR
-from jepa_readability.probes.evaluators import AttentionProbe, LinearProbe
+from jepa_readability.probes.evaluators import EVALUATORS
 from jepa_readability.runtime.errors import require
 from jepa_readability.runtime.plan import default_plan
 from jepa_readability.simulator import Viewing, World
@@ -23,6 +24,10 @@ OBJECTIVES = {
     "lejepa": LeJEPA,
     "dino": DINO,
 }
+_NAME_LISTS = ("factors", "classes", "numbers", "match", "studied", "redrawn")
+_SCALES = ("mean", "std")
+# An empty default can't show the type of its items.
+_EXAMPLES = flatten({"data": dict.fromkeys(_NAME_LISTS, ("",)) | dict.fromkeys(_SCALES, (0.0,))})
 _WARMUP_SHARE = 0.08
 _NOT_KEYS = ("parent", "name", "encoder", "masking")
 
@@ -37,16 +42,19 @@ def _fields(cls: type) -> Keys:
 
 def defaults() -> Keys:
     """Kakati's values, and this machine's plan."""
+    plan = default_plan()
     return flatten(
         {
             "world": dataclasses.asdict(World()),
+            "data": {"path": "", "images": "", **dict.fromkeys(_NAME_LISTS + _SCALES, ())},
             "views": _fields(Viewing),
+            "augment": _fields(Augmentation),
             "encoder": _fields(Encoder),
             "objective": "ijepa",
             **{name: _fields(objective) for name, objective in OBJECTIVES.items()},
             "masks": _fields(Masking),
             "train": {"batch": 128, **_fields(OptimizerConfig)},
-            "plan": dataclasses.asdict(default_plan()),
+            "plan": dataclasses.asdict(plan),
             "record": _fields(Recording),
             "measure": {
                 "steps": (),
@@ -55,7 +63,7 @@ def defaults() -> Keys:
                 "spots": (1000,),
                 "references": ("untrained", "raw"),
             },
-            "probe": LinearProbe().config | AttentionProbe().config,
+            "probe": {k: v for p in EVALUATORS.values() for k, v in p(plan=plan).config.items()},
             "audit": {"every": 1000, "events": 128},
         }
     )
@@ -84,8 +92,13 @@ def resolve(built_in: Keys, chosen: Mapping[str, Any]) -> Keys:
 
 def _checked(key: str, value: Any, base: Keys) -> Any:
     if not key.startswith("custom."):
-        return checked(key, value, base)
-    value = literal(value)  # A field of the user's own objective.
+        return checked(key, value, base | _EXAMPLES)
+    return field_value(key, value)
+
+
+def field_value(key: str, value: Any) -> Any:
+    """For a field of the user's own class, whose type only its text can show."""
+    value = literal(value)
     parts = tuple(value) if isinstance(value, list | tuple) else (value,)
     plain = all(isinstance(part, str | int | float | None) for part in parts)
     require(plain, f"{key} must be a number, a text or a list of those, not {value!r}.")

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from jepa_readability.data.pixels import Scale
 from jepa_readability.data.source import MAX_SEED
 from jepa_readability.encoders.runs import encoder_weights
 from jepa_readability.encoders.tokens import TokenFunction, frozen
@@ -12,9 +13,12 @@ from jepa_readability.encoders.torch_checkpoint import read_checkpoint
 from jepa_readability.models import Encoder
 from jepa_readability.runtime.errors import require, require_range
 from jepa_readability.runtime.files import local_path
+from jepa_readability.runtime.plan import Plan
+from jepa_readability.study import custom
 from jepa_readability.study.choices import Choices, partial_setting
 from jepa_readability.study.config import Keys, nest
 from jepa_readability.study.defaults import implied
+from jepa_readability.study.images import standardised
 from jepa_readability.study.presets import REFERENCES
 from jepa_readability.study.register import completed
 from jepa_readability.training import RunFolder
@@ -32,8 +36,8 @@ _SIZES = ("patch", "width", "depth", "heads", "mlp_ratio")
 _NO_COPY = "none"  # As in `results.csv`.
 
 
-def open_run(path: Path) -> tuple[Keys, Encoder, RunFolder]:
-    """The stored config, the encoder and the run in a folder `WORKDIR/settings/NAME/seedN`."""
+def open_run(path: Path) -> tuple[Keys, RunFolder]:
+    """The stored config and the run in a folder `WORKDIR/settings/NAME/seedN`."""
     path = path.resolve()
     require(
         re.fullmatch(r"seed\d+", path.name) and path.is_dir() and path.match("settings/*/*"),
@@ -41,27 +45,56 @@ def open_run(path: Path) -> tuple[Keys, Encoder, RunFolder]:
     )
     config = Workdir.open(path.parents[2]).config(path.parent.name) or {}
     require("objective" in config, f"{path} holds no encoder of images. Name a run of `run`.")
-    whole = completed(config, implied())
-    stored = {k: tuple(v) if isinstance(v, list) else v for k, v in whole.items()}
-    return stored, Encoder(**nest(stored).encoder), RunFolder(path)
+    whole = config if "encoder.module" in config else completed(config, implied())
+    return {k: tuple(v) if isinstance(v, list) else v for k, v in whole.items()}, RunFolder(path)
+
+
+def stored_encoder(
+    stored: Keys, variables: dict, home: Path, plan: Plan | None = None, trust_code: bool = False
+) -> TokenFunction:
+    """The encoder that a stored config describes. `home` is the folder of its setting."""
+    config = nest(stored)
+    if "module" in config.encoder:
+        file = custom.kept_source("encoder", home, stored)
+        require(trust_code, f"This encoder is defined by {file}. To run that, pass --trust_code.")
+        shape = stored.get("data.shape") or (
+            config.world.cells,
+            config.world.cells,
+            config.world.layers,
+        )
+        name = f"{file}:{config.encoder.module.rpartition(':')[2]}"
+        function = frozen(custom.build_encoder(name, config.encoder, shape), variables, plan)
+    else:
+        function = frozen(Encoder(**config.encoder), variables, plan)
+    if "data" not in config:
+        return function
+    return standardised(function, Scale(config.data.mean, config.data.std), config.data.shape)
 
 
 def load_encoder(
-    path: str | os.PathLike, *, step: int | None = None, copy: str = "default"
+    path: str | os.PathLike,
+    *,
+    step: int | None = None,
+    copy: str = "default",
+    trust_code: bool = False,
 ) -> TokenFunction:
-    """A trained encoder, as a function from images (events, x, y, layer) to tokens.
+    """A trained encoder, as a function from images (images, height, width, channels) to tokens.
+
+    It takes images in the units that it was trained on, and scales them as training did.
 
     Args:
       path: a run's folder, `WORKDIR/settings/NAME/seedN`, or a released PyTorch checkpoint.
       step: a saved step; the latest by default.
       copy: `ema`, `online`, or `default` for the EMA copy where there is one.
+      trust_code: allows running the source of a user's own encoder, which the folder keeps.
     """
     source = local_path(path)
     if source.is_file():
         require(step is None, f"{source} holds one step only, so don't name one.")
         return read_checkpoint(source, copy, Encoder.heads).function
-    _, encoder, run = open_run(source)
-    return frozen(encoder, encoder_weights(run, step, copy)[0])
+    stored, run = open_run(source)
+    variables, _ = encoder_weights(run, step, copy)
+    return stored_encoder(stored, variables, run.path.parent, trust_code=trust_code)
 
 
 def kind_of(encoder: object) -> str:
@@ -124,12 +157,13 @@ def _reference(kind: str, choices: Choices, seed: int) -> TokenFunction:
     setting = partial_setting(
         choices.config, *keys, "world.cells", "world.layers", "plan.", objective=kind
     )
-    setting.encoder.grid(setting.world.cells)
-    return setting.reference(seed)
+    setting.check_grid()
+    return setting.reference(seed).function
 
 
 def _run(path: Path, choices: Choices, step: int | None, copy: str) -> tuple[TokenFunction, str]:
-    stored, encoder, run = open_run(path)
+    stored, run = open_run(path)
+    require("data.shape" not in stored, f"{path} was not trained on showers. Name its --data.")
     world, sizes = (
         {key: value for key, value in stored.items() if key.startswith(prefix)}
         for prefix in ("world.", "encoder.")
@@ -138,8 +172,8 @@ def _run(path: Path, choices: Choices, step: int | None, copy: str) -> tuple[Tok
     choices.agree(sizes, "the run")
     choices.agree_with_preset(world | sizes, "the run")
     choices.config |= world
-    params, copy = encoder_weights(run, step, copy)
-    return frozen(encoder, params, choices.plan()), copy
+    variables, copy = encoder_weights(run, step, copy)
+    return stored_encoder(stored, variables, run.path.parent, choices.plan()), copy
 
 
 def _checkpoint(path: Path, choices: Choices, copy: str) -> tuple[TokenFunction, str]:

@@ -18,7 +18,7 @@ from jepa_readability.training import Callback, State
 
 
 @functools.lru_cache(maxsize=1)
-def _examples(source: Source, size: int, plan: Plan) -> Batch:
+def examples(source: Source, size: int, plan: Plan) -> Batch:
     # As an argument, stored data stays out of the compiled program.
     draw = source.batches(size, plan)
     draw = draw if isinstance(draw, Partial) else Partial(draw)
@@ -30,8 +30,8 @@ def audit(setting: Setting) -> Callback:
 
     @functools.cache
     def batch() -> Batch:
-        examples = _examples(setting.source, setting.config.audit.events, setting.plan)
-        prepared = jax.device_get(jax.jit(objective.prepare)(jax.random.key(0), examples))
+        drawn = examples(setting.source, setting.config.audit.events, setting.plan)
+        prepared = jax.device_get(jax.jit(objective.prepare)(jax.random.key(0), drawn))
         fits, buckets = objective.buckets(prepared)
         return buckets[int(np.argmax(fits))](prepared)
 

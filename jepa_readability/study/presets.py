@@ -67,6 +67,7 @@ UNPUBLISHED: dict[str, Keys] = {
 }
 
 REFERENCES = ("untrained", "raw")
+CONSTANT = "constant"  # The reference that sees no image. It joins the others for per-image probes.
 
 # Not published: a run that the collapse audit must flag.
 CONTROLS: dict[str, Keys] = {"ijepa_collapse_control": {"objective": "ijepa_collapsing"}}

@@ -45,8 +45,8 @@ def register(
         folder.record_versions(**preset, plan=dict(first.config.plan))
         for setting, seeds in sweep.share():
             home, identity = folder.setting(setting.name), _identity(folder, setting)
-            if custom.SOURCE in identity:
-                custom.keep_source(setting.config.objective, home, identity)
+            for role, name in setting.user_code.items():
+                custom.keep_source(role, name, home, identity)
             if _changes(home / "config.json", identity, implied, "Delete it.") != []:
                 # The config in its place has no work, but may have logged losses.
                 for metrics in home.glob("seed*/metrics.jsonl"):
@@ -110,11 +110,12 @@ def _changes(path: Path, record: Mapping, implied: Keys, if_damaged: str) -> lis
 
 
 def _identity(folder: Workdir, setting: Setting) -> Keys:
-    """With the stored source's hash, if one's own objective differs from that in comments alone."""
+    """With the stored source's hash, if one's own code differs from that in comments alone."""
     identity, home = setting.identity, folder.setting(setting.name)
     stored = folder.config(setting.name) or {}
-    if custom.SOURCE in identity and custom.is_kept(setting.config.objective, home, stored):
-        identity[custom.SOURCE] = stored[custom.SOURCE]
+    for role, name in setting.user_code.items():
+        if custom.is_kept(role, name, home, stored):
+            identity[f"{role}_source"] = stored[f"{role}_source"]
     return identity
 
 
@@ -125,9 +126,10 @@ def _method(folder: Workdir, setting: Setting, probe: Evaluator) -> tuple[Path, 
 def _check_config(folder: Workdir, setting: Setting, remedy: str) -> None:
     home, identity = folder.setting(setting.name), _identity(folder, setting)
     stored = folder.config(setting.name) or {}
-    copy = custom.kept_source(home, stored)
-    if copy.exists() and stored[custom.SOURCE] != identity.get(custom.SOURCE):
-        remedy += f" Or put back the objective's source, which is kept as {copy}"
+    for role in setting.user_code:
+        copy, key = custom.kept_source(role, home, stored), f"{role}_source"
+        if copy.exists() and stored[key] != identity[key]:
+            remedy += f" Or put back the {role}'s source, which is kept as {copy}"
     check_unchanged(home / "config.json", identity, setting.implied(), remedy)
 
 

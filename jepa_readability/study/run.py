@@ -16,7 +16,7 @@ from jepa_readability.report.factors.results import write_results
 from jepa_readability.report.page import write_report
 from jepa_readability.runtime import devices
 from jepa_readability.runtime.errors import require, require_choice, require_range, warn
-from jepa_readability.study.config import coerce
+from jepa_readability.study.config import coerce, flatten
 from jepa_readability.study.evaluate import evaluate, pending
 from jepa_readability.study.factors import FactorSetting
 from jepa_readability.study.register import guarded_run, register
@@ -39,6 +39,7 @@ def run(
     stop_at: int | None = None,
     stages: Iterable[str] = STAGES,
     shard: tuple[int, int] = (0, 1),
+    data: str | os.PathLike | None = None,
 ) -> pd.DataFrame:
     """Does whatever part of a study `workdir` doesn't hold yet, and returns all its results.
 
@@ -52,8 +53,9 @@ def run(
       stop_at: ends training at this step, with the schedules of the full length.
       stages: any of `train`, `measure` and `report`.
       shard: (i, n) makes this the i-th, from 0, of n processes that share out the runs.
+      data: your own images as an `.npz` or `.h5`, or simulator as `FILE.py:Class`; else showers.
     """
-    sweep, stages = prepare(preset, settings, seeds, config, overrides, stop_at, stages)
+    sweep, stages = prepare(preset, settings, seeds, config, overrides, stop_at, stages, data)
     try:
         return write_results(execute(workdir, sweep, stages, stop_at, shard))
     finally:
@@ -95,6 +97,7 @@ def prepare(
     overrides: Mapping[str, Any] | None = None,
     stop_at: int | None = None,
     stages: Iterable[str] = STAGES,
+    data: str | os.PathLike | None = None,
 ) -> tuple[Sweep[FactorSetting], tuple[str, ...]]:
     """The sweep and the stages, once every argument has been checked."""
     devices.set_up()
@@ -104,6 +107,11 @@ def prepare(
         require_choice("A stage", stage, STAGES)
     if stop_at is not None:
         require_range("stop_at", stop_at, 1, 10**9)
+    if data is not None:
+        overrides = flatten(overrides or {})
+        twice = overrides.keys() & {"data", "data.path"}
+        require(not twice, "--data is short for --config.data.path. Give only one of them.")
+        overrides["data.path"] = str(data)
     sweep = make_sweep(preset, settings, seeds, config, overrides)
     for setting in sweep.settings:
         setting.check()

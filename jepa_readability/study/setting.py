@@ -76,6 +76,11 @@ class Setting(abc.ABC):
         return ()
 
     @property
+    def user_code(self) -> dict[str, str]:
+        """By role, the `FILE.py:Class` whose source the folder must keep."""
+        return {}
+
+    @property
     def trains(self) -> bool:
         return True
 

@@ -4,28 +4,44 @@ import dataclasses
 import itertools
 import os
 import runpy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from jepa_readability.data.source import MAX_SEED
+from jepa_readability.probes.per_image import ImageProbe
 from jepa_readability.runtime.errors import InputError, require, require_choice, require_range, warn
 from jepa_readability.runtime.files import local_path
-from jepa_readability.study import custom
+from jepa_readability.study import custom, images
 from jepa_readability.study.config import Keys, coerce, flatten, nest, require_known
 from jepa_readability.study.defaults import OBJECTIVES, resolve
 from jepa_readability.study.factors import FactorSetting
-from jepa_readability.study.presets import CONTROLS, PRESETS, REFERENCES, SETTINGS, UNPUBLISHED
+from jepa_readability.study.presets import (
+    CONSTANT,
+    CONTROLS,
+    PRESETS,
+    REFERENCES,
+    SETTINGS,
+    UNPUBLISHED,
+)
 from jepa_readability.study.setting import Setting
 
 _BUILT_IN = SETTINGS | UNPUBLISHED | CONTROLS | {name: {"objective": name} for name in REFERENCES}
 _MAX_SETTINGS = 1000
+_SHORT = {"encoder": "encoder.module", "data": "data.path"}
 
 S = TypeVar("S", bound=Setting, covariant=True)
 ConfigSource = str | os.PathLike | Mapping[str, Any] | None
 # A flag of these asks for something that would not happen. Other keys also set a scale, which
 # commands for several objectives and probes share.
-_REFUSED = (*(f"{name}." for name in OBJECTIVES), "measure.")
+_REFUSED = (
+    *(f"{name}." for name in OBJECTIVES),
+    "measure.",
+    "data.",
+    "augment.",
+    "world.",
+    "views.spots",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,8 +62,10 @@ class Sweep(Generic[S]):
                 (setting, seed)
                 for setting in self.settings
                 if setting.trains == trains
-                # Raw patches have no weights, so they are measured once, as seed 0.
-                for seed in ((0,) if setting.config.get("objective") == "raw" else self.seeds)
+                # References with no weights are measured once, as seed 0.
+                for seed in (
+                    (0,) if setting.config.get("objective") in ("raw", CONSTANT) else self.seeds
+                )
             ]
             mine += [run for i, run in enumerate(runs) if i * count // len(runs) == index]
         groups = itertools.groupby(mine, key=lambda run: run[0])
@@ -85,7 +103,7 @@ def make_sweep(
     overrides: Mapping[str, Any] | None = None,
 ) -> Sweep[FactorSetting]:
     """Arguments beat the config, which beats the setting, which beats the preset."""
-    file, flags = read_config(config), flatten(overrides or {})
+    file, flags = read_config(config), _located(flatten(overrides or {}), Path())
     preset = file.get("preset", "quick") if preset is None else preset
     require_choice("The preset", preset, tuple(PRESETS))
     scale = flatten(PRESETS[preset])
@@ -96,48 +114,85 @@ def make_sweep(
         require(hasattr(part, "items"), f"{name} must be a dict of config keys, not {part!r}.")
     names = coerce("A setting", (list(own) or listed) if settings is None else settings, ("",))
     require(names, "Name at least one setting.")
-    shared = flatten(
-        {k: v for k, v in file.items() if k not in ("preset", "seeds", "settings", "grid")}
-    )
-    grid = _grid_points({k: v for k, v in flatten(file.get("grid", {})).items() if k not in flags})
+    folder = local_path(config).parent if isinstance(config, str | os.PathLike) else Path()
+    special = ("preset", "seeds", "settings", "grid")
+    shared = _located(flatten({k: v for k, v in file.items() if k not in special}), folder)
+    axes = {k: v for k, v in flatten(file.get("grid", {})).items() if _SHORT.get(k, k) not in flags}
+    grid = [_located(point, folder) for point in _grid_points(axes)]
     require_range("The number of settings", len(names) * len(grid), 1, _MAX_SETTINGS)
 
-    folder = local_path(config).parent if isinstance(config, str | os.PathLike) else Path()
     chosen: dict[str, Keys] = {}
+    references: dict[str, Keys] = {}
     given = dict(flags)
     for name, point in itertools.product(names, grid):
-        changes = flatten(own.get(name, {}))
+        changes = _located(flatten(own.get(name, {})), folder)
         base = changes.pop("base", name if name in _BUILT_IN or name not in own else None)
         if base is not None and base not in _BUILT_IN:
             require_known("setting", base, [*_BUILT_IN, *(name for name in own if name != base)])
-        home = Path() if "objective" in flags else folder
         keys = shared | changes | point | flags
-        resolved = _resolve(scale, _BUILT_IN.get(base, {}), keys, home)
+        resolved = _resolve(scale, _BUILT_IN.get(base, {}), keys)
         given |= keys
-        label = _label(name, {key: resolved[key] for key in point})
-        earlier = chosen.setdefault(label, resolved)
-        require(earlier == resolved, f"Two settings would be named {label}. Rename a class.")
+        for variant in images.variants(resolved):
+            label = _label(name, {key: resolved.get(key, "") for key in point} | variant)
+            same = chosen.setdefault(label, resolved | variant) == resolved | variant
+            require(same, f"Two settings would be named {label}. Rename a class.")
+        references = (
+            _references(resolved, (changes | point).keys() - flags, scale, shared | flags)
+            | references
+        )
 
     stray = [key for key in shared | flags if key.startswith("custom.")]
     require(
         not stray or any(custom.is_custom(keys["objective"]) for keys in chosen.values()),
         f"{', '.join(stray)} would set a field of your own objective, but no setting names one.",
     )
-    plain = resolve(scale, shared | flags)
-    for keys in list(chosen.values()):
-        chosen |= {k: v for k, v in _references(keys, plain).items() if k not in chosen}
-    built = [FactorSetting(name, nest(keys)) for name, keys in chosen.items()]
+    chosen |= {
+        name: references[name] for name in sorted(references, key=_order) if name not in chosen
+    }
+    built = [_setting(name, keys) for name, keys in chosen.items()]
+    require(len({s.kind for s in built}) == 1, "A study is of showers or of your data, not both.")
     return Sweep(preset, built, seeds, tuple(given), tuple(flags))
 
 
-def _resolve(preset: Keys, setting: Keys, keys: Keys, home: Path) -> Keys:
-    """One setting's config. The defaults that one's own objective declares beat the preset's."""
+def _order(reference: str) -> tuple:
+    name, _, changes = reference.partition("+")
+    return changes, name != "untrained", name != "raw"
+
+
+def _setting(name: str, keys: Keys) -> FactorSetting:
+    return (images.ImageSetting if keys["data.path"] else FactorSetting)(name, nest(keys))
+
+
+def _located(keys: Keys, folder: Path) -> Keys:
+    """`keys` under their full names, with each relative file taken from `folder`."""
+
+    def locate(key: str, value: Any) -> Any:
+        if key == "measure.probes":
+            return tuple(locate("objective", name) for name in coerce(key, value, ("",)))
+        file = key == "data.path" and value and isinstance(value, str | os.PathLike)
+        code = key in ("objective", "encoder.module") and custom.is_custom(value)
+        return custom.anchored(str(value), folder) if file or code else value
+
+    return {_SHORT.get(key, key): locate(_SHORT.get(key, key), v) for key, v in keys.items()}
+
+
+def _resolve(preset: Keys, setting: Keys, keys: Keys) -> Keys:
+    """One setting's config. The user's data, and their objective's defaults, beat the preset."""
+    keys = dict(keys)
+    if module := keys.pop("encoder.module", None):
+        require(custom.is_custom(module), f"encoder must be FILE.py:Class, not {module!r}.")
+        fields = {key: keys.pop(key) for key in list(keys) if key.startswith("encoder.")}
+        preset = preset | {"plan.microbatch": 0}  # Its examples may depend on each other.
     config = resolve(preset | setting, keys)
-    name = custom.anchored(config["objective"], home.absolute())
-    if custom.is_custom(name):
-        declared = {k: v for k, v in custom.declared(str(name)).items() if k not in setting}
-        config = resolve(preset | setting, declared | keys)
-    return config | {"objective": name}
+    if config["data.path"]:
+        preset = preset | images.fitted(config, keys)
+    if custom.is_custom(name := config["objective"]):
+        keys = {k: v for k, v in custom.declared(name).items() if k not in setting} | keys
+    config = resolve(preset | setting, keys)
+    if not module:
+        return config
+    config = {key: value for key, value in config.items() if not key.startswith("encoder.")}
+    return config | custom.encoder_keys(module, fields)
 
 
 def _grid_points(grid: Keys) -> list[Keys]:
@@ -150,22 +205,37 @@ def _grid_points(grid: Keys) -> list[Keys]:
 
 
 def _label(name: str, changes: Keys) -> str:
-    texts = (",".join(map(str, v)) if isinstance(v, tuple) else str(v) for v in changes.values())
-    values = (text.rpartition(":")[2] for text in texts)  # Of `FILE.py:Class`, the class.
-    return "+".join([name, *(f"{key}={value}" for key, value in zip(changes, values, strict=True))])
+    def text(value: Any) -> str:
+        if isinstance(value, tuple):
+            return ",".join(map(text, value))
+        return Path(str(value).rpartition(":")[2]).name  # Of a file, its class or else its name.
+
+    return "+".join([name, *(f"{key}={text(value)}" for key, value in changes.items())])
 
 
-def _references(keys: Keys, plain: Keys) -> dict[str, Keys]:
-    """A setting's references, named by how its world, encoder or probe is not `plain`."""
-    matters = ("world.", "encoder.", "probe.", "measure.spots", "measure.probe")
-    changes = {k: v for k, v in keys.items() if k.startswith(matters) and v != plain[k]}
-    names = () if keys["objective"] in REFERENCES else keys["measure.references"]
+def _references(keys: Keys, own: Collection[str], preset: Keys, common: Keys) -> dict[str, Keys]:
+    """A setting's references, named by how its `own` keys change their data, encoder or probe."""
+    if keys["objective"] in REFERENCES:
+        return {}
+    matters = ("world.", "encoder.", "probe.", "measure.spots", "measure.probe", "data.")
+    views = ("data.match", "data.studied", "data.redrawn")
+    changes = {
+        k: v for k, v in keys.items() if k in own and k.startswith(matters) and k not in views
+    }
+    if changes:
+        # Fields of an encoder that only some settings name mean nothing to the others.
+        fields = "encoder." if "encoder.module" in changes else "custom."
+        plain = _resolve(preset, {}, {k: v for k, v in common.items() if not k.startswith(fields)})
+        changes = {key: value for key, value in changes.items() if value != plain.get(key)}
+    names = keys["measure.references"]
+    if names and any(isinstance(p, ImageProbe) for p in _setting("", keys).evaluators):
+        names += (CONSTANT,)
     return {_label(name, changes): keys | {"objective": name} for name in names}
 
 
 def check_idle_keys(sweep: Sweep[FactorSetting]) -> None:
     """Refuses flags that ask for what no setting does, and names other idle keys in a note."""
-    read = set().union(*map(_read_keys, sweep.settings))
+    read = set().union(*(setting.read_keys() for setting in sweep.settings))
     idle = {key: "No setting or probe here reads" for key in sweep.given if key not in read}
     if trained := [setting for setting in sweep.settings if setting.trains]:
         steps, longest = (
@@ -182,10 +252,3 @@ def check_idle_keys(sweep: Sweep[FactorSetting]) -> None:
         require(not refused, f"{cause} {key}. Change it, or leave it out.")
     for cause in dict.fromkeys(idle.values()):
         warn(f"{cause} {', '.join(key for key in idle if idle[key] == cause)}.")
-
-
-def _read_keys(setting: FactorSetting) -> set[str]:
-    keys = {f"probe.{key}" for probe in setting.evaluators for key in probe.config}
-    sections = ("measure.", "record.", "plan.", *["audit."] * setting.trains)
-    keys |= {key for key in flatten(setting.config) if key.startswith(sections)}
-    return keys | setting.identity.keys()

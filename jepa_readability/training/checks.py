@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import optax
 
+from jepa_readability.models.adapter import Adapter
 from jepa_readability.runtime.errors import require
 from jepa_readability.training.gradients import loss_and_gradients
 from jepa_readability.training.trainer import State, Trainer
@@ -56,11 +57,12 @@ def check_microbatching(trainer: Trainer) -> None:
     """Refuses a user's objective if a few examples give other gradients split than together."""
     objective = trainer.objective
     parts = objective, *(x for x in vars(objective).values() if hasattr(x, "apply"))
+    parts += tuple(part.module for part in parts if isinstance(part, Adapter))
     built_in = all(type(part).__module__.startswith("jepa_readability.") for part in parts)
     if built_in or objective.microbatching == "off" or not trainer.plan.microbatch:
         return
     claim = f"{type(objective).__name__} claims microbatching = {objective.microbatching!r}, but"
-    remedy = 'Set microbatching = "off" in the class.'
+    remedy = 'Set microbatching = "off" in the class, or plan.microbatch=0.'
     sizes = {x.shape[:1] for x in jax.tree.leaves(_batch_shapes(trainer))}
     require(len(sizes) == 1, f"{claim} its batch's arrays differ in their first axis. {remedy}")
 

@@ -17,6 +17,7 @@ from jepa_readability.training.run_folder import RunFolder
 
 FORMAT = 1
 KINDS = {
+    "images": "a study of your own images",
     "showers": "a study of showers",
     "graph": "a graph study",
     "patches": "a graph classification study",
@@ -92,7 +93,7 @@ class Workdir:
     def kind(self) -> str | None:
         """One of `KINDS`, or None while the folder holds no study."""
         if keys := [set(config) for config in self.configs().values()]:
-            marks = {"inputs": "graph", "patches.count": "patches"}
+            marks = {"inputs": "graph", "patches.count": "patches", "data.shape": "images"}
             return next((marks[key] for key in marks if key in set().union(*keys)), "showers")
         return "graph" if any((self.path / name).exists() for name in GRAPH_FILES) else None
 

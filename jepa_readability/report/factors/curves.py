@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 import pandas as pd
 
+from jepa_readability.objectives.protocol import RESERVED
 from jepa_readability.report.drawing import Plot, legend_below, panels
 from jepa_readability.training.workdir import Workdir
 
@@ -53,6 +54,26 @@ def losses(metrics: Mapping[str, Mapping[int, pd.DataFrame]], colours: Mapping) 
         "targets hold little but their position."
     )
     yield Plot("losses", "Training loss", caption, figure)
+
+
+def named_metrics(
+    metrics: Mapping[str, Mapping[int, pd.DataFrame]], colours: Mapping
+) -> Iterator[Plot]:
+    """What objectives logged with `log_metric`."""
+    lines: dict[tuple[str, str], list[pd.Series]] = {}
+    for name, seeds in metrics.items():
+        for table in seeds.values():
+            for key in filter(lambda key: not RESERVED.fullmatch(key), table):
+                lines.setdefault((name, key), []).append(table[key].dropna())
+    if not lines:
+        return
+    figure, axes = panels(len(lines))
+    for ax, ((name, key), series) in zip(axes, lines.items(), strict=True):
+        for values in series:
+            ax.plot(values.iloc[:: 1 + len(values) // _MOST_POINTS], color=colours[name], lw=1)
+        ax.set_xlabel("step")
+        ax.set_title(f"{name}: {key}", fontsize=10, parse_math=False)
+    yield Plot("metrics", "The objectives' own metrics", "One line per seed.", figure)
 
 
 def _audited(metrics: Mapping[str, Mapping[int, pd.DataFrame]]) -> list[tuple]:

@@ -4,13 +4,24 @@ import itertools
 import os
 from pathlib import Path
 
+from jepa_readability.data.pixels import Augmentation
 from jepa_readability.report import drawing
-from jepa_readability.report.factors import curves, results, scores, tables, trends
+from jepa_readability.report.factors import curves, per_image, results, scores, tables, trends
 from jepa_readability.report.factors.finding import finding
 from jepa_readability.report.factors.pictures import pictures, read_examples
 from jepa_readability.report.factors.published import PAPER_STEPS
 from jepa_readability.runtime.errors import InputError, warn
 from jepa_readability.training.workdir import Workdir
+
+
+def _augmented(configs: dict[str, dict]) -> list[str]:
+    effects = []
+    for config in configs.values():
+        keys = {
+            k.removeprefix("augment."): v for k, v in config.items() if k.startswith("augment.")
+        }
+        effects += Augmentation(**keys).effects() if keys else []
+    return list(dict.fromkeys(effects))
 
 
 def write(workdir: str | os.PathLike) -> Path:
@@ -23,8 +34,12 @@ def write(workdir: str | os.PathLike) -> Path:
     except InputError as error:
         examples, damage = {}, [*damage, str(error)]
     warn(*damage)
+    warnings = failures + tables.collapses(table) + damage
+    table, images = results.split(table)
     named, colours = results.naming_copies(table), drawing.colours(configs)
     plots = itertools.chain(  # Whichever figures the results allow.
+        per_image.plots(results.naming_copies(images), colours),
+        per_image.over_training(results.naming_copies(images), colours),
         scores.final_scores(named, colours),
         scores.noise_curves(named, colours),
         trends.by_factor(named, configs, colours),
@@ -32,6 +47,7 @@ def write(workdir: str | os.PathLike) -> Path:
         trends.over_training(named, colours),
         trends.against_graininess(named, colours),
         curves.losses(metrics, colours),
+        curves.named_metrics(metrics, colours),
         curves.audits(metrics, colours),
         pictures(examples) if examples else (),
     )
@@ -48,6 +64,11 @@ def write(workdir: str | os.PathLike) -> Path:
         published=tables.beside_published(table),
         comparisons=tables.comparisons(table),
         verdicts=curves.verdicts(metrics),
-        warnings=failures + tables.collapses(table) + damage,
+        warnings=warnings,
+        showers=folder.kind() != "images",
+        images=per_image.summary(images),
+        image_legend=per_image.LEGEND,
+        image_comparisons=per_image.comparisons(images),
+        augmented=_augmented(configs),
         configs=configs,
     )

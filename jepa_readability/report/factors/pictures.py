@@ -19,7 +19,9 @@ def read_examples(path: Path) -> dict[str, np.ndarray]:
     if not path.exists():
         return {}
     try:
-        return read_npz(path, [*_VIEWS, "grainy", "graininess"], ["grid", "context", "targets"])
+        return read_npz(path, [], ["pairs"]) or read_npz(
+            path, [*_VIEWS, "grainy", "graininess"], ["grid", "context", "targets"]
+        )
     except InputError as error:
         raise InputError(
             f"{path.name} is damaged, so the page has no example images. Delete it, and `run` "
@@ -32,7 +34,24 @@ def show_image(ax: Axes, image: np.ndarray) -> None:
     ax.set(xticks=[], yticks=[])
 
 
+def _pairs(pairs: np.ndarray) -> Plot:
+    """(2 views, examples, height, width, channels), in colour if there are three channels."""
+    count, colour = pairs.shape[1], pairs.shape[-1] == 3
+    shown = (pairs - pairs.min()) / (np.ptp(pairs) or 1)
+    figure, axes = panels(2 * count, count, (1.5, 1.5))
+    for i, (ax, image) in enumerate(zip(axes, np.concatenate(shown), strict=True)):
+        show_image(ax, image if colour else image[..., 0])
+        ax.set_ylabel("" if i % count else f"view {1 + i // count}")
+    caption = "Training pairs of the first setting" + (
+        "." if colour or pairs.shape[-1] == 1 else ", in their first channel."
+    )
+    return Plot("views", "How views are built", caption, figure)
+
+
 def pictures(examples: Mapping[str, np.ndarray]) -> Iterator[Plot]:
+    if "pairs" in examples:
+        yield _pairs(examples["pairs"])
+        return
     layers = examples["first"].shape[-1]
     shown = np.unique(np.linspace(0, layers - 1, 4).round().astype(int))
     figure, axes = panels(len(_VIEWS) * len(shown), len(shown), (1.9, 1.8))

@@ -15,7 +15,7 @@ _KEYS = ["setting", "seed", "step", "copy", "probe", "probe_spots", "probe_seed"
 _SCORES = ["score", "low", "high"]
 _DETAILS = ["collapsed", "event_distance", "position_share", "best_step", "published_as"]
 _NORMALISED = [f"normalised_{key}" for key in _SCORES]
-COLUMNS = (*_KEYS, *_SCORES, *_DETAILS, *_NORMALISED)
+COLUMNS = (*_KEYS, *_SCORES, *_DETAILS, *_NORMALISED, "metric", "layer")
 # What must agree for two scores to be of the same kind.
 READER = ["probe", "probe_spots"]
 _VALUES = [*_SCORES, *_NORMALISED, "position_share"]
@@ -27,14 +27,28 @@ def read_results(folder: Workdir) -> pd.DataFrame:
     configs = folder.configs()
     varying = _varying_keys(configs)
     rows = [
-        {"setting": name, "seed": seed, **row} | {key: _cell(config.get(key)) for key in varying}
+        {"setting": name, "seed": seed, "layer": _layer(config), **row}
+        | {key: _cell(config.get(key)) for key in varying}
         for name, config in configs.items()
         for seed, run in folder.runs(name).items()
         for path in run.measurements()
         for row in _read_rows(path)
     ]
     table = pd.DataFrame(rows, columns=[*COLUMNS, *varying]).astype(dict.fromkeys(_VALUES, float))
-    return table.sort_values(_KEYS, ignore_index=True)
+    # Before there were other probes, a row named no metric.
+    earlier = table.target.where(table.probe == "movement", "d")
+    table = table.assign(
+        metric=table.metric.where(table.metric.notna(), earlier), layer=table.layer.astype("Int64")
+    )
+    return table.sort_values([*_KEYS, "metric"], ignore_index=True)
+
+
+def _layer(config: dict) -> int | None:
+    """The last block of the built-in encoder, whose output a study probes; 0 for the pixels."""
+    if config.get("objective") == "raw":
+        return 0
+    other = config.get("objective") == "constant" or "encoder.module" in config
+    return None if other else config.get("encoder.depth")
 
 
 def _read_rows(path: Path) -> list[dict]:
@@ -74,12 +88,21 @@ def _inert(value: object) -> object:
 
 def per_seed(results: pd.DataFrame) -> pd.DataFrame:
     """Means over probe seeds, with published values and a `label` for setting and copy."""
-    keys = ["setting", "seed", "step", "copy", *READER, "noise", "target", "published_as"]
-    groups = results.assign(published_as=results.published_as.fillna("")).groupby(keys)
+    keys = ["setting", "seed", "step", "copy", *READER, "noise", "target", "metric", "published_as"]
+    groups = results.assign(
+        published_as=results.published_as.fillna(""),
+        probe_spots=results.probe_spots.astype(float).fillna(0).astype(int),
+    ).groupby(keys)
     table = groups.agg(dict.fromkeys(_VALUES, "mean") | {"collapsed": "any"}).reset_index()
     several = table.groupby("setting")["copy"].transform("nunique") > 1
     label = table.setting.where(~several, table.setting + " (" + table["copy"] + ")")
     return with_published(table.assign(label=label))
+
+
+def split(table: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The rows about a shower's particles, and those about the factors of a whole image."""
+    particles = (table.metric == "d") | ((table.probe == "movement") & (table.probe_spots > 0))
+    return table[particles], table[~particles]
 
 
 def naming_copies(table: pd.DataFrame) -> pd.DataFrame:

@@ -26,7 +26,7 @@ def _ours(rows: pd.DataFrame) -> str:
     return _spread(scores.median(), scores.min(), scores.max())
 
 
-def _seeds(rows: pd.DataFrame) -> str:
+def seed_count(rows: pd.DataFrame) -> str:
     collapsed = rows.seed[rows.collapsed].nunique()
     return f"{rows.seed.nunique() - collapsed}" + (f" + {collapsed} collapsed" if collapsed else "")
 
@@ -42,7 +42,7 @@ def summary(table: pd.DataFrame) -> pd.DataFrame:
     columns = {target: name for target, name in columns.items() if target in set(scores.target)}
     return pd.DataFrame(
         {"setting": label, "copy": _copy(rows), "step": rows.step.max()}
-        | {"probe": probe, "spots": spots, "seeds": _seeds(rows)}
+        | {"probe": probe, "spots": spots, "seeds": seed_count(rows)}
         | {name: _ours(rows[rows.target == target]) for target, name in columns.items()}
         for (probe, spots, label), rows in scores.groupby([*READER, "label"])
     )
@@ -65,7 +65,7 @@ def beside_published(table: pd.DataFrame) -> pd.DataFrame:
     groups = table.dropna(subset="published").groupby(["label", "step", *READER, "target"])
     return pd.DataFrame(
         dict(zip(("setting", "step", "probe", "spots", "target"), key, strict=True))
-        | {"copy": _copy(rows), "seeds": _seeds(rows), "ours": _ours(rows)}
+        | {"copy": _copy(rows), "seeds": seed_count(rows), "ours": _ours(rows)}
         | {"published": _spread(*rows[["published", "published_min", "published_max"]].iloc[0])}
         for key, rows in groups
     )
@@ -76,7 +76,7 @@ def collapses(table: pd.DataFrame) -> list[str]:
     return [
         f"{label}, seed {seed}, has collapsed at step "
         f"{', '.join(map(str, sorted(set(rows.step))))}: "
-        "its tokens are the same for every event, so its movement is undefined."
+        "its tokens are the same for every input, so its movement is undefined."
         for (label, seed), rows in naming_copies(table[table.collapsed]).groupby(["label", "seed"])
     ]
 

@@ -1,0 +1,189 @@
+"""A user's simulator as a source."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from tqdm.auto import tqdm
+
+from jepa_readability.data.factors import FactorChoice, names_column
+from jepa_readability.data.pixels import Scale, image_shape
+from jepa_readability.data.source import BatchFunction, ProbeSet, Source, Splits, evaluation_key
+from jepa_readability.runtime.errors import InputError, require, require_range
+from jepa_readability.runtime.plan import Plan
+from jepa_readability.simulator import Views
+
+_CHUNK = 128
+_PILOT = 2048
+_MOST_VALUES = 2**32
+
+
+class Simulator(Protocol):
+    """Two pure functions on one example, which draw only from their `jax.random` key."""
+
+    def sample(self, key: jax.Array) -> dict[str, jax.Array]:
+        """Named factors."""
+
+    def render(self, key: jax.Array, factors: dict[str, jax.Array]) -> jax.Array:
+        """An image (height, width) or (height, width, channels)."""
+
+
+class CheckedSimulator:
+    """A simulator that has been seen to work, on batches, with what a pilot sample shows of it."""
+
+    def __init__(self, simulator: Simulator, name: str, choice: FactorChoice) -> None:
+        self.simulator, self.name, self.choice = simulator, name, choice
+        self._check_tracing()
+        pilot = jax.device_get(jax.jit(self.sample)(_keys(0, np.arange(_PILOT))))
+        choice.read(pilot, name)
+        # The median is a value that the factor really takes, whatever its type.
+        self.typical = {key: np.sort(values, 0)[_PILOT // 2] for key, values in pilot.items()}
+        images = self.draw(np.arange(_CHUNK))[1]
+        require(np.ptp(images), f"Every pixel that {name} renders is {images.flat[0]:g}. Check it.")
+        self.scale, self.span = Scale.of(images), (float(images.min()), float(images.max()))
+
+    def _check_tracing(self) -> None:
+        def trace() -> Any:
+            def example(key: jax.Array) -> tuple:
+                factors = self.simulator.sample(key)
+                named = isinstance(factors, Mapping) and all(isinstance(k, str) for k in factors)
+                require(named and factors, f"{self.name}.sample must return a dict of factors.")
+                image = self.simulator.render(key, factors)
+                return {k: jnp.asarray(v) for k, v in factors.items()}, jnp.asarray(image)
+
+            try:
+                return jax.make_jaxpr(example)(evaluation_key())
+            except InputError:
+                raise
+            except Exception as error:  # The user's own code may raise anything.
+                cause = " ".join(str(error).split("\n")[0].split())[:200]
+                raise InputError(
+                    f"{self.name} can't be compiled ({type(error).__name__}: {cause}). Its "
+                    "`sample` and `render` must be pure JAX, with shapes that never vary."
+                ) from error
+
+        first, *others = (trace() for _ in range(4))
+        for other in others:
+            require(
+                first.out_avals == other.out_avals,
+                f"The shapes that {self.name} returns vary from call to call. Give each one shape.",
+            )
+            require(
+                _program(first) == _program(other),
+                f"{self.name} changes from call to call with the same key, and compiling would "
+                "freeze that. Draw with jax.random, and not with NumPy or `random`.",
+            )
+        self.image_shape = image_shape(first.out_avals[-1].shape, self.name)
+
+    def sample(self, keys: jax.Array) -> dict[str, jax.Array]:
+        return dict(jax.vmap(self.simulator.sample)(keys))
+
+    def render(self, keys: jax.Array, factors: dict) -> jax.Array:
+        images = jax.vmap(self.simulator.render)(keys, factors)
+        return images.astype(jnp.float32).reshape(-1, *self.image_shape)
+
+    @functools.cached_property
+    def _compiled(self) -> Any:
+        def draw(numbers: jax.Array, others: jax.Array, redrawn: dict) -> tuple[dict, jax.Array]:
+            own, other = (self.sample(_keys(i, n)) for i, n in ((0, numbers), (2, others)))
+            factors = {key: jnp.where(redrawn[key], other[key], own[key]) for key in own}
+            return factors, self.render(_keys(1, numbers), factors)
+
+        return jax.jit(draw)
+
+    def draw(self, numbers: np.ndarray, redrawn: str | None = None) -> tuple[dict, np.ndarray]:
+        """The fixed examples with these numbers. The factor `redrawn` is new in every row."""
+        count, parts = len(numbers), []
+        images = np.empty((count, *self.image_shape), np.float32)
+        flags = {key: key == redrawn for key in self.typical}
+        for start in tqdm(range(0, count, _CHUNK), "simulating", leave=False, delay=2):
+            rows = np.minimum(start + np.arange(_CHUNK), count - 1)
+            factors, some = jax.device_get(self._compiled(numbers[rows], rows, flags))
+            require(np.isfinite(some).all(), f"{self.name} renders NaN or infinity. Mend it.")
+            images[start : start + _CHUNK] = some[: count - start]
+            parts.append(factors)
+        return jax.tree.map(lambda *x: np.concatenate(x)[:count], *parts), images
+
+
+def _keys(purpose: int, numbers: Any) -> jax.Array:
+    key = jax.random.fold_in(evaluation_key(), 2**31 + purpose)
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, numbers)
+
+
+def _program(traced: Any) -> tuple:
+    """The numbers that tracing fixed: its constants, and those written into its operations."""
+    literals = [getattr(v, "val", None) for eqn in traced.eqns for v in eqn.invars]
+    literals += [getattr(v, "val", None) for v in traced.jaxpr.outvars]
+    values = (x for x in (*traced.consts, *literals) if x is not None)
+    return tuple(
+        np.asarray(x).tobytes()
+        for x in values
+        if not jnp.issubdtype(jnp.result_type(x), jax.dtypes.prng_key)
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Simulated(Source):
+    """Two renderings that share every factor, but for those `redrawn` in the second.
+
+    Attributes:
+      constant: factors that have their median throughout training, and vary only for the probes.
+      single: the second view is the first.
+    """
+
+    data: CheckedSimulator
+    scale: Scale
+    redrawn: tuple[str, ...] = ()
+    constant: tuple[str, ...] = ()
+    single: bool = False
+
+    @property
+    def identity(self) -> Mapping[str, Any]:
+        choice = {f"data.{key}": v for key, v in dataclasses.asdict(self.data.choice).items()}
+        return {"data.simulator": self.data.name, "data.shape": self.data.image_shape, **choice}
+
+    @property
+    def probe_key(self) -> str:
+        return str(id(self.data))
+
+    def batches(self, size: int, plan: Plan) -> BatchFunction:
+        data = self.data
+        require_range("train.batch", size, 2, _MOST_VALUES // 16 // math.prod(data.image_shape))
+
+        def views(key: jax.Array) -> Views:
+            keys = jax.random.split(key, (4, size))
+            first, other = data.sample(keys[0]), data.sample(keys[1])
+            first |= {k: jnp.broadcast_to(data.typical[k], first[k].shape) for k in self.constant}
+            view = self.scale(data.render(keys[2], first))
+            second = first | {name: other[name] for name in self.redrawn}
+            return Views(view, view if self.single else self.scale(data.render(keys[3], second)))
+
+        return views
+
+    def check_size(self, size: int) -> None:
+        require_range("probe.events", size, 1, _MOST_VALUES // math.prod(self.data.image_shape))
+
+    def probe_set(self, size: int, plan: Plan) -> ProbeSet:
+        self.check_size(size)
+        return _probe_set(self.data, size)
+
+    def replicas(self, events: int, replicas: int, plan: Plan) -> Iterator[tuple[str, np.ndarray]]:
+        numbers, probed = np.arange(events).repeat(replicas), self.data.choice.factors
+        for name in self.data.typical:
+            if not probed or any(names_column(name, column) for column in probed):
+                factors, images = self.data.draw(numbers, name)
+                if np.ptp(factors[name].astype(float), axis=0).any():
+                    yield name, images
+
+
+@functools.lru_cache(maxsize=1)
+def _probe_set(data: CheckedSimulator, size: int) -> ProbeSet:
+    factors, images = data.draw(np.arange(size))
+    return ProbeSet(
+        images, data.choice.read(factors, data.name, quiet=True), Splits.in_order(size, size // 6)
+    )

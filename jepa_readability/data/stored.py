@@ -1,0 +1,128 @@
+"""Stored images as a source."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+
+from jepa_readability.data.dataset import Dataset
+from jepa_readability.data.factors import select
+from jepa_readability.data.pixels import Augmentation, Scale
+from jepa_readability.data.source import BatchFunction, ProbeSet, Source, Splits
+from jepa_readability.formats.stored_images import RowStore
+from jepa_readability.runtime.errors import require, require_range
+from jepa_readability.runtime.plan import Plan
+from jepa_readability.simulator import Views
+
+
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    """Some rows of a store, which are read only when they are sliced."""
+
+    store: RowStore
+    rows: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, which: Any) -> np.ndarray:
+        return self.store[self.rows[which]]
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredImages(Source):
+    """Views are two augmentations of one image, or of two that agree on the factors in `match`.
+
+    Attributes:
+      aligned: both views get one crop and flip, as an objective that predicts by position needs.
+      single: the second view is the first.
+    """
+
+    data: Dataset
+    scale: Scale
+    augmentation: Augmentation
+    match: tuple[str, ...] = ()
+    aligned: bool = False
+    single: bool = False
+
+    @property
+    def identity(self) -> Mapping[str, Any]:
+        return {"data.digest": self.data.digest, "data.shape": self.data.image_shape}
+
+    def batches(self, size: int, plan: Plan) -> BatchFunction:
+        rows, *groups = training_rows(self.data, self.match)
+        require_range("A batch, on these training images,", size, 2, len(rows))
+        store = self.data.images
+        images = _whole(store) if store.nbytes <= plan.resident_mb * 2**20 else None
+        return jax.tree_util.Partial(functools.partial(self._views, size), images, rows, *groups)
+
+    def _views(
+        self, size: int, images: Any, rows: Any, first: Any, count: Any, key: jax.Array
+    ) -> Views:
+        turn, pick, partner, geometry, tone = jax.random.split(key, 5)
+        # One row from each arc of a ring that is turned at random: distinct, with no sort.
+        bounds = np.arange(size + 1) * len(rows) // size
+        at = jax.random.randint(pick, (size,), bounds[:-1], bounds[1:])
+        at = (at + jax.random.randint(turn, (), 0, len(rows)))[None] % len(rows)
+        if self.match:
+            start, members = jnp.asarray(first)[at], jnp.asarray(count)[at]
+            other = (at - start + jax.random.randint(partner, at.shape, 1, members)) % members
+            at = jnp.concatenate([at, start + other])
+        pair = self.scale(self._fetch(images, jnp.asarray(rows)[at]))
+        places, tones = (jax.random.split(k, (2, size)) for k in (geometry, tone))
+        augment = jax.vmap(self.augmentation)
+        view = augment(places[0], tones[0], pair[0])
+        return Views(
+            view, view if self.single else augment(places[1 - self.aligned], tones[1], pair[-1])
+        )
+
+    def _fetch(self, images: Any, index: jax.Array) -> jax.Array:
+        if images is not None:
+            return jnp.asarray(images)[index]
+        # The step asks the host for its rows, so that streaming draws what a resident copy would.
+        store = self.data.images
+        result = jax.ShapeDtypeStruct((*index.shape, *store.shape[1:]), store.dtype)
+        return jax.pure_callback(store.__getitem__, result, index, vmap_method="expand_dims")
+
+    def probe_set(self, size: int, plan: Plan) -> ProbeSet:
+        return _probe_set(self.data, size)
+
+
+@functools.lru_cache(maxsize=1)
+def _whole(store: RowStore) -> np.ndarray:
+    return store[np.arange(store.shape[0])]
+
+
+@functools.lru_cache(maxsize=1)
+def _probe_set(data: Dataset, size: int) -> ProbeSet:
+    """At most `size` rows, of which a sixth at most validate and as many test."""
+    train, *held_out = data.splits
+    held = min(len(held_out[0]), size // 6)
+    rows = np.concatenate([train[: size - 2 * held], *(split[:held] for split in held_out)])
+    factors = {name: values[rows] for name, values in data.factors.items()}
+    return ProbeSet(Selection(data.images, rows), factors, Splits.in_order(len(rows), held))
+
+
+@functools.lru_cache(maxsize=4)
+def training_rows(data: Dataset, match: tuple[str, ...]) -> tuple[Any, Any, Any]:
+    """With `match`, the rows that have a partner, by group, with their group's start and size."""
+    rows = data.splits.train
+    if not match:
+        return rows, None, None
+    columns = select("data.match", match, data.factors)
+    table = pd.DataFrame({name: data.factors[name][rows] for name in columns})
+    group = table.groupby(columns).ngroup().to_numpy()
+    paired = np.flatnonzero(np.bincount(group)[group] > 1)
+    require(
+        2 * len(paired) >= len(rows),
+        f"Only {len(paired):,} of {len(rows):,} training images have a partner with the same "
+        f"{', '.join(match)}. Give data.match fewer factors, or ones with fewer values.",
+    )
+    paired = paired[np.argsort(group[paired], kind="stable")]
+    _, first, count = np.unique(group[paired], return_index=True, return_counts=True)
+    return rows[paired], *(x.repeat(count).astype(np.int32) for x in (first, count))  # type: ignore[return-value]

@@ -1,0 +1,173 @@
+"""Probes of one vector per image: ridge regression, and nearest neighbours."""
+
+import dataclasses
+import functools
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jepa_readability.data.factors import Factors, is_class
+from jepa_readability.data.source import Source, Splits
+from jepa_readability.encoders.pooling import POOLINGS
+from jepa_readability.encoders.tokens import Model
+from jepa_readability.probes.protocol import Evaluator
+from jepa_readability.probes.score import Score
+from jepa_readability.runtime.errors import require, require_choice, require_range
+
+PENALTIES = tuple(10.0**power for power in range(-6, 4))
+_RESAMPLES = 400
+_ROUNDING = 1e-6  # Relative differences that float32 arithmetic alone can make.
+_MOST_OUTPUTS = 4096
+_DISTANCES_AT_ONCE = 2**24
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ImageProbe(Evaluator):
+    """Scores a subclass's `predict`: R² for a number and accuracy for a class, with intervals.
+
+    Attributes:
+      events: the most examples to use.
+      pooling: `mean` of the tokens, the `class` token, or their `grid` averaged to at most 4 × 4.
+    """
+
+    events: int = 12_000
+    pooling: str = "mean"
+
+    def __post_init__(self) -> None:
+        require_choice("probe.pooling", self.pooling, POOLINGS)
+
+    def predict(self, features: np.ndarray, factors: Factors, splits: Splits) -> Factors:
+        """Each factor's predictions for `splits.test`, from features (examples, width)."""
+        raise NotImplementedError(f"{type(self).__name__} must define predict.")
+
+    def rows(self, model: Model, source: Source) -> list[dict]:
+        probe_set = source.probe_set(self.events, self.plan)
+        features = model.features(probe_set.inputs, self.pooling)
+        return self.score(features, dict(probe_set.factors), probe_set.splits)
+
+    def score(self, features: np.ndarray, factors: Factors, splits: Splits) -> list[dict]:
+        """A row per factor. Features that are equal, to rounding, get the constant guess."""
+        collapsed = not _varies(features).any()
+        predictions = (constant_guess if collapsed else self.predict)(features, factors, splits)
+        return [
+            {"probe": self.name, "probe_seed": 0, "noise": 0.0, "target": name}
+            | score(values[splits.test], predictions[name])._asdict()
+            | {"metric": "accuracy" if is_class(values) else "r2", "collapsed": collapsed}
+            for name, values in factors.items()
+        ]
+
+
+def score(truth: np.ndarray, prediction: np.ndarray) -> Score:
+    """Accuracy, or R² = 1 − Σ (ŷ − y)² / Σ (y − ȳ)², with a 95% bootstrap interval over rows."""
+    require(np.shape(prediction) == truth.shape, f"A probe must predict {len(truth)} test rows.")
+    if not is_class(truth) and not np.ptp(truth):
+        return Score(None, None, None)  # type: ignore[arg-type]
+
+    def value(rows: np.ndarray | slice) -> float:
+        y, predicted = truth[rows], np.asarray(prediction)[rows]
+        if is_class(truth):
+            return float(np.mean(y == predicted))
+        return float(1 - np.square(predicted - y).mean() / y.var()) if np.ptp(y) else np.nan
+
+    rng = np.random.default_rng(0)
+    draws = [value(rng.integers(len(truth), size=len(truth))) for _ in range(_RESAMPLES)]
+    return Score(value(slice(None)), *map(float, np.nanquantile(draws, [0.025, 0.975])))
+
+
+def constant_guess(features: np.ndarray, factors: Factors, splits: Splits) -> Factors:
+    """The train split's mean, or its commonest class."""
+    train = {name: values[splits.train] for name, values in factors.items()}
+    best = {k: np.bincount(y).argmax() if is_class(y) else y.mean() for k, y in train.items()}
+    return {name: np.full(len(features[splits.test]), guess) for name, guess in best.items()}
+
+
+def _varies(features: np.ndarray) -> np.ndarray:
+    low, high = features.min(0), features.max(0)
+    return high - low > _ROUNDING * np.maximum(np.abs(low), np.abs(high))
+
+
+class Ridge(ImageProbe):
+    """Minimises mean ‖x w − y‖² + λ ‖w‖², on standardised features and one-hot classes.
+
+    Each factor takes the λ of `PENALTIES` with the least squared error on the validation split.
+    """
+
+    name: ClassVar[str] = "ridge"
+
+    def predict(self, features: np.ndarray, factors: Factors, splits: Splits) -> Factors:
+        x = features[:, _varies(features[splits.train])]
+        x -= x[splits.train].mean(0, np.float64).astype(x.dtype)
+        x /= np.abs(x[splits.train]).max(0)  # So that no square overflows or vanishes.
+        x /= np.sqrt(np.einsum("ij,ij->j", x[splits.train], x[splits.train]) / len(x[splits.train]))
+        outputs = sum(y.max() + 1 if is_class(y) else 1 for y in factors.values())
+        require_range("The number of classes and numbers to probe", outputs, 1, _MOST_OUTPUTS)
+        targets = [np.eye(y.max() + 1)[y] if is_class(y) else y[:, None] for y in factors.values()]
+        edges, y = np.cumsum([0, *(t.shape[1] for t in targets)]), np.hstack(targets)
+        mean, spread = y[splits.train].mean(0), np.ptp(y, axis=0).clip(1e-300)
+        queries = np.concatenate([x[splits.validation], x[splits.test]])
+        fits = np.asarray(ridge(x[splits.train], (y[splits.train] - mean) / spread, queries))
+        count, predictions = len(y[splits.validation]), {}
+        for (name, values), start, stop in zip(factors.items(), edges, edges[1:], strict=False):
+            own = slice(start, stop)
+            fit = fits[..., own] * spread[own] + mean[own]
+            # A penalty too small for float32 can fail to factorise; it then never wins.
+            errors = np.square(fit[:, :count] - y[splits.validation, own]).mean((1, 2))
+            best = fit[np.nanargmin(errors), count:]
+            predictions[name] = best.argmax(1) if is_class(values) else best[:, 0]
+        return predictions
+
+
+@jax.jit
+def ridge(x: jax.Array, y: jax.Array, queries: jax.Array) -> jax.Array:
+    """Predictions (penalties, queries, outputs), from centred x (rows, width) and y."""
+    rows, width = x.shape
+    with jax.default_matmul_precision("highest"):
+        if width > rows:  # The dual problem is the smaller.
+            gram, left, right = x @ x.T / rows, queries @ x.T / rows, y
+        else:
+            gram, left, right = x.T @ x / rows, queries, x.T @ y / rows
+
+        def solve(penalty: jax.Array) -> jax.Array:
+            factor = jax.scipy.linalg.cho_factor(gram + penalty * jnp.eye(len(gram)), lower=True)
+            return left @ jax.scipy.linalg.cho_solve(factor, right)
+
+        return jax.lax.map(solve, jnp.array(PENALTIES))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NearestNeighbours(ImageProbe):
+    """The mean, or the commonest class, of the train split's nearest rows by cosine."""
+
+    name: ClassVar[str] = "knn"
+    neighbours: int = 20
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range("probe.neighbours", self.neighbours, 1, 1000)
+
+    def predict(self, features: np.ndarray, factors: Factors, splits: Splits) -> Factors:
+        lengths = np.sqrt(np.einsum("ij,ij->i", features, features, dtype=np.float64))
+        x = features / np.where(lengths > 0, lengths, 1).astype(features.dtype)[:, None]
+        # Distance orders unit vectors as their cosine does, and it survives centring, which keeps
+        # a large shared mean from rounding the differences away.
+        x -= x[splits.train].mean(0)
+        train, queries = jnp.asarray(x[splits.train]), x[splits.test]
+        require_range("probe.neighbours, on these data,", self.neighbours, 1, len(train))
+        # A row of zeros has the cosine 0 with any other, which is a squared distance of 2.
+        zero = jnp.asarray(lengths[splits.train] == 0)
+        blocks = np.array_split(queries, -(-len(queries) * len(train) // _DISTANCES_AT_ONCE))
+        near = np.concatenate([nearest(train, zero, block, self.neighbours) for block in blocks])
+        votes = {name: values[splits.train][near] for name, values in factors.items()}
+        return {
+            name: np.array([np.bincount(row).argmax() for row in y]) if is_class(y) else y.mean(1)
+            for name, y in votes.items()
+        }
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def nearest(train: jax.Array, extra: jax.Array, queries: jax.Array, count: int) -> jax.Array:
+    """Indices (queries, count) of the rows with the least squared distance plus `extra`."""
+    products = jnp.matmul(queries, train.T, precision="highest")
+    return jax.lax.top_k(2 * products - jnp.square(train).sum(1) - extra, count)[1]
