@@ -29,7 +29,7 @@ from jepa_readability.probes.linear import linear_probe
 from jepa_readability.runtime import devices
 from jepa_readability.runtime.files import write_json
 from jepa_readability.simulator import sample_views
-from jepa_readability.study.factors import FactorSetting
+from jepa_readability.study.showers import ShowerSetting
 from jepa_readability.study.sweep import make_sweep
 from jepa_readability.training import Plan, RunFolder, default_plan
 from jepa_readability.training.checks import fit_memory
@@ -47,12 +47,12 @@ def error(found: Any, expected: Any) -> float:
     return float(np.linalg.norm(a - b) / np.linalg.norm(b))
 
 
-def images(setting: FactorSetting, chunk: int, renderer: str) -> Any:
+def images(setting: ShowerSetting, chunk: int, renderer: str) -> Any:
     viewing, world = setting.source.viewing, setting.world
     return jax.jit(lambda: sample_views(jax.random.key(0), 16, viewing, world, chunk, renderer))()
 
 
-def gradients(setting: FactorSetting, plan: Plan, views: Any) -> Iterator[Check]:
+def gradients(setting: ShowerSetting, plan: Plan, views: Any) -> Iterator[Check]:
     objective = setting.objective
     batch = jax.device_get(jax.jit(objective.prepare)(jax.random.key(0), views))
     state = jax.device_get(setting.trainer.init(1))
@@ -68,7 +68,7 @@ def gradients(setting: FactorSetting, plan: Plan, views: Any) -> Iterator[Check]
         yield name, error(under(tried), expected), allowed
 
 
-def measures(setting: FactorSetting) -> Iterator[Check]:
+def measures(setting: ShowerSetting) -> Iterator[Check]:
     events = simulate(2400, world=setting.world)
     truth = labels_of(events.mask, events.xy, events.z, events.energy, setting.world.face)
     tokens = raw_patches(4)(events.image)
@@ -106,7 +106,7 @@ def repeats(preset: str, name: str) -> Check:
     return f"{name}: two deterministic processes", error(*found), 0
 
 
-def step_milliseconds(setting: FactorSetting, seeds: int = 3, rounds: int = 4) -> float:
+def step_milliseconds(setting: ShowerSetting, seeds: int = 3, rounds: int = 4) -> float:
     """Per seed and step, with simulation and update."""
     from experiments.speed.our_steps import STEPS, our_steps
 

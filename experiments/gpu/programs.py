@@ -12,7 +12,7 @@ from jepa_readability.data import showers
 from jepa_readability.encoders import tokens
 from jepa_readability.objectives.protocol import apply
 from jepa_readability.probes import attention, batches, linear
-from jepa_readability.study.factors import FactorSetting
+from jepa_readability.study.showers import ShowerSetting
 
 _DRAWS = 1000
 
@@ -32,7 +32,7 @@ def _stacked(tree: Any, *axes: int) -> Any:
     return jax.tree.map(lambda x: _array(*axes, *x.shape, dtype=x.dtype), tree)
 
 
-def bucket_shares(setting: FactorSetting, seeds: int) -> np.ndarray:
+def bucket_shares(setting: ShowerSetting, seeds: int) -> np.ndarray:
     """The share of steps that each bucket takes, over the masks that these seeds would draw."""
     trainer = setting.trainer
 
@@ -46,7 +46,7 @@ def bucket_shares(setting: FactorSetting, seeds: int) -> np.ndarray:
     return np.bincount(chosen, minlength=jax.eval_shape(fits, 0, 0).size) / _DRAWS
 
 
-def step(setting: FactorSetting, seeds: int) -> list[Program]:
+def step(setting: ShowerSetting, seeds: int) -> list[Program]:
     """A training step of all the seeds on one device, from the simulator to the update."""
     trainer = setting.trainer
     states = _stacked(jax.eval_shape(lambda: trainer.init(0)), 1, seeds)
@@ -55,11 +55,11 @@ def step(setting: FactorSetting, seeds: int) -> list[Program]:
     return [Program("step", compiled, seeds, bucket_shares(setting, seeds))]
 
 
-def _token_shape(setting: FactorSetting) -> tuple[int, int]:
+def _token_shape(setting: ShowerSetting) -> tuple[int, int]:
     return setting.encoder.grid(setting.world.cells) ** 2, setting.encoder.width
 
 
-def probes(setting: FactorSetting, seeds: int) -> list[Program]:
+def probes(setting: ShowerSetting, seeds: int) -> list[Program]:
     """What simulates and encodes the probes' events, the linear probe, and each attention probe."""
     shape, number = _token_shape(setting), _array(dtype="int32")
     images = _array(1, tokens.CHUNK, *setting.world.image_shape)
@@ -95,7 +95,7 @@ def probes(setting: FactorSetting, seeds: int) -> list[Program]:
     return found
 
 
-def audit(setting: FactorSetting, _: int) -> list[Program]:
+def audit(setting: ShowerSetting, _: int) -> list[Program]:
     """The pairs that are audited during training, and one tile of retrieval."""
     trainer = setting.trainer
     state, batch = jax.eval_shape(lambda: (trainer.init(0), trainer.batch(np.int32(0), 0)))

@@ -53,7 +53,7 @@ def open_arrays(path: Path) -> Iterator[dict[str, Stored]]:
         raise InputError(f"{path} is cut off or damaged ({error}). Save it again.") from error
 
 
-def _rows_per_block(shape: tuple[int, ...], dtype: np.dtype, budget: int = _BLOCK_BYTES) -> int:
+def _rows_per_block(shape: tuple[int, ...], dtype: np.dtype, budget: int) -> int:
     return max(budget // max(math.prod(shape[1:]) * dtype.itemsize, 1), 1)
 
 
@@ -73,7 +73,7 @@ def _npz(path: Path) -> Iterator[dict[str, Stored]]:
                 require(small, f"Save {member} in {path} with numpy.ascontiguousarray.")
                 yield np.frombuffer(file.read(), dtype).reshape(shape, order="F")
                 return
-            size = _rows_per_block(shape, dtype)
+            size = _rows_per_block(shape, dtype, _BLOCK_BYTES)
             for start in range(0, shape[0], size):
                 block = (min(size, shape[0] - start), *shape[1:])
                 yield np.frombuffer(file.read(math.prod(block) * dtype.itemsize), dtype).reshape(
@@ -94,7 +94,7 @@ def _hdf5(path: Path) -> Iterator[dict[str, Stored]]:
     import h5py
 
     def blocks(data: Any, text: bool) -> Iterator[np.ndarray]:
-        size = _rows_per_block(data.shape, data.dtype)
+        size = _rows_per_block(data.shape, data.dtype, _BLOCK_BYTES)
         if data.chunks:  # Whole chunks, or each would be unpacked many times.
             whole = -(-size // data.chunks[0]) * data.chunks[0]
             size = min(whole, _rows_per_block(data.shape, data.dtype, _MOST_AT_ONCE // 2))

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 
 from jepa_readability.runtime.errors import InputError, require
 
+DEFAULT_HEADS = 2  # Of a predictor, if the encoder has no field `heads`.
+
 
 class Adapter(nn.Module):
     """Wraps a module from images to a vector, to tokens, or to a map (batch, y, x, width).
@@ -35,7 +37,7 @@ class Adapter(nn.Module):
             cause = f"{type(error).__name__}: {str(error).splitlines()[0]}"
             raise InputError(f"{name} fails on images of {images.shape} ({cause}).") from error
         _, tokens, width = out.shape
-        heads = getattr(module, "heads", 2)
+        heads = getattr(module, "heads", DEFAULT_HEADS)
         return cls(module, width, tokens, -(-image_shape[0] // math.isqrt(tokens)), heads)
 
     def __call__(self, images: jax.Array, index: Any = None, valid: Any = None) -> jax.Array:

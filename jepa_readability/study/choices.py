@@ -10,8 +10,8 @@ from jepa_readability.runtime.plan import Plan
 from jepa_readability.simulator import World
 from jepa_readability.study.config import Keys, flatten, nest
 from jepa_readability.study.defaults import defaults, resolve
-from jepa_readability.study.factors import FactorSetting
 from jepa_readability.study.presets import PRESETS
+from jepa_readability.study.showers import ShowerSetting
 
 # The world's other keys fix the shape of training views, whereas events always draw theirs.
 EVENT_KEYS = tuple(
@@ -90,7 +90,7 @@ class Choices:
         require(not flags, f"{flags} would have no effect on {work}. Leave {pronoun} out.")
 
 
-def partial_setting(config: Keys, *prefixes: str, objective: str = "raw") -> FactorSetting:
+def partial_setting(config: Keys, *prefixes: str, objective: str = "raw") -> ShowerSetting:
     """A reference that takes only these keys from `config`, so that no other is checked."""
     taken = {key: value for key, value in config.items() if key.startswith(prefixes)}
-    return FactorSetting(objective, nest(defaults() | taken | {"objective": objective}))
+    return ShowerSetting(objective, nest(defaults() | taken | {"objective": objective}))

@@ -1,5 +1,6 @@
 """A setting of the study of known factors."""
 
+import abc
 import dataclasses
 import functools
 import itertools
@@ -10,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jepa_readability.data import showers
+from jepa_readability.data.showers import MIN_EVENTS
 from jepa_readability.data.source import Source
 from jepa_readability.encoders.runs import COPIES, encoder_weights
 from jepa_readability.encoders.tokens import Model, TokenFunction, frozen, raw_patches
@@ -18,47 +19,54 @@ from jepa_readability.models import Encoder
 from jepa_readability.models.encoder import untrained
 from jepa_readability.objectives import Masking, Objective
 from jepa_readability.objectives.ijepa import CollapsingIJEPA
-from jepa_readability.objectives.masks import sample_masks
 from jepa_readability.probes.evaluators import EVALUATORS
 from jepa_readability.probes.per_image import ImageProbe
 from jepa_readability.probes.protocol import Evaluator
 from jepa_readability.runtime.errors import require, require_choice, require_range
 from jepa_readability.runtime.files import replacing
-from jepa_readability.simulator import Material, Streams, Viewing, World, sample_events, streams
 from jepa_readability.study import custom, defaults, monitor
-from jepa_readability.study.config import Keys, flatten, nest
+from jepa_readability.study.config import Keys, flatten
 from jepa_readability.study.defaults import OBJECTIVES
-from jepa_readability.study.presets import CONSTANT, REFERENCES, SETTINGS
+from jepa_readability.study.presets import CONSTANT, REFERENCES
 from jepa_readability.study.setting import EvalJob, Setting
 from jepa_readability.training import Callback, OptimizerConfig, RunFolder
 from jepa_readability.training.workdir import Workdir
 
 _CLASSES = OBJECTIVES | {"ijepa_collapsing": CollapsingIJEPA}
-_GRAININESS = (100, 1000, 10_000)
 
 
 class FactorSetting(Setting):
     """An objective to train on images, or one of the references."""
 
-    kind = "showers"
     implied = staticmethod(defaults.implied)
+
+    @property
+    @abc.abstractmethod
+    def image_shape(self) -> tuple[int, ...]: ...
+
+    @property
+    @abc.abstractmethod
+    def data_identity(self) -> Keys:
+        """The part of `identity` that the data and their views decide."""
+
+    @abc.abstractmethod
+    def probe_sources(self) -> Iterator[tuple[str, Keys, Source]]:
+        """What is probed, with the end of its files' names and its columns."""
+
+    @abc.abstractmethod
+    def examples(self) -> dict[str, Any]:
+        """The arrays that the report draws to show what a model sees."""
+
+    @abc.abstractmethod
+    def check_data(self) -> None:
+        """Refuses keys that don't suit the data."""
+
+    def published_as(self, probe: str) -> str | None:
+        return None
 
     @property
     def trains(self) -> bool:
         return self.config.objective not in (*REFERENCES, CONSTANT)
-
-    @property
-    def world(self) -> World:
-        world = self.config.world
-        return World(**{**world, "material": Material(**world.material)})
-
-    @property
-    def source(self) -> showers.Showers:
-        return showers.Showers(self.world, Viewing(**self.config.views))
-
-    @property
-    def image_shape(self) -> tuple[int, ...]:
-        return self.world.image_shape
 
     @property
     def encoder(self) -> Any:
@@ -97,13 +105,6 @@ class FactorSetting(Setting):
     def user_code(self) -> dict[str, str]:
         names = {"objective": self.config.objective, "encoder": self.config.encoder.get("module")}
         return {role: name for role, name in names.items() if custom.is_custom(name)}
-
-    @property
-    def data_identity(self) -> Keys:
-        return {
-            **self.source.identity,
-            **flatten(self.config.views if self.trains else {}, "views."),
-        }
 
     @property
     def identity(self) -> Keys:
@@ -166,15 +167,6 @@ class FactorSetting(Setting):
         variables = untrained(self.encoder, jax.random.key(seed), self.image_shape)
         return Model(self.on_inputs(frozen(self.encoder, variables, self.plan)))
 
-    def probe_sources(self) -> Iterator[tuple[str, Keys, Source]]:
-        """What is probed, with the end of its files' names and its columns."""
-        for spots in dict.fromkeys(self.config.measure.spots):
-            yield (
-                f"spots{spots}",
-                {"probe_spots": spots},
-                dataclasses.replace(self.source, spots=spots),
-            )
-
     def jobs(self, seed: int, run: RunFolder, stop_at: int | None) -> Iterator[EvalJob]:
         measure, end, copies = self.config.measure, self.last_step(stop_at), {"none"}
         if self.trains:
@@ -215,51 +207,6 @@ class FactorSetting(Setting):
             with replacing(path) as file:
                 np.savez_compressed(file, **self.examples())
 
-    def examples(self) -> dict[str, Any]:
-        """One event as each condition's second view shows it, and at three graininesses."""
-        world, chunk, key = self.world, self.plan.render_chunk, jax.random.key(0)
-        base, other = (streams(key, np.array([number])) for number in (0, 1))  # type: ignore[arg-type]
-        draw = jax.jit(lambda keys, spots: sample_events(keys, spots, world, chunk).image[0])
-        spots = self.config.views.spots
-        arrays = {
-            "first": draw(base, spots),
-            "shared": draw(Streams(base.event, base.shape, other.spots), spots),
-            "redrawn": draw(Streams(base.event, other.shape, other.spots), spots),
-            "grainy": np.stack([draw(base, n) for n in _GRAININESS]),
-            "graininess": _GRAININESS,
-        }
-        if self.config.objective.startswith("ijepa"):
-            masking, grid = Masking(**self.config.masks), self.encoder.grid(world.cells)
-            sample = jax.jit(sample_masks, static_argnums=(1, 2, 3))
-            masks = jax.device_get(sample(key, self.config.train.batch, masking, grid))
-            masks = masks.truncate(masks.context_length[0], masks.target_length[0])
-            arrays |= {"grid": grid, "context": masks.context[:4], "targets": masks.targets[:4]}
-        return arrays
-
-    def published_as(self, probe: str) -> str | None:
-        """Kakati's name for this setting, if it is trained and probed just as published."""
-        if probe not in EVALUATORS:
-            return None
-        # Probe seeds are only repeats, so their number may differ.
-        published = EVALUATORS[probe]().config | {"seeds": None}
-        if self.evaluator(probe).config | {"seeds": None} != published:
-            return None
-        identity = self.identity
-        return next((name for name, known in _published().items() if known == identity), None)
-
-    def check_grid(self) -> None:
-        cells, patch = self.world.cells, self.config.encoder.get("patch")
-        require(
-            "module" in self.config.encoder
-            or (cells % self.encoder.patch == 0 and 2 <= cells // patch <= 64),
-            f"world.cells ({cells}) must be encoder.patch ({patch}) times 2 to 64.",
-        )
-
-    def check_data(self) -> None:
-        self.check_grid()
-        for spots in self.config.measure.spots:
-            showers.check_size(self.config.probe.events, spots, self.world)
-
     def check(self) -> None:
         """Refuses now whatever would fail once the work is under way."""
         require(
@@ -273,7 +220,7 @@ class FactorSetting(Setting):
                 require_choice(f"measure.{key}", value, choices)
         for step in measure.steps:
             require_range("measure.steps", step, 0, 10**9)
-        require_range("probe.events", probe.events, showers.MIN_EVENTS, 10**6)
+        require_range("probe.events", probe.events, MIN_EVENTS, 10**6)
         require_range("The number of levels in probe.noise", len(probe.noise), 1, 16)
         for level in probe.noise:
             require_range("probe.noise", level, 0, 1000)
@@ -300,11 +247,3 @@ class FactorSetting(Setting):
                 "encoder" in state.params,
                 f"{self.config.objective} never calls self.encoder, which is what is probed.",
             )
-
-
-@functools.cache
-def _published() -> dict[str, Keys]:
-    settings = SETTINGS | {name: {"objective": name} for name in REFERENCES}
-    return {
-        k: FactorSetting(k, nest(defaults.resolve(v, {}))).identity for k, v in settings.items()
-    }

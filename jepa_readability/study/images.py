@@ -155,9 +155,6 @@ class ImageSetting(FactorSetting):
     def examples(self) -> dict[str, Any]:
         return {"pairs": np.stack(monitor.examples(self.source, _SHOWN, self.plan))}
 
-    def published_as(self, probe: str) -> None:
-        return None
-
     def check_data(self) -> None:
         keys, views = self.config.data, Viewing(**self.config.views)
         require(

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from jepa_readability.data.source import MAX_SEED
+from jepa_readability.models.adapter import DEFAULT_HEADS
 from jepa_readability.probes.per_image import ImageProbe
 from jepa_readability.runtime.errors import InputError, require, require_choice, require_range, warn
 from jepa_readability.runtime.files import local_path
@@ -25,6 +26,7 @@ from jepa_readability.study.presets import (
     UNPUBLISHED,
 )
 from jepa_readability.study.setting import Setting
+from jepa_readability.study.showers import ShowerSetting
 
 _BUILT_IN = SETTINGS | UNPUBLISHED | CONTROLS | {name: {"objective": name} for name in REFERENCES}
 _MAX_SETTINGS = 1000
@@ -160,7 +162,7 @@ def _order(reference: str) -> tuple:
 
 
 def _setting(name: str, keys: Keys) -> FactorSetting:
-    return (images.ImageSetting if keys["data.path"] else FactorSetting)(name, nest(keys))
+    return (images.ImageSetting if keys["data.path"] else ShowerSetting)(name, nest(keys))
 
 
 def _located(keys: Keys, folder: Path) -> Keys:
@@ -181,8 +183,11 @@ def _resolve(preset: Keys, setting: Keys, keys: Keys) -> Keys:
     keys = dict(keys)
     if module := keys.pop("encoder.module", None):
         require(custom.is_custom(module), f"encoder must be FILE.py:Class, not {module!r}.")
-        fields = {key: keys.pop(key) for key in list(keys) if key.startswith("encoder.")}
-        preset = preset | {"plan.microbatch": 0}  # Its examples may depend on each other.
+        chosen = {key: keys.pop(key) for key in list(keys) if key.startswith("encoder.")}
+        fields = custom.encoder_keys(module, chosen)
+        # Predictors take its number of heads, and its examples may depend on each other.
+        heads = coerce("encoder.heads", fields.get("encoder.heads", DEFAULT_HEADS), 0)
+        preset = preset | {"encoder.heads": heads, "plan.microbatch": 0}
     config = resolve(preset | setting, keys)
     if config["data.path"]:
         preset = preset | images.fitted(config, keys)
@@ -192,7 +197,7 @@ def _resolve(preset: Keys, setting: Keys, keys: Keys) -> Keys:
     if not module:
         return config
     config = {key: value for key, value in config.items() if not key.startswith("encoder.")}
-    return config | custom.encoder_keys(module, fields)
+    return config | fields
 
 
 def _grid_points(grid: Keys) -> list[Keys]:

@@ -43,7 +43,7 @@ def new_fields(monkeypatch):
         dataclasses.make_dataclass("New", [("novel", int, 7)], bases=(base,), frozen=True)
         for base in (World, Plan, GraphJEPAConfig)
     )
-    for module in (defaults, encoders, factors, setting):
+    for module in (defaults, encoders, factors, setting, showers):
         for name, cls in (("Encoder", NewEncoder), ("World", world), ("Plan", plan)):
             monkeypatch.setattr(module, name, cls, raising=False)
     monkeypatch.setattr(
@@ -51,7 +51,7 @@ def new_fields(monkeypatch):
     )
     monkeypatch.setitem(defaults.OBJECTIVES, "ijepa", NewIJEPA)
     monkeypatch.setitem(factors._CLASSES, "ijepa", NewIJEPA)
-    monkeypatch.setattr(factors, "_published", factors._published.__wrapped__)
+    monkeypatch.setattr(showers, "_published", showers._published.__wrapped__)
     monkeypatch.setattr(papers, "GraphJEPAConfig", model)
     for table in (paper_presets.DEFAULTS, paper_presets.KEYS, paper_presets.IMPLIED):
         monkeypatch.setitem(table, "model.novel", 7)

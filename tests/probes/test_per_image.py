@@ -1,0 +1,88 @@
+import numpy as np
+import pytest
+from sklearn import datasets, linear_model, metrics, neighbors, preprocessing
+
+from jepa_readability.data.source import Splits
+from jepa_readability.encoders.pooling import pixels, pool
+from jepa_readability.probes.per_image import PENALTIES, NearestNeighbours, Ridge, score
+
+SPLITS = Splits.in_order(300, 50)
+
+
+def planted(width, offset=0.0):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((300, width))
+    signal = x @ rng.standard_normal((width, 3)) / width**0.5 + 0.5 * rng.standard_normal((300, 3))
+    features = (x * rng.uniform(0.5, 2, width) + offset).astype(np.float32)
+    return features, {"number": 1e6 + 5 * signal[:, 0], "class": signal.argmax(1)}
+
+
+@pytest.mark.parametrize(("width", "offset"), [(20, 0), (20, 1000), (400, 0)])
+def test_ridge_is_scikit_learn_s(width, offset):
+    (features, factors), (train, validation, test) = planted(width, offset), SPLITS
+    ours, x = Ridge().predict(features, factors, SPLITS), features.astype(float)
+    x = preprocessing.StandardScaler().fit(x[train]).transform(x)
+
+    def theirs(y):
+        fits = [linear_model.Ridge(200 * p).fit(x[train], y[train]).predict(x) for p in PENALTIES]
+        return min(fits, key=lambda fit: np.square(fit - y)[validation].mean())[test]
+
+    np.testing.assert_allclose(ours["number"], theirs(factors["number"]), rtol=0, atol=0.01)
+    np.testing.assert_array_equal(ours["class"], theirs(np.eye(3)[factors["class"]]).argmax(1))
+
+
+@pytest.mark.parametrize("offset", [0, 1000])
+def test_knn_is_scikit_learn_s(offset):
+    features, factors = planted(20, offset)
+    features[3] *= offset > 0  # A row of zeros.
+    ours, x = NearestNeighbours().predict(features, factors, SPLITS), features.astype(float)
+    kinds = {"number": neighbors.KNeighborsRegressor, "class": neighbors.KNeighborsClassifier}
+    for name, kind in kinds.items():
+        model = kind(20, metric="cosine").fit(x[SPLITS.train], factors[name][SPLITS.train])
+        assert np.isclose(ours[name], model.predict(x[SPLITS.test]), rtol=1e-12).mean() >= 0.98
+
+
+@pytest.mark.parametrize(("probe", "expected"), [(Ridge(), 0.937), (NearestNeighbours(), 0.972)])
+def test_six_folds_of_the_digits_pixels(probe, expected):
+    x, y = datasets.load_digits(return_X_y=True)
+    order, scores = np.random.default_rng(0).permutation(len(y)), []
+    for fold in range(6):
+        rows = np.roll(order, 299 * fold)
+        (row,) = probe.score(x[rows].astype(np.float32), {"y": y[rows]}, Splits.in_order(1797, 299))
+        scores.append(row["score"])
+    assert np.mean(scores) == pytest.approx(expected, abs=0.01)
+
+
+def test_scores_and_their_intervals():
+    rng = np.random.default_rng(0)
+    y, noise = rng.standard_normal((2, 2000))
+    assert score(y, y + noise / 2).score == pytest.approx(metrics.r2_score(y, y + noise / 2))
+    accuracy, low, high = score(np.zeros(2000, int), np.arange(2000) % 5 == 0)
+    assert accuracy == 0.8 and high - low == pytest.approx(
+        2 * 1.96 * (0.16 / 2000) ** 0.5, rel=0.15
+    )
+
+
+@pytest.mark.parametrize("probe", [Ridge(), NearestNeighbours()])
+def test_rounding_noise_is_not_read(probe):
+    features, factors = planted(20)
+    number, category = probe.score(1 + 1e-7 * features / 2, factors, SPLITS)
+    y, classes = factors["number"], factors["class"]
+    guess = np.full(50, y[SPLITS.train].mean())
+    assert number["collapsed"] and number["score"] == pytest.approx(
+        metrics.r2_score(y[-50:], guess)
+    )
+    assert category["score"] == np.mean(classes[-50:] == np.bincount(classes[:200]).argmax())
+
+
+def test_pooling():
+    maps = np.random.default_rng(0).random((2, 8, 8, 3), np.float32)
+    tokens = np.concatenate([np.full((2, 1, 3), 9, np.float32), maps.reshape(2, 64, 3)], 1)
+    blocks = maps.reshape(2, 4, 2, 4, 2, 3).mean((2, 4)).reshape(2, -1)
+    for x, prefix in ((maps, 0), (tokens, 1)):
+        np.testing.assert_allclose(pool(x, "mean", prefix), maps.mean((1, 2)), rtol=1e-5)
+        np.testing.assert_allclose(pool(x, "grid", prefix), blocks, rtol=1e-5)
+    assert (pool(tokens, "class", 1) == 9).all() and np.array_equal(
+        pixels(maps), maps.reshape(2, -1)
+    )
+    assert pixels(np.ones((1, 256, 256, 1), np.uint8)).tolist() == [[1] * 128**2]
