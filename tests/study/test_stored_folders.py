@@ -22,6 +22,7 @@ from jepa_readability.study import (
     paper_presets,
     papers,
     setting,
+    showers,
 )
 from jepa_readability.study import run as running
 from jepa_readability.training import Plan, RunFolder, default_plan
