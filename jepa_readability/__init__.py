@@ -17,6 +17,7 @@ _HOMES = {
     "run_graph": "study.papers",
     "run_tu": "study.patches",
     "simulate": "data.showers",
+    "write_comparison": "study.compare",
     "write_report": "report.page",
 }
 __all__ = list(_HOMES)

@@ -19,7 +19,7 @@ COMMANDS = {
     "audit": "check anyone's embeddings for collapse",
     "graph": "train and audit a Graph-JEPA on a corpus of papers, or on any graphs",
     "status": "show how far each run of a study has come",
-    "report": "redraw the page of a study's folder",
+    "report": "redraw the page of a study's folder, or compare several",
 }
 _KINDS = {str: "string", int: "integer", bool: "bool", list: "list", tuple: "multi_string"}
 _HELP = {"-h", "-help", "--help", "--helpfull", "--helpshort"}

@@ -20,18 +20,23 @@ _TONES = {"informative": "good", "collapsed": "bad", "unmatched": "bad", "undeci
 def write_audit_page(
     result: dict[str, Any], path: str | os.PathLike, *, title: str = "embeddings"
 ) -> Path:
-    """Draws what `audit` returned, or its JSON holds, and returns the page's path."""
+    """Draws what `audit` returned, or its JSON holds, and returns the page's path.
+
+    Beside `NAME.html`, the folder `NAME_files` gets the figures as PDFs and the tables as LaTeX.
+    """
     colours = figures.category_colours(result["scatter_categories"])
-    page = drawing.templates.get_template("audit/page.html").render(
+    report = drawing.render(
+        "audit/page.html",
+        figures.plots(result, colours),
         name=printable(title),
         result=result,
         headline=tables.headline(result),
         tone=_TONES[result["verdict"]],
         notes=tables.NOTES,
         tables=[pd.DataFrame(t.rows, columns=list(t.columns)) for t in tables.tables(result)],
-        plots=[(p, drawing.embed(p.figure)) for p in figures.plots(result, colours)],
         key=[(printable(name), colour) for name, colour in colours.items()],
     )
     file = local_path(path)
-    write_text(file, page)
+    write_text(file, report.page)
+    drawing.write_beside(file.with_name(f"{file.stem}_files"), report.files())
     return file

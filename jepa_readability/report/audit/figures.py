@@ -9,7 +9,7 @@ from matplotlib.ticker import PercentFormatter
 
 from jepa_readability.audit import phase
 from jepa_readability.audit.evidence import sides
-from jepa_readability.report.drawing import Plot, panels
+from jepa_readability.report.drawing import PALETTE, Plot, panels
 
 _WIDE = (6.4, 3.2)
 _SHARES = (0, 0.5, 0.9, 0.97, 0.99, 0.997, 0.999, 0.9999, 0.99999)
@@ -19,9 +19,9 @@ _Result = dict[str, Any]
 def category_colours(names: Sequence[str]) -> dict[str, str]:
     """A colour per category, with numbers in their numerical order."""
     ordered = sorted(set(names), key=lambda name: (name.isdecimal() and len(name), name))
-    palette = mpl.color_sequences["tab10"]
+    palette: Sequence = PALETTE
     if len(ordered) > len(palette):
-        palette = list(mpl.colormaps["turbo"](np.linspace(0, 1, len(ordered))))
+        palette = list(mpl.colormaps["viridis"](np.linspace(0, 1, len(ordered))))
     return {name: mpl.colors.to_hex(colour) for name, colour in zip(ordered, palette, strict=False)}
 
 
@@ -41,7 +41,7 @@ def _ranks(result: _Result) -> Plot:
     own = result["distribution"]
     ax.plot(own["rank"], own["found"], lw=2.5, label="model")
     if control := (result["control"] or {}).get("distribution"):
-        ax.plot(control["rank"], control["found"], color="C2", label="control")
+        ax.plot(control["rank"], control["found"], "-.", label="control")
     ax.plot(own["rank"], own["chance"], "k--", lw=1, label="chance")
     ax.set(xscale="log", xlabel="rank of the query's own candidate", ylim=(-0.02, 1.02))
     ax.set_ylabel("queries at this rank or better")
@@ -57,7 +57,7 @@ def _allocation(result: _Result) -> Plot:
     figure, axes = panels(len(kinds), size=(4.4, 1.9), sharey=True)
     for ax, kind in zip(axes, kinds, strict=True):
         shares = [side[f"{kind}_share"] for side in shown.values()]
-        bars = ax.barh(list(shown), shares, color=[f"C{i}" for i in range(len(shown))])
+        bars = ax.barh(list(shown), shares, color=PALETTE[: len(shown)])
         ax.bar_label(bars, fmt="{:.2%}", padding=3)
         ax.set(xlim=(0, 1.25), xticks=[0, 0.5, 1], xlabel=f"share of variance by {kind}")
         ax.xaxis.set_major_formatter(PercentFormatter(1))
@@ -70,10 +70,10 @@ def _spectra(result: _Result) -> Plot:
     figure, (ax,) = panels(1, size=_WIDE)
     ax.set(xscale="log", yscale="log", xlim=(0.9, min(result["width"], 256) * 1.1))
     ax.set(xlabel="component", ylabel="share of variance")
-    for name, side in sides(result).items():
+    for (name, side), line in zip(sides(result).items(), ("o-", "s--"), strict=False):
         spectrum = side["spectrum"]
         label = f"{name}: effective rank {side['pooled_rank']:.1f}"
-        ax.plot(np.arange(len(spectrum)) + 1, spectrum, ".-", ms=4, label=label)
+        ax.plot(np.arange(len(spectrum)) + 1, spectrum, line, ms=3, label=label)
     ax.legend(frameon=False)
     caption = (
         "Eigenvalues of the covariance of all rows. Noise has a wide spectrum too, so a wide one "
@@ -85,7 +85,7 @@ def _spectra(result: _Result) -> Plot:
 def _scatter(result: _Result, colours: dict[str, str]) -> Plot:
     shown = sides(result)
     figure, axes = panels(len(shown), size=(4.2, 3.6), sharex=True, sharey=True)
-    colour = [colours[name] for name in result["scatter_categories"]] or "C0"
+    colour = [colours[name] for name in result["scatter_categories"]] or PALETTE[0]
     for ax, (name, side) in zip(axes, shown.items(), strict=True):
         x, y = np.transpose(side["scatter"])
         ax.scatter(x, y, c=colour, s=12, alpha=0.6, linewidths=0)
@@ -104,15 +104,15 @@ def _phase(fit: _Result) -> Plot:
         return -np.log10(np.maximum(1 - np.asarray(share), 1 - _SHARES[-1]))
 
     figure, (ax,) = panels(1, size=_WIDE)
-    for kappa, epsilon, colour in ((0, 0, "darkgrey"), (fit["kappa"], fit["epsilon"], "C0")):
+    for kappa, epsilon, colour in ((0, 0, "darkgrey"), (fit["kappa"], fit["epsilon"], PALETTE[0])):
         bits = phase.predict(_SHARES, kappa=kappa, epsilon=epsilon, pool=fit["pool"])
         label = f"predicted at κ = {kappa:z.2f}, ε = {epsilon:.2f}"
-        ax.plot(nines(_SHARES), bits.mean(0), color=colour, label=label)
+        ax.plot(nines(_SHARES), bits.mean(0), "-" if epsilon else "--", color=colour, label=label)
         ax.fill_between(nines(_SHARES), bits.min(0), bits.max(0), color=colour, alpha=0.2, lw=0)
-    ax.axvline(float(nines(fit["share"])), color="C3", lw=1, ls=":")
+    ax.axvline(float(nines(fit["share"])), color=PALETTE[3], lw=1, ls=":")
     if fit["bits_measured"] is not None:
-        ax.plot(nines(fit["share"]), fit["bits_measured"], "o", color="C3", label="measured")
-    ax.set_xticks(range(6), ["0", "0.9", "0.99", "0.999", "0.9999", "≥ 0.99999"])
+        ax.plot(nines(fit["share"]), fit["bits_measured"], "o", color=PALETTE[3], label="measured")
+    ax.set_xticks(range(6), ["0", "0.9", "0.99", "0.999", "0.9999", "0.99999\nor more"])
     ax.set(xlabel="the category's share of the candidates' variance, ρ", ylabel="bits")
     ax.legend(frameon=False)
     caption = (

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import pandas as pd
 
 from jepa_readability.objectives.protocol import RESERVED
-from jepa_readability.report.drawing import Plot, legend_below, panels
+from jepa_readability.report.drawing import Plot, legend_below, panels, style
 from jepa_readability.training.workdir import Workdir
 
 _MOST_POINTS = 500
@@ -46,7 +46,7 @@ def losses(metrics: Mapping[str, Mapping[int, pd.DataFrame]], colours: Mapping) 
             window = 1 + len(loss) // _MOST_POINTS
             ax.plot(loss.rolling(window, min_periods=1).mean()[::window], color=colours[name], lw=1)
         ax.set(xlabel="step", ylabel="loss")
-        ax.set_title(name, fontsize=10)
+        ax.set_title(name)
         if series and all((loss > 0).all() for loss in series):
             ax.set_yscale("log")
     caption = (
@@ -72,7 +72,7 @@ def named_metrics(
         for values in series:
             ax.plot(values.iloc[:: 1 + len(values) // _MOST_POINTS], color=colours[name], lw=1)
         ax.set_xlabel("step")
-        ax.set_title(f"{name}: {key}", fontsize=10, parse_math=False)
+        ax.set_title(f"{name}: {key}")
     yield Plot("metrics", "The objectives' own metrics", "One line per seed.", figure)
 
 
@@ -93,16 +93,17 @@ def audits(metrics: Mapping[str, Mapping[int, pd.DataFrame]], colours: Mapping) 
     for ax, (key, label) in zip(axes, _AUDITED.items(), strict=True):
         for name, _, table in runs:
             values = table.reindex(columns=[key])[key].astype(float)
-            ax.plot(values, ".-", color=colours[name], lw=1, label=name)
+            every = 1 + len(values) // 8
+            ax.plot(values, lw=1, label=name, markevery=every, **style(colours, name))
         ax.set(xlabel="step", ylabel=label)
     if any("loss" in table and (table.loss > 0).any() for *_, table in runs):
         axes[0].set_yscale("log")
-    axes[1].axhline(1, color="grey", ls="--", lw=1)
+    axes[1].axhline(1, color="grey", lw=0.8)
     legend_below(figure, axes[1])
     caption = (
         "One line per seed, on one fixed batch. Bits say how well a prediction picks out its own "
         "target among those of other events at the same position: 0 is chance, and under 1 "
-        "(dashed) is a failure, whatever the loss. Objectives without positions have no share."
+        "(grey line) is a failure, whatever the loss. Objectives without positions have no share."
     )
     yield Plot("audit", "The collapse audit during training", caption, figure)
 

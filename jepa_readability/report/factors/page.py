@@ -8,6 +8,7 @@ from jepa_readability.data.pixels import Augmentation
 from jepa_readability.report import drawing
 from jepa_readability.report.factors import curves, per_image, results, scores, tables, trends
 from jepa_readability.report.factors.finding import finding
+from jepa_readability.report.factors.lead import lead
 from jepa_readability.report.factors.pictures import pictures, read_examples
 from jepa_readability.report.factors.published import PAPER_STEPS
 from jepa_readability.runtime.errors import InputError, warn
@@ -35,6 +36,9 @@ def write(workdir: str | os.PathLike) -> Path:
         examples, damage = {}, [*damage, str(error)]
     warn(*damage)
     warnings = failures + tables.collapses(table) + damage
+    sentence, first = lead(table, configs)
+    control = [] if failures else finding(metrics, configs)
+    first = ["audit"] if control else first
     table, images = results.split(table)
     named, colours = results.naming_copies(table), drawing.colours(configs)
     plots = itertools.chain(  # Whichever figures the results allow.
@@ -54,11 +58,12 @@ def write(workdir: str | os.PathLike) -> Path:
     return drawing.write_page(
         folder,
         "factors/page.html",
-        plots,
+        sorted(plots, key=lambda plot: plot.name not in first),
         name=folder.path.resolve().name,
         steps=max((step for *_, run in folder.all_runs() for step in run.steps()), default=0),
         paper_steps=PAPER_STEPS,
-        finding=[] if failures else finding(metrics, configs),
+        finding=control,
+        lead=sentence,
         summary=tables.summary(table),
         variants=tables.variants(table),
         published=tables.beside_published(table),

@@ -8,7 +8,7 @@ import pandas as pd
 
 from jepa_readability.report.drawing import Plot, legend_below, panels
 from jepa_readability.report.factors.results import READER, final
-from jepa_readability.report.factors.scores import strip
+from jepa_readability.report.factors.scores import line_style, strip
 from jepa_readability.report.factors.tables import compare, seed_count
 
 LEGEND = (
@@ -76,12 +76,13 @@ def comparisons(table: pd.DataFrame) -> pd.DataFrame:
 def plots(table: pd.DataFrame, colours: Mapping) -> Iterator[Plot]:
     for probe, rows in _scores(table).groupby("probe"):
         labels, factors = _labels(rows), sorted(set(rows.target))[:_MOST_PANELS]
-        figure, axes = panels(len(factors), size=(3.6, 1 + 0.32 * len(labels)), sharey=True)
+        size = (3.6 + 2.4 / len(factors) * (len(factors) < 3), 1 + 0.36 * len(labels))
+        figure, axes = panels(len(factors), size=size, sharey=True)
         for ax, factor in zip(axes, factors, strict=True):
             own = rows[rows.target == factor]
             strip(ax, own, labels, colours)
             ax.set_xlabel(_METRICS.get(own.metric.iloc[0], own.metric.iloc[0]))
-            ax.set_title(factor, fontsize=10, parse_math=False)
+            ax.set_title(factor)
         caption = (
             "How far a token moves when only this factor is redrawn, as a share of its distance "
             "between images: a point per seed at the median over positions, on their quartiles."
@@ -108,7 +109,7 @@ def over_training(table: pd.DataFrame, colours: Mapping) -> Iterator[Plot]:
         for ax, factor in zip(axes, factors, strict=True):
             for label, own in rows[rows.target == factor].groupby("label"):
                 by_step, colour = own.groupby("step").score, colours[own.setting.iloc[0]]
-                ax.plot(by_step.median(), "o-", color=colour, ms=4, label=label)
+                ax.plot(by_step.median(), label=label, **line_style(own, colours))
                 ax.fill_between(
                     list(by_step.groups),
                     by_step.min(),
@@ -118,7 +119,7 @@ def over_training(table: pd.DataFrame, colours: Mapping) -> Iterator[Plot]:
                     lw=0,
                 )
                 ax.set(xlabel="step", ylabel=_METRICS.get(own.metric.iloc[0], own.metric.iloc[0]))
-            ax.set_title(factor, fontsize=10, parse_math=False)
+            ax.set_title(factor)
         legend_below(figure, axes[0])
         name = f"factors_training_{probe}" + f"_{spots}" * bool(spots)
         yield Plot(name, f"Over training: {probe}", "Median and range over seeds.", figure)

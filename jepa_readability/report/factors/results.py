@@ -77,8 +77,12 @@ def _cell(value: object) -> object:
 def write_results(folder: Workdir) -> pd.DataFrame:
     """Writes `results.csv`, and returns the table."""
     table = read_results(folder)
-    write_text(folder.path / "results.csv", table.map(_inert).to_csv(index=False))
+    write_text(folder.path / "results.csv", as_csv(table))
     return table
+
+
+def as_csv(table: pd.DataFrame) -> str:
+    return table.map(_inert).to_csv(index=False)
 
 
 def _inert(value: object) -> object:
@@ -90,7 +94,7 @@ def per_seed(results: pd.DataFrame) -> pd.DataFrame:
     """Means over probe seeds, with published values and a `label` for setting and copy."""
     keys = ["setting", "seed", "step", "copy", *READER, "noise", "target", "metric", "published_as"]
     groups = results.assign(
-        published_as=results.published_as.fillna(""),
+        published_as=results.published_as.astype(object).fillna(""),
         probe_spots=results.probe_spots.astype(float).fillna(0).astype(int),
     ).groupby(keys)
     table = groups.agg(dict.fromkeys(_VALUES, "mean") | {"collapsed": "any"}).reset_index()

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from jepa_readability.report.drawing import Plot, legend_below, panels
+from jepa_readability.report.drawing import Plot, legend_below, panels, style
 from jepa_readability.report.factors.results import READER, final
 
 AXIS_LABELS = {"z1": "d(z₁), shape", "z2": "d(z₂), shape", "energy": "d(ln E), energy"}
@@ -18,6 +18,11 @@ MARKS = (
 )
 
 
+def line_style(rows: pd.DataFrame, colours: Mapping) -> dict:
+    """Of one label's rows. A setting's two copies differ in their markers' fill."""
+    return style(colours, rows.setting.iloc[0], hollow=rows["copy"].iloc[0] == "online")
+
+
 def strip(ax: Axes, scores: pd.DataFrame, labels: list[str], colours: Mapping) -> None:
     """A row per label, marked as `MARKS` says."""
     for label, seeds in scores.groupby("label"):
@@ -26,9 +31,10 @@ def strip(ax: Axes, scores: pd.DataFrame, labels: list[str], colours: Mapping) -
         ax.hlines(y, seeds.low, seeds.high, color=colour, lw=1, alpha=0.5)
         ax.plot(seeds.score[~bad], y[~bad], "o", seeds.score[bad], y[bad], "x", color=colour, ms=4)
         ax.plot([seeds.score[~bad].median()] * 2, [row - 0.3, row + 0.3], color=colour, lw=2)
-        first = seeds.iloc[0]
-        ax.plot([first.published_min, first.published_max], [row + 0.4] * 2, ":", color="dimgrey")
-        ax.plot(first.published, row + 0.4, color="dimgrey", **PUBLISHED)
+        if "published" in (first := seeds.iloc[0]):
+            span = [first.published_min, first.published_max]
+            ax.plot(span, [row + 0.4] * 2, ":", color="dimgrey")
+            ax.plot(first.published, row + 0.4, color="dimgrey", **PUBLISHED)
     ax.locator_params(axis="x", nbins=5)
     ax.axvline(0, color="lightgrey", lw=1, zorder=0)
     ax.set_yticks(range(len(labels)), labels)
@@ -64,7 +70,7 @@ def noise_curves(table: pd.DataFrame, colours: Mapping) -> Iterator[Plot]:
                 x = [levels.index(level) for level in by_level.groups]
                 colour = colours[seeds.setting.iloc[0]]
                 legend = f"{label} (position {seeds.position_share.median():.1%})"
-                ax.plot(x, by_level.median(), "o-", color=colour, ms=4, label=legend)
+                ax.plot(x, by_level.median(), label=legend, **line_style(seeds, colours))
                 ax.fill_between(x, by_level.min(), by_level.max(), color=colour, alpha=0.15, lw=0)
             ax.set_xticks(range(len(levels)), [f"{level:g}" for level in levels])
             ax.set(xlim=(-0.2, len(levels) - 0.8), xlabel="noise σ", ylabel=axis_label)

@@ -10,7 +10,7 @@ from scipy import stats
 from jepa_readability.data.showers import TARGETS
 from jepa_readability.report.factors.results import READER, final, naming_copies, shape_scores
 
-_LEVEL = 0.05
+LEVEL = 0.05
 
 
 def _spread(middle: float, low: float, high: float) -> str:
@@ -19,7 +19,7 @@ def _spread(middle: float, low: float, high: float) -> str:
     return f"{middle:.3f} [{low:.3f}, {high:.3f}]" if low < high else f"{middle:.3f}"
 
 
-def _ours(rows: pd.DataFrame) -> str:
+def over_seeds(rows: pd.DataFrame) -> str:
     scores = rows.score[~rows.collapsed]
     if scores.empty and not rows.empty:
         return "collapsed"
@@ -43,7 +43,7 @@ def summary(table: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(
         {"setting": label, "copy": _copy(rows), "step": rows.step.max()}
         | {"probe": probe, "spots": spots, "seeds": seed_count(rows)}
-        | {name: _ours(rows[rows.target == target]) for target, name in columns.items()}
+        | {name: over_seeds(rows[rows.target == target]) for target, name in columns.items()}
         for (probe, spots, label), rows in scores.groupby([*READER, "label"])
     )
 
@@ -54,7 +54,7 @@ def variants(table: pd.DataFrame) -> pd.DataFrame:
     probes = sorted(set(scores.probe))
     return pd.DataFrame(
         {"setting": label, "copy": _copy(rows), "spots": spots}
-        | {p: _ours(rows[rows.probe == p]) for p in probes}
+        | {p: over_seeds(rows[rows.probe == p]) for p in probes}
         for (spots, label), rows in scores.groupby(["probe_spots", "label"])
         if len(probes) > 1
     )
@@ -65,7 +65,7 @@ def beside_published(table: pd.DataFrame) -> pd.DataFrame:
     groups = table.dropna(subset="published").groupby(["label", "step", *READER, "target"])
     return pd.DataFrame(
         dict(zip(("setting", "step", "probe", "spots", "target"), key, strict=True))
-        | {"copy": _copy(rows), "seeds": seed_count(rows), "ours": _ours(rows)}
+        | {"copy": _copy(rows), "seeds": seed_count(rows), "ours": over_seeds(rows)}
         | {"published": _spread(*rows[["published", "published_min", "published_max"]].iloc[0])}
         for key, rows in groups
     )
@@ -87,10 +87,10 @@ def compare(a: np.ndarray, b: np.ndarray) -> dict[str, str]:
     It is two-sided, since the direction is chosen after seeing the scores.
     """
     p = stats.mannwhitneyu(a, b, method="exact").pvalue
-    if 2 / math.comb(len(a) + len(b), len(a)) > _LEVEL:
+    if 2 / math.comb(len(a) + len(b), len(a)) > LEVEL:
         answer = "too few seeds"
     else:
-        answer = "yes" if p <= _LEVEL and (a[:, None] > b).mean() > 0.5 else "not shown"
+        answer = "yes" if p <= LEVEL and (a[:, None] > b).mean() > 0.5 else "not shown"
     count = f"{(a > b.max()).sum()} of {len(a)} above all {len(b)}"
     return {"seeds of A": count, "p": f"{p:.3g}", "A above B?": answer}
 

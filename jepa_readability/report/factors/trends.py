@@ -6,9 +6,9 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from jepa_readability.report.drawing import Plot, legend_below, panels
+from jepa_readability.report.drawing import Plot, legend_below, panels, style
 from jepa_readability.report.factors.results import READER, final, shape_scores
-from jepa_readability.report.factors.scores import AXIS_LABELS, MARKS, PUBLISHED, strip
+from jepa_readability.report.factors.scores import AXIS_LABELS, MARKS, PUBLISHED, line_style, strip
 
 # The config keys along which Kakati compares settings that are otherwise alike.
 _FACTORS = {
@@ -29,7 +29,7 @@ def by_factor(table: pd.DataFrame, configs: Mapping[str, dict], colours: Mapping
             varied = [names for names in families.values() if len(names) > 1]
             if not varied:
                 continue
-            size = (5.4, 1 + 0.4 * max(map(len, varied)))
+            size = (5.4, 1 + 0.5 * max(map(len, varied)))
             figure, axes = panels(len(varied), 2, size, sharex=True)
             for ax, names in zip(axes, varied, strict=True):
                 rows = scores[scores.setting.isin(names)]
@@ -38,7 +38,7 @@ def by_factor(table: pd.DataFrame, configs: Mapping[str, dict], colours: Mapping
                 strip(ax, rows, labels, colours)
                 spans = (" to ".join(str(v) for v in values[label] if v) for label in labels)
                 ax.set_yticklabels(
-                    [f"{s}\n{label}" for s, label in zip(spans, labels, strict=True)], size=8
+                    [f"{s}\n{label}" for s, label in zip(spans, labels, strict=True)]
                 )
                 ax.set_xlabel(AXIS_LABELS["z1"])
             caption = f"The settings in a panel differ only in their {factor}. {MARKS}"
@@ -54,7 +54,8 @@ def against_movement(table: pd.DataFrame, colours: Mapping) -> Iterator[Plot]:
         figure, (ax,) = panels(1, size=(8, 4))
         for label, rows in scores.groupby("label"):
             colour = colours[rows.setting.iloc[0]]
-            ax.scatter(rows.score_movement, rows.score, color=colour, s=20, label=label)
+            points: dict = line_style(rows, colours) | {"ls": "", "ms": 6}
+            ax.plot(rows.score_movement, rows.score, label=label, **points)
             ax.plot(rows.published_movement[:1], rows.published[:1], color=colour, **PUBLISHED)
         ax.set(xlabel="movement", ylabel=AXIS_LABELS["z1"], xscale="log")
         legend_below(figure, ax)
@@ -71,7 +72,7 @@ def _lines(scores: pd.DataFrame, x: str, xlabel: str, colours: Mapping) -> tuple
     figure, (ax,) = panels(1, size=(8, 4))
     for label, rows in scores.groupby("label"):
         colour, healthy = colours[rows.setting.iloc[0]], rows[~rows.collapsed].groupby(x).score
-        ax.plot(healthy.median(), "o-", color=colour, ms=4, label=label)
+        ax.plot(healthy.median(), label=label, **line_style(rows, colours))
         ax.fill_between(
             list(healthy.groups), healthy.min(), healthy.max(), color=colour, alpha=0.15
         )
@@ -94,7 +95,7 @@ def over_training(table: pd.DataFrame, colours: Mapping) -> Iterator[Plot]:
             continue
         figure, ax = _lines(trained, "step", "step (an epoch of the paper is 500)", colours)
         for name, level in scores[scores["copy"] == "none"].groupby("setting").score:
-            ax.axhline(level.median(), color=colours[name], ls="--", lw=1, label=name)
+            ax.axhline(level.median(), lw=1, label=name, **style(colours, str(name)))
         legend_below(figure, ax)
         title = f"Over training: {probe} probe, {spots:,} spots"
         yield Plot(f"training_{probe}_{spots}", title, _LINE_MARKS, figure)

@@ -26,6 +26,29 @@ def _lead(lead: dict) -> str:
     return f"{value} bits (95% interval {low} to {high})"
 
 
+def lead(results: Results) -> str:
+    """The best model on held-out papers, and one with no leak if there is any, in a sentence."""
+    controls = {n: s["held_out"]["bits"] for n, s in results["controls"].items() if n != "cheat"}
+    control = max(controls, key=controls.__getitem__)
+    free = f"With no training, {control} recovers {controls[control]:z.2f} bits."
+    models = _models(results)
+    sealed = {name: system for name, system in models.items() if system["protocol"] == "sealed"}
+    bits = {name: bits_of(system, "held_out") for name, system in (sealed or models).items()}
+    if not bits:
+        return f"No model has been measured yet. {free}"
+    name = max(bits, key=lambda name: np.mean(bits[name][1]))
+    before, after = bits[name]
+    among = f", the best of {len(bits)} models{' with no leak' * bool(sealed)}," * (len(bits) > 1)
+    seeds = f"the mean of {len(after)} seeds, from {min(after):z.2f} to {max(after):z.2f}"
+    return (
+        f"On held-out papers, {name}{among} recovers {np.mean(after):z.2f} of "
+        f"{results['bits_max']:.2f} bits ({seeds if len(after) > 1 else 'one seed'}), against "
+        f"{np.mean(before):z.2f} at step 0. {free}"
+        + " Text leaks between query and target in every model here."
+        * (not sealed)
+    )
+
+
 def learning(results: Results) -> Iterator[Finding]:
     """Keeps learning apart from a leak, from memorising, and from what step 0 already had."""
     for name, system in _models(results).items():

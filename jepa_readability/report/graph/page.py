@@ -25,9 +25,7 @@ _CURVES = {
 }
 
 
-def write(workdir: str | os.PathLike) -> Path:
-    """Rewrites `results.csv`, `report.html` and `figures/` from the folder's `graph.json`."""
-    folder = local_path(workdir)
+def read(folder: Path) -> Results:
     path, remedy = folder / "graph.json", "run its `graph` command again, which keeps all work."
     require(path.is_file(), f"{folder} is a graph study with no graph.json yet, so {remedy}")
     results = read_json(path, f"If it is a study's, {remedy}", dict)
@@ -36,7 +34,14 @@ def write(workdir: str | os.PathLike) -> Path:
         results["format"] == FORMAT,
         f"{path} is not of format {FORMAT}, which this release reads. Upgrade it.",
     )
-    study = Workdir.create(folder, adopted=[path.name])
+    return results
+
+
+def write(workdir: str | os.PathLike) -> Path:
+    """Rewrites `results.csv`, `report.html`, `figures/` and `tables/` from `graph.json`."""
+    folder = local_path(workdir)
+    results = read(folder)
+    study = Workdir.create(folder, adopted=["graph.json"])
     warnings = list(dict.fromkeys(results.get("warnings", []) + study.lost_rows()))
     warn(*warnings)
     write_text(folder / "results.csv", tables.long_table(results).to_csv(index=False))
@@ -82,16 +87,19 @@ def _curves(results: Results) -> Iterator[drawing.Plot]:
     if not results["systems"]:
         return
     figure, axes = drawing.panels(len(_CURVES))
-    colours, lines = drawing.colours(results["systems"]), {}
+    colours = drawing.colours(results["systems"])
     for name, system in results["systems"].items():
         for run in system["runs"].values():
             curve = pd.DataFrame(run["curve"], columns=["step", *_CURVES])
+            line: dict = drawing.style(colours, name) | {
+                "label": name,
+                "markevery": 1 + len(curve) // 8,
+            }
             for ax, key in zip(axes, _CURVES, strict=True):
-                (lines[name],) = ax.plot(curve.step, curve[key], ".-", color=colours[name], lw=1)
+                ax.plot(curve.step, curve[key], lw=1, **line)
     for ax, label in zip(axes, _CURVES.values(), strict=True):
         ax.set(xlabel="step", ylabel=label)
-    figure.set_figheight(figure.get_figheight() + 0.25 * (1 + len(lines) // 4))
-    figure.legend(lines.values(), lines, loc="outside lower center", ncols=4, frameon=False)
+    drawing.legend_below(figure, axes[0])
     caption = (
         "One line per seed, on a pool of at most 2,000 papers. Ranks are within an aspect, and the "
         "targets' variance is taken before any centring."
