@@ -33,8 +33,8 @@ _DASHES = ("-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1)))
 _REFERENCE_COLOURS = {"untrained": "black", "raw": "dimgrey", "constant": "darkgrey"}
 # In inches. Set in a column of 3.25 inches, 10-point type is then 7-point.
 PDF_WIDTH = 4.6
-_LETTER = 0.08  # Its mean width in inches, at 10 points.
-_LONGEST_NAME = 28
+_LETTER, _LINE = 0.08, 0.18  # A mean width and a height in inches, at 10 points.
+_LONGEST_NAME = 30
 
 templates = jinja2.Environment(
     loader=jinja2.PackageLoader("jepa_readability.report", "."),
@@ -126,16 +126,26 @@ def _names_rows(ax: Axes) -> bool:
     return bool(ax.yaxis_inverted()) and not ax.images
 
 
+def _wrap_name(name: str) -> str:
+    """A long name breaks first between a setting and its `+key=value` changes."""
+    parts = re.split(r"\n|(?<=\S)(?=\+)", name) if len(name) > _LONGEST_NAME else name.splitlines()
+    return "\n".join(textwrap.fill(part, _LONGEST_NAME) for part in parts)
+
+
 def _set_text(figure: Figure) -> None:
     """Wraps long names, and keeps any text from being read as maths."""
     for ax in figure.axes:
-        room = figure.get_figwidth() / ax.get_gridspec().ncols - 0.5 * (not ax.images)  # type: ignore[union-attr]
+        rows, columns = ax.get_gridspec().get_geometry()  # type: ignore[union-attr]
+        room = figure.get_figwidth() / columns - 0.5 * (not ax.images)
         if _names_rows(ax) and (ticks := ax.get_yticklabels()):
-            lines = [tick.get_text().splitlines() for tick in ticks]
-            names = ["\n".join(textwrap.fill(x, _LONGEST_NAME) for x in name) for name in lines]
+            names = [_wrap_name(tick.get_text()) for tick in ticks]
             ax.set_yticks(ax.get_yticks(), names)
-            room -= _LETTER * min(max(map(len, names)), _LONGEST_NAME) - 0.5
-        ax.title.set(text=textwrap.fill(ax.get_title(), max(int(room / _LETTER), 12)), size=10)
+            tall = 0.8 + _LINE * len(names) * max(1 + name.count("\n") for name in names)
+            figure.set_figheight(max(figure.get_figheight(), rows * tall))
+            room -= _LETTER * min(max(map(len, names)), _LONGEST_NAME) / columns - 0.5
+        letters = max(int(room / _LETTER), 12)
+        ax.title.set(text=textwrap.fill(ax.get_title(), letters), size=10)
+        ax.set_xlabel(textwrap.fill(ax.get_xlabel(), letters))
     for text in figure.findobj(Text):
         text.set_parse_math(False)
     for axis in (axis for ax in figure.axes for axis in (ax.xaxis, ax.yaxis)):
@@ -158,7 +168,6 @@ def _fit_column(figure: Figure) -> None:
         ax.set_subplotspec(grid[i])
         ax.tick_params(labelleft=True, labelbottom=True)
         ax.set_ylabel(textwrap.fill(ax.get_ylabel(), int((tall - 0.4) / _LETTER)))
-        ax.set_xlabel(textwrap.fill(ax.get_xlabel(), int((PDF_WIDTH / columns - 0.6) / _LETTER)))
     figure.set_size_inches(PDF_WIDTH, rows * tall)
     for legend in list(figure.legends):
         legend.remove()
