@@ -1,4 +1,4 @@
-"""The graph study's tables in docs/graph.md, from a corpus of clinical-trial abstracts.
+"""The graph study's tables in docs/graph_results.md, from a corpus of clinical-trial abstracts.
 
     python experiments/graph_abstracts.py trial_abstracts.jsonl runs/abstracts
 
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from jepa_readability import run_graph
 from jepa_readability.report.graph import tables
-from jepa_readability.study.paper_presets import LADDER, SEALED_CANDIDATES, SETTINGS
+from jepa_readability.study.paper_presets import LADDER, SEALED_CANDIDATES, SEALED_LADDER, SETTINGS
 
 RESULTS = Path(__file__).parent / "results"
 VARIANTS = ("repaired_neither", "repaired_shared", "repaired_both", "repaired_constant_rate")
@@ -21,13 +21,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus")
     parser.add_argument("workdir")
-    parser.add_argument("--ladder", action="store_true", help="Add the ladder, with one seed.")
     arguments = parser.parse_args()
-    ladder = LADDER if arguments.ladder else ()
 
     # `sealed` is another name for one of its candidates.
-    names = [name for name in SETTINGS if name != "sealed" and name not in (*LADDER, *VARIANTS)]
-    for settings, seeds in ((names, (1, 2, 3)), ([*VARIANTS, *ladder], (1,))):
+    elsewhere = ("sealed", *LADDER, *SEALED_LADDER, *VARIANTS)
+    names = [name for name in SETTINGS if name not in elsewhere]
+    for settings, seeds in ((names, (1, 2, 3)), (VARIANTS, (1,))):
         results = run_graph(
             arguments.workdir, corpus=arguments.corpus, settings=settings, seeds=seeds
         )

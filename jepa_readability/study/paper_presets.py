@@ -59,6 +59,13 @@ LADDER: dict[str, Keys] = {
     "rel_hetero_whitened": _REL_HETERO | _WHITENED,
     "rel_hetero_vicreg_whitened": _REL_HETERO | _WITH_VICREG | _WHITENED,
 }
+# The three that experiments/graph_ladder.py finds best on the `select` split, sealed. The last is
+# `rel_hetero_whitened`, whose target can't keep its neighbours.
+SEALED_LADDER: dict[str, Keys] = {
+    "sealed_whitened": LADDER["whitened"] | _SEAL,
+    "sealed_depth_0": LADDER["depth_0"] | _SEAL,
+    "sealed_hyperbolic_whitened": LADDER["hyperbolic_64"] | _WHITENED | _SEAL,
+}
 # `sealed` is the one of these that experiments/graph_abstracts.py finds best on the `select` split.
 SEALED_CANDIDATES: dict[str, Keys] = {
     "sealed_repaired": _REPAIR | _SEAL,
@@ -78,6 +85,7 @@ SETTINGS: dict[str, Keys] = {
     "repaired_constant_rate": _REPAIR | {"train.schedule": "constant"},
     **{f"leak_{s}": _REPAIR | _SEAL | {"model.leaks": s} for s in ("both", "context", "target")},
     "sealed_baseline": _SEAL,
+    **SEALED_LADDER,
     "sealed_regression": _REPAIR | _SEAL | _REGRESSION,
     **SEALED_CANDIDATES,
     "sealed": SEALED_CANDIDATES["sealed_whole_skip_whitened"],
