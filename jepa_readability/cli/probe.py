@@ -1,16 +1,20 @@
-"""Scores how readable shape and energy are from one encoder, or from saved tokens.
+"""Scores how readable each factor is from one encoder, layer by layer, or from saved embeddings.
 
---config.KEY=VALUE sets a key of the world, the encoder or the probe. A flag or a key that would
-have no effect is refused.
+Without --data or --embeddings, the images are showers. --config.KEY=VALUE sets a key of the world,
+the data, the encoder or the probe. A flag or a key that would have no effect is refused.
 
 examples:
+  jepa-readability probe --embeddings=embeddings.npy --factors=labels.csv --probe=knn
+  jepa-readability probe --data=images.npz --encoder=hf:facebook/dinov2-small --layers=all
   jepa-readability probe --encoder=untrained --spots=100
   jepa-readability probe --encoder=runs/quick/settings/simclr_shared/seed1 --json
   jepa-readability probe --events_file=events.npz --tokens=tokens.npy --drop_tokens=1
 """
 
+import itertools
 import json
 import sys
+from pathlib import Path
 from typing import Any
 
 from absl import flags
@@ -19,28 +23,56 @@ from jepa_readability.cli import options
 
 CONFIGURABLE = True
 FLAGS: options.Flags = {
-    "encoder": (str, "untrained, raw, a run's folder or a checkpoint."),
+    "encoder": (str, "untrained, raw, a run's folder, a checkpoint, or hf:NAME (hub or folder)."),
+    "data": (str, "FILE.npz or FILE.h5 of images and factors, or a simulator FILE.py:Class."),
+    "layers": (str, "all, or such as 1,6,12; the last if unset."),
+    "plot": (str, "File for the plot of --layers; a new layers.png, layers-2.png... if unset."),
+    "image_size": (int, "Side of the images that hf:NAME sees; its own if unset."),
+    "embeddings": (str, "FILE[:KEY] with a vector, tokens or a map in each row."),
+    "factors": (str, "FILE[:KEY,KEY] with the factors of those rows."),
+    "channel_axis": (int, "Of --embeddings, if their shape doesn't show it."),
     "events_file": (str, "Events from `simulate`, not the fixed ones."),
     "tokens": (str, "FILE[:KEY] of (events, tokens, width) for that file."),
     "drop_tokens": (0, "Leading class and register tokens."),
-    "probe": ("linear", "linear, attention, single, standardised, small or movement."),
+    "probe": (
+        str,
+        "ridge (if unset), knn or movement. On showers also linear (if unset there), attention, "
+        "single, standardised or small.",
+    ),
     "steps": (int, "Of an attention probe; 40,000 if unset."),
     "spots": (int, "Graininess of the fixed events; 1,000 if unset."),
-    "events": (int, "Number of fixed events; 12,000 if unset."),
+    "events": (int, "The most examples to use; 12,000 if unset, or 100,000 embeddings."),
     "preset": (str, "The world and untrained encoder; paper if unset. A run has its own."),
-    "seed": (int, "Of the untrained encoder; 1 if unset."),
+    "seed": (int, "Of the untrained encoder or twin; 1 if unset."),
     "checkpoint": (int, "A run's step, if not the last."),
     "copy": ("default", "Of a run or a checkpoint: default, ema or online."),
+    "trust_code": (False, "Run the source of your own encoder, which a run's folder keeps."),
     "json": (False, "Print JSON, not a table."),
 }
 
 
 def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -> None:
+    from jepa_readability.report import layers
     from jepa_readability.study.probe import probe
 
+    options.refuse_empty(values)
     arguments = values.flag_values_dict()
     as_json = arguments.pop("json")
+    if values.layers and not values.plot:
+        names = (f"layers-{n}.png" if n > 1 else "layers.png" for n in itertools.count(1))
+        arguments["plot"] = next(name for name in names if not Path(name).exists())
     rows = probe(**arguments, overrides=overrides)
+    if plot := arguments["plot"]:
+        print(f"The plot is in {plot}.", file=sys.stderr)
+    if "setting" not in rows:
+        _print_alone(rows, as_json)
+    elif as_json:
+        print(json.dumps(layers.as_json(rows) | ({"plot": plot} if plot else {})))
+    else:
+        print(layers.as_text(rows))
+
+
+def _print_alone(rows: Any, as_json: bool) -> None:
     if rows.collapsed.any():
         print("This encoder has collapsed, so its movement is undefined.", file=sys.stderr)
     if as_json:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,7 +33,9 @@ class Checkpoint(NamedTuple):
     copy: str  # `ema` or `online`.
 
 
-def read_checkpoint(path: Path, copy: str, heads: int, plan: Plan | None = None) -> Checkpoint:
+def read_checkpoint(
+    path: Path, copy: str, heads: int, plan: Plan | None = None, freeze: Callable = frozen
+) -> Checkpoint:
     """The encoder in a checkpoint. Its weights give every size but the number of heads."""
     require_choice("The copy", copy, tuple(_ENTRIES))
     entry, weights = _read_weights(path, _ENTRIES[copy])
@@ -58,7 +60,7 @@ def read_checkpoint(path: Path, copy: str, heads: int, plan: Plan | None = None)
         jax.tree.map(np.shape, params) == jax.tree.map(np.shape, expected),
         f"{path} holds another kind of Transformer. {_REMEDY}",
     )
-    function = frozen(encoder, {"params": params}, plan)
+    function = freeze(encoder, {"params": params}, plan)
     grid = _grid(path, weights.get("pos_embed"), width)
 
     def checked(images: np.ndarray) -> np.ndarray:

@@ -125,6 +125,7 @@ class Transformer(nn.Module):
             params = self.param(f"block{layer}", functools.partial(_init_block, block, width))
             outputs = tokens - skip if skip and layer == self.depth - 1 else None
             x = _apply_block(block.clone(outputs=outputs), params, x, keys)
+            self.sow("intermediates", "blocks", x)  # Nothing, unless a caller asks for them.
         if valid is not None:
             x = permute(x, jnp.argsort(jnp.argsort(jnp.logical_not(valid[skip:]))))
         return layer_norm("norm")(x)

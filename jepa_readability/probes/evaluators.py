@@ -32,8 +32,10 @@ class ObjectProbe(Evaluator):
     def rows(self, model: Model, source: Source) -> list[dict]:
         probe_set = source.probe_set(self.events, self.plan)
         assert probe_set.objects is not None
-        tokens = model.tokens(probe_set.inputs)
-        fits, collapse = list(self.fit(tokens, probe_set.objects)), _collapse(tokens)
+        return self.score(model.tokens(probe_set.inputs), probe_set.objects)
+
+    def score(self, tokens: np.ndarray, labels: Labels) -> list[dict]:
+        fits, collapse = list(self.fit(tokens, labels)), _collapse(tokens)
         return [{"probe": self.name, **row, "metric": "d", **collapse} for row in fits]
 
     def fit(self, tokens: np.ndarray, labels: Labels) -> Iterable[dict]:

@@ -1,0 +1,113 @@
+"""Pretrained models from the Hugging Face hub, or from a folder. Their own code is never run."""
+
+import contextlib
+import importlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from jepa_readability.formats.arrays import list_names
+from jepa_readability.runtime.errors import InputError, require
+from jepa_readability.runtime.files import local_path, read_json
+
+_EXTRAS = {"timm": "timm"}
+
+
+def cause(error: BaseException) -> str:
+    """Another library's error, in part of a line."""
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+
+
+def need(package: str, purpose: str) -> Any:
+    """An optional package, or a line that names its extra."""
+    try:
+        return importlib.import_module(package)
+    except (ImportError, RuntimeError, OSError) as error:  # The last two if builds don't match.
+        raise InputError(
+            f"{purpose} needs {package} ({cause(error)}). Install it with: pip install "
+            f"'jepa_readability[{_EXTRAS.get(package, 'hf')}]'."
+        ) from error
+
+
+@contextlib.contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # The hub's clients and the readers of weights raise many kinds.
+        raise InputError(
+            f"Can't load hf:{name} ({cause(error)}). Check the name, and the connection or the "
+            "folder's files."
+        ) from error
+
+
+def _place(name: str) -> str:
+    return str(local_path(name)) if local_path(name).is_dir() else name
+
+
+def _json(name: str, file: str) -> dict:
+    """One of a model's files, or nothing if it has none."""
+    if (folder := local_path(name)).is_dir():
+        path = folder / file
+        return read_json(path, "Save the model again.", dict) if path.exists() else {}
+    client = need("huggingface_hub", "A model from the hub")
+    with _loading(name):
+        try:
+            return read_json(Path(client.hf_hub_download(name, file)), kind=dict)
+        except client.errors.EntryNotFoundError:
+            if file == "config.json":
+                raise
+            return {}
+
+
+def is_timm(name: str) -> bool:
+    require(name, "Name the model too, as in hf:facebook/dinov2-small.")
+    config = _json(name, "config.json")
+    require(config, f"{name} has no config.json. Name a folder that `save_pretrained` wrote.")
+    return "architecture" in config and config.get("model_type") in (None, "timm_wrapper")
+
+
+def preprocessing(name: str) -> dict:
+    """The config of a transformers model's image processor, which itself may need torchvision."""
+    if not name:
+        return {}
+    alone = _json(name, "preprocessor_config.json")
+    return alone or _json(name, "processor_config.json").get("image_processor", {})
+
+
+def timm_model(name: str, pretrained: bool = True) -> Any:
+    timm = need("timm", "A timm model")
+    source = "local-dir" if local_path(name).is_dir() else "hf-hub"
+    with _loading(name):
+        return timm.create_model(f"{source}:{_place(name)}", pretrained=pretrained)
+
+
+def transformers_model(name: str) -> Any:
+    transformers, config = need("transformers", "A Hugging Face model"), _json(name, "config.json")
+    require(
+        "auto_map" not in config or config.get("model_type") in transformers.CONFIG_MAPPING,
+        f"hf:{name} brings code of its own, which is never run. If you trust it, load it in "
+        "Python and pass the module to `probe`.",
+    )
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # It would list the weights of an unused head.
+    try:
+        with _loading(name):
+            model, report = transformers.AutoModel.from_pretrained(
+                _place(name),
+                trust_remote_code=False,
+                weights_only=True,
+                dtype="float32",
+                output_loading_info=True,
+            )
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+    unread = ("pooler.", "mask_token", "num_batches_tracked")
+    missing = sorted(k for k in report["missing_keys"] if not any(part in k for part in unread))
+    require(
+        not missing,
+        f"hf:{name} lacks the weights {list_names(missing)}, which would be random. Load it in "
+        "Python with its own class, and pass the module to `probe`.",
+    )
+    return model

@@ -1,0 +1,121 @@
+"""An encoder's scores beside its references: as text, as JSON, and as a plot by layer."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from jepa_readability.runtime.errors import require, warn
+from jepa_readability.runtime.files import naming, replacing, require_room
+
+FIGURES = (
+    "collapse",
+    "standardised_rank",
+    "directions",
+    "possible_directions",
+    "rankme",
+    "alpha_req",
+    "dc_ratio",
+)
+_FORMATS = (".png", ".pdf", ".svg")
+_METRICS = {"r2": "R²", "accuracy": "accuracy", "d": "d"}
+_LEVELS = {"raw": ("pixels", "--"), "constant": ("constant guess", ":")}
+_MOST_PANELS = 23
+
+
+def _scores(rows: pd.DataFrame) -> pd.DataFrame:
+    """At the least noise, and averaged over a probe's seeds."""
+    cleanest = rows[(rows.noise == rows[rows.setting != "constant"].noise.min())]
+    kept = pd.concat([cleanest[cleanest.setting != "constant"], rows[rows.setting == "constant"]])
+    groups = kept.groupby(["setting", "layer", "target", "metric"], sort=False, dropna=False)
+    return groups[["score", "low", "high"]].mean().reset_index()
+
+
+def _figures(rows: pd.DataFrame) -> pd.DataFrame:
+    layers = rows.dropna(subset="collapse").drop_duplicates(["setting", "layer"])
+    table = layers.filter(["setting", "layer", "layer_name", *FIGURES])
+    return table.astype(dict.fromkeys(("directions", "possible_directions"), int))
+
+
+def as_text(rows: pd.DataFrame) -> str:
+    scores = _scores(rows)
+    if scores[scores.setting == scores.setting[0]].layer.nunique() > 1:
+        title = "by layer; --json and the plot have their intervals"
+        labels = scores.target + " (" + scores.metric + ")"
+        groups = scores.assign(label=labels).groupby(["setting", "layer"], sort=False, dropna=False)
+        table = pd.DataFrame(
+            {"setting": setting, "layer": layer} | dict(zip(part.label, part.score, strict=True))
+            for (setting, layer), part in groups
+        )
+    else:
+        title = "with 95% intervals"
+        table = pd.concat(part for _, part in scores.groupby("target", sort=False))
+        table = table[["target", "metric", "setting", "layer", "score", "low", "high"]]
+    parts = [f"Scores of the {rows.probe[0]} probe, {title}:", _text(table)]
+    if len(figures := _figures(rows)):
+        parts += ["", "Collapse figures, of one vector for each row:", _text(figures)]
+    return "\n".join(parts)
+
+
+def _text(table: pd.DataFrame) -> str:
+    layers = ["" if pd.isna(layer) else str(int(layer)) for layer in table.layer]
+    table = table.assign(layer=layers) if any(layers) else table.drop(columns="layer")
+    return table.to_string(index=False, float_format="{:.3f}".format, na_rep="-")
+
+
+def as_json(rows: pd.DataFrame) -> dict[str, Any]:
+    """`scores` and `references` are by factor, at the deepest layer that was probed."""
+    deepest = _scores(rows).drop_duplicates(["setting", "target"], keep="last")
+    by_setting = {
+        setting: json.loads(part.set_index("target").score.to_json())
+        for setting, part in deepest.groupby("setting", sort=False)
+    }
+    return {
+        "scores": by_setting.pop(rows.setting[0]),
+        "references": by_setting,
+        "rows": json.loads(rows.to_json(orient="records")),
+    }
+
+
+def check_plot(path: Path) -> None:
+    """Refuses, before the work, a file that can't be written after it."""
+    require(
+        path.suffix.lower() in _FORMATS and not path.is_dir(),
+        f"--plot must name a file that ends in {', '.join(_FORMATS)}, not {path}.",
+    )
+    with naming(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    require_room(path.parent, 1)
+
+
+def write_plot(rows: pd.DataFrame, path: Path) -> None:
+    """A panel for each factor, and one for the rank. Bands are 95% intervals."""
+    from matplotlib.ticker import MaxNLocator
+
+    from jepa_readability.report.drawing import colours, legend_below, panels
+
+    factors = list(_scores(rows).groupby("target", sort=False))
+    if len(factors) > _MOST_PANELS:
+        warn(f"The plot shows the first {_MOST_PANELS} of {len(factors)} factors.")
+    ranks = _figures(rows).rename(columns={"standardised_rank": "score"})
+    parts = [(name, _METRICS[part.metric.iloc[0]], part) for name, part in factors[:_MOST_PANELS]]
+    parts += [("collapse", "standardised rank", ranks)] * bool(len(ranks))
+    figure, axes = panels(len(parts), 4 if len(parts) > 6 else 3, (3.0, 2.4))
+    colour: dict = colours(rows.setting) | {"raw": "tab:orange", "constant": "grey"}
+    for ax, (title, metric, part) in zip(axes, parts, strict=True):
+        for setting, line in part.groupby("setting", sort=False):
+            if setting in _LEVELS:
+                label, style = _LEVELS[setting]
+                ax.axhline(line.score.iloc[0], color=colour[setting], ls=style, label=label)
+                continue
+            x = line.layer.to_numpy(float)
+            ax.plot(x, line.score, "o-", color=colour[setting], markersize=3, label=setting)
+            if "low" in line:
+                ax.fill_between(x, line.low, line.high, color=colour[setting], alpha=0.15, lw=0)
+        ax.set_title(title, parse_math=False)
+        ax.set(xlabel="layer", ylabel=metric)
+        ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    legend_below(figure, axes[0])
+    with replacing(path) as file:
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=110)

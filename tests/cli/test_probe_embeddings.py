@@ -1,0 +1,95 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.neighbors import KNeighborsRegressor
+
+import jepa_readability
+
+ROWS = 300
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """Sorted by class, so that a split in order would test on a class that it never saw."""
+    folder, rng = tmp_path_factory.mktemp("embeddings"), np.random.default_rng(1)
+    kind, noise = np.arange(ROWS) // 100, rng.normal(size=ROWS)
+    x = np.hstack([8 * np.eye(3)[kind], np.zeros((ROWS, 5))]) + rng.normal(size=(ROWS, 8))
+    table = pd.DataFrame({"kind": np.array(list("abc"))[kind], "sum": x[:, 4] + x[:, 5]})
+    table = table.assign(noise=noise)
+    np.save(folder / "x.npy", x := x.astype(np.float32))
+    table.to_csv(folder / "y.csv", index=False)
+    return x, table, ("probe", f"--embeddings={folder}/x.npy", f"--factors={folder}/y.csv")
+
+
+def scores(x, factors, **options):
+    rows = jepa_readability.probe(embeddings=x, factors=factors, **options)
+    return rows[rows.setting == "embeddings"].set_index("target").score.to_dict()
+
+
+def test_ridge_reads_what_is_there_and_nothing_else(command, saved):
+    result = json.loads(command(*saved[2], "--json"))
+    assert result["scores"]["kind"] == 1 and result["scores"]["sum"] > 0.999
+    assert result["scores"]["noise"] < 0.1
+    guess = result["references"]["constant"]
+    assert guess["kind"] < 0.45 and guess["sum"] <= 0
+    assert all(row["low"] <= row["score"] <= row["high"] for row in result["rows"])
+    assert result["scores"] == pytest.approx(scores(*saved[:2]), abs=1e-6)
+    assert "constant" in command(*saved[2])
+
+
+def test_knn_agrees_with_scikit_learn(saved):
+    x, table, _ = saved
+    test, _, train = np.split(np.random.default_rng(0).permutation(ROWS), [50, 100])
+    y = table["sum"].to_numpy()
+    expected = KNeighborsRegressor(20, metric="cosine").fit(x[train], y[train])
+    assert scores(x, y, probe="knn") == {"factor": pytest.approx(expected.score(x[test], y[test]))}
+
+
+def test_tokens_and_maps_are_pooled(saved):
+    x, table, _ = saved
+    spread = np.random.default_rng(2).normal(size=x.shape).astype(np.float32)
+    tokens = np.stack([x + spread, x - spread] * 2, 1)
+    expected = pytest.approx(scores(x, table), abs=1e-4)
+    assert scores(tokens, table) == expected
+    assert scores(tokens.swapaxes(1, 2).reshape(ROWS, 8, 2, 2), table) == expected
+    assert scores(np.concatenate([spread[:, None], tokens], 1), table, drop_tokens=1) == expected
+    first = {"drop_tokens": 1, "overrides": {"probe.pooling": "class"}}
+    assert scores(np.stack([x, spread], 1), table, **first) == expected
+
+
+@pytest.mark.parametrize(
+    ("flag", "cause"),
+    [
+        ("--layers=all", "--layers is for"),
+        ("--probe=linear", "Use ridge or knn"),
+        ("--probe=movement", "only an encoder"),
+        ("--encoder=raw", "Give either"),
+        ("--data=x.npz", "--data would have no effect"),
+        ("--spots=30", "--spots would have no effect"),
+        ("--seed=2", "--seed is for"),
+        ("--preset=quick", "--preset only sizes"),
+        ("--drop_tokens=1", "no axis of tokens"),
+        ("--config.probe.pooling=grid", "probe.pooling has no effect"),
+        ("--config.probe.neighbours=3", "no effect on the ridge probe"),
+        ("--plot=a.png", "Add --layers"),
+        ("--events=5", "--events must be between"),
+    ],
+)
+def test_a_flag_without_effect_is_refused(refusal, saved, flag, cause):
+    assert cause in refusal(*saved[2], flag)
+
+
+def test_unusable_rows_are_named(saved):
+    x, table, _ = saved
+    seventh = np.arange(ROWS) == 7
+    for embeddings, factors, cause in [
+        (np.where(seventh[:, None], np.nan, x), table, "Row 7 of"),
+        (x, table.assign(kind=table.kind.mask(seventh)), "missing in row 7"),
+        (x, table[:-1], "each of the 300 rows"),
+        (x[:20], table[:20], "has 20 rows"),
+        (x, None, "go together"),
+    ]:
+        with pytest.raises(jepa_readability.InputError, match=cause):
+            scores(embeddings, factors)
