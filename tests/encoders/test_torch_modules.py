@@ -141,7 +141,7 @@ def test_models_that_would_mislead_are_refused(tmp_path):
 def test_timm(name, options, depth, prefix):
     model = pytest.importorskip("timm").create_model(name, **options).eval()
     inputs = adapt(model).inputs()
-    assert inputs.size == (options.get("img_size", 224),) * 2
+    assert inputs.size == (options.get("img_size", 176),) * 2
     layers = outputs(model)
     expected = model.forward_features(inputs(IMAGES, "cpu"))
     expected = expected[:, prefix:].mean(1) if prefix else expected.mean((2, 3))
