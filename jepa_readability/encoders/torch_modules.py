@@ -7,6 +7,7 @@ import functools
 import inspect
 import itertools
 import math
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -232,7 +233,7 @@ def adapt(source: Any, drop_tokens: int = 0) -> TorchModel:
     if isinstance(source, nn.DataParallel | nn.parallel.DistributedDataParallel):
         source = source.module
     source = getattr(source, "_orig_mod", source)  # Of `torch.compile`.
-    if hasattr(source, "base_model") and hasattr(source, "config"):
+    if isinstance(source, getattr(sys.modules.get("transformers"), "PreTrainedModel", ())):
         # A copy, since transformers leaves hooks in a model that it has recorded.
         return TransformersModel(copy.deepcopy(source), drop_tokens)
     described = getattr(source, "pretrained_cfg", None) or getattr(source, "default_cfg", None)
