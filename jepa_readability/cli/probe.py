@@ -77,7 +77,9 @@ def _print_alone(rows: Any, as_json: bool) -> None:
         print("This encoder has collapsed, so its movement is undefined.", file=sys.stderr)
     if as_json:
         cleanest = rows[rows.noise == rows.noise.min()]
-        scores = cleanest.groupby("target", sort=False).score.mean()
+        # A simulator's factor has two kinds of movement, and the first is the one by token.
+        by_metric = cleanest.groupby(["target", "metric"], sort=False).score.mean().droplevel(1)
+        scores = by_metric[~by_metric.index.duplicated()]
         parts = {"scores": scores.to_json(), "rows": rows.to_json(orient="records")}
         if "normalised_score" in rows:
             parts["noise_curve"] = _curve(rows).to_json(orient="index")

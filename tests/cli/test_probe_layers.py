@@ -1,5 +1,6 @@
 import json
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -142,3 +143,33 @@ def test_refusals(refusal, data, folder, flags, cause, tmp_path, monkeypatch):
 def test_a_missing_extra_is_named(refusal, data, folder, monkeypatch, package):
     monkeypatch.setitem(sys.modules, package, None)
     assert "jepa_readability[hf]" in refusal("probe", f"--data={data}", f"--encoder=hf:{folder}")
+
+
+def test_a_plain_module_gets_bytes_as_fractions(data):
+    module = torch.nn.Flatten()
+    peaks = []
+    module.register_forward_pre_hook(lambda _, inputs: peaks.append(float(inputs[0].max())))
+    rows = jepa_readability.probe(module, data=data)
+    assert max(peaks) == pytest.approx(np.load(data)["images"].max() / 255)
+    assert score(rows, "trained", 1) == pytest.approx(score(rows, "raw", 0), abs=1e-3)
+
+
+def test_the_source_of_a_run_needs_trust(command, refusal, data, tmp_path):
+    cnn = Path(__file__).parents[2] / "examples/cnn.py"
+    keys = {"train.steps": 1, "train.batch": 4, "audit.every": 0, "encoder.module": f"{cnn}:CNN"}
+    brief = "--settings=simclr_shared", "--seeds=1", "--stages=train"
+    flags = (f"--config.{key}={value}" for key, value in keys.items())
+    command("run", f"--workdir={tmp_path}", f"--data={data}", *brief, *flags)
+    words = "probe", f"--data={data}", f"--encoder={tmp_path}/settings/simclr_shared/seed1"
+    assert "pass --trust_code" in refusal(*words)
+    result = json.loads(command(*words, "--trust_code", "--json"))
+    assert list(result["references"]) == ["untrained", "raw", "constant"]
+
+
+def test_the_score_of_a_factors_movement_is_that_by_token(command):
+    sprites = Path(__file__).parents[2] / "examples/sprites.py"
+    flags = (f"--config.{key}={value}" for key, value in (SMALL | {"data.factors": "hue"}).items())
+    words = f"--data={sprites}:Sprites", "--encoder=untrained", "--probe=movement", "--json"
+    result = json.loads(command("probe", *words, *flags))
+    by_token, pooled = (row["score"] for row in result["rows"])
+    assert result["scores"] == {"hue": by_token} and by_token != pooled
