@@ -42,7 +42,6 @@ _REFUSED = (
     "data.",
     "augment.",
     "world.",
-    "views.spots",
 )
 
 
