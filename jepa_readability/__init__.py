@@ -11,6 +11,7 @@ sys.meta_path.append(moved.Finder())
 # Imported on first use, so that `--help` and a mistyped command answer at once.
 _HOMES = {
     "InputError": "runtime.errors",
+    "export_encoder": "study.encoders",
     "load_encoder": "study.encoders",
     "probe": "study.probe",
     "run": "study.run",

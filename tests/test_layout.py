@@ -5,6 +5,7 @@ import configparser
 import importlib
 import importlib.metadata
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -63,3 +64,18 @@ def test_an_objective_may_define_buckets_under_their_released_name():
             return batch
 
     assert Mine.buckets(None, 3) == 3 and IJEPA.trims.__name__ == "buckets"
+
+
+def test_the_reference_of_flags_and_keys_is_current(capsys):
+    runpy.run_path(str(ROOT / "scripts/write_reference"))
+    assert capsys.readouterr().out == (ROOT / "docs/reference.md").read_text()
+
+
+def test_links_between_pages_lead_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), f"{page}: {file}"
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []
+            slugs = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+            assert not anchor or anchor in slugs, f"{page}: {file}#{anchor}"

@@ -18,6 +18,7 @@ COMMANDS = {
     "probe": "score one encoder, or tokens from any framework",
     "audit": "check anyone's embeddings for collapse",
     "graph": "train and audit a Graph-JEPA on a corpus of papers, or on any graphs",
+    "export": "write a run's encoder as one file",
     "status": "show how far each run of a study has come",
     "report": "redraw the page of a study's folder, or compare several",
 }

@@ -14,6 +14,7 @@ from jepa_readability.runtime.errors import InputError, require
 from jepa_readability.runtime.files import write_bytes
 
 FORMAT = 1
+SUFFIX = ".safetensors"
 _ENTRY = "jepa_readability"
 
 

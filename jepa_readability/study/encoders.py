@@ -2,13 +2,16 @@
 
 import os
 import re
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
 
 from jepa_readability.data.pixels import Scale
+from jepa_readability.encoders.exported import SUFFIX, read_encoder, write_encoder
 from jepa_readability.encoders.runs import encoder_weights
 from jepa_readability.encoders.tokens import TokenFunction, frozen
 from jepa_readability.encoders.torch_checkpoint import read_checkpoint
@@ -35,8 +38,72 @@ def open_run(path: Path) -> tuple[Keys, RunFolder]:
     )
     config = Workdir.open(path.parents[2]).config(path.parent.name) or {}
     require("objective" in config, f"{path} holds no encoder of images. Name a run of `run`.")
+    return _completed(config), RunFolder(path)
+
+
+def _completed(config: Keys) -> Keys:
     whole = config if "encoder.module" in config else completed(config, implied())
-    return {k: tuple(v) if isinstance(v, list) else v for k, v in whole.items()}, RunFolder(path)
+    return {key: tuple(v) if isinstance(v, list) else v for key, v in whole.items()}
+
+
+class Saved(NamedTuple):
+    """A trained encoder, before it is built."""
+
+    config: Keys
+    variables: dict
+    step: int
+    copy: str
+    home: Path  # Where the source of a user's own encoder is kept.
+
+
+def is_exported(path: Path) -> bool:
+    return path.suffix.lower() == SUFFIX and path.is_file()
+
+
+def read_saved(path: Path, step: int | None, copy: str) -> Saved:
+    """From a run's folder, or from a file that `export_encoder` wrote."""
+    if not is_exported(path):
+        config, run = open_run(path)
+        variables, copy = encoder_weights(run, step, copy)
+        return Saved(
+            config, variables, run.steps()[-1] if step is None else step, copy, run.path.parent
+        )
+    variables, about = read_encoder(path)
+    require(step in (None, about["step"]), f"{path} holds only step {about['step']}.")
+    require(copy in ("default", about["copy"]), f"{path} holds only the {about['copy']} copy.")
+    config, home = _completed(about["config"]), path.parent
+    if "encoder.module" in config:  # As a file, which can be read before it is trusted.
+        config, home = config | {"encoder_source": "exported"}, Path(tempfile.mkdtemp())
+        custom.kept_source("encoder", home, config).write_bytes(bytes.fromhex(about["source"]))
+    return Saved(config, variables, about["step"], about["copy"], home)
+
+
+def export_encoder(
+    run: str | os.PathLike,
+    out: str | os.PathLike,
+    *,
+    step: int | None = None,
+    copy: str = "default",
+) -> Path:
+    """Writes a run's encoder and its config as one new file, and returns its path.
+
+    Args:
+      run: a run's folder, `WORKDIR/settings/NAME/seedN`.
+      out: a `.safetensors` file, which must not exist.
+      step: a saved step; the latest by default.
+      copy: `ema`, `online`, or `default` for the EMA copy where there is one.
+    """
+    path = local_path(out)
+    require(
+        path.suffix.lower() == SUFFIX, f"The file to write must end in {SUFFIX}, unlike {path}."
+    )
+    require(not path.exists(), f"{path} exists. Delete it, or name a new file.")
+    saved = read_saved(local_path(run), step, copy)
+    about = {"config": saved.config, "step": saved.step, "copy": saved.copy}
+    if "encoder.module" in saved.config:
+        about["source"] = custom.kept_source("encoder", saved.home, saved.config).read_bytes().hex()
+    write_encoder(path, saved.variables, about)
+    return path
 
 
 def stored_encoder(
@@ -84,15 +151,15 @@ def load_encoder(
     It takes images in the units that it was trained on, and scales them as training did.
 
     Args:
-      path: a run's folder, `WORKDIR/settings/NAME/seedN`, or a released PyTorch checkpoint.
+      path: a run's folder, `WORKDIR/settings/NAME/seedN`, a file from `export_encoder`, or one of
+        Kakati's PyTorch checkpoints.
       step: a saved step; the latest by default.
       copy: `ema`, `online`, or `default` for the EMA copy where there is one.
       trust_code: allows running the source of a user's own encoder, which the folder keeps.
     """
     source = local_path(path)
-    if source.is_file():
+    if source.is_file() and not is_exported(source):
         require(step is None, f"{source} holds one step only, so don't name one.")
         return read_checkpoint(source, copy, Encoder.heads).function
-    stored, run = open_run(source)
-    variables, _ = encoder_weights(run, step, copy)
-    return stored_encoder(stored, variables, run.path.parent, trust_code=trust_code)
+    saved = read_saved(source, step, copy)
+    return stored_encoder(saved.config, saved.variables, saved.home, trust_code=trust_code)

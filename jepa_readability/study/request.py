@@ -15,7 +15,6 @@ from jepa_readability.data.simulated import CheckedSimulator
 from jepa_readability.data.source import MAX_SEED
 from jepa_readability.encoders import hub
 from jepa_readability.encoders.layers import Network, Selection, frozen_layers
-from jepa_readability.encoders.runs import encoder_weights
 from jepa_readability.encoders.tokens import TokenFunction, frozen
 from jepa_readability.encoders.torch_checkpoint import read_checkpoint
 from jepa_readability.models import Encoder
@@ -23,7 +22,7 @@ from jepa_readability.models.encoder import untrained
 from jepa_readability.runtime.errors import require, require_range
 from jepa_readability.runtime.files import local_path
 from jepa_readability.study.choices import Choices, partial_setting
-from jepa_readability.study.encoders import image_shape, open_run, stored_encoder
+from jepa_readability.study.encoders import image_shape, is_exported, read_saved, stored_encoder
 from jepa_readability.study.images import fitted
 from jepa_readability.study.presets import REFERENCES
 
@@ -66,7 +65,7 @@ def kind_of(encoder: object) -> str:
     )
     pretrained = (path / "config.json").is_file() and any(path.glob("*.safetensors"))
     require(not pretrained, f"{path} is not a run. For a pretrained model, write {_HUB}{path}.")
-    return "checkpoint" if path.is_file() else "run"
+    return "checkpoint" if path.is_file() and not is_exported(path) else "run"
 
 
 class Loaded(NamedTuple):
@@ -177,7 +176,7 @@ class Request:
 
     def _run(self, choices: Choices, data: Data | None) -> Loaded:
         path = local_path(self.encoder)
-        stored, run = open_run(path)
+        stored, variables, _, copy, home = read_saved(path, self.checkpoint, self.copy)
         world, sizes = (
             {key: value for key, value in stored.items() if key.startswith(prefix)}
             for prefix in ("world.", "encoder.")
@@ -201,8 +200,7 @@ class Request:
             not self.trust_code or "encoder.module" in stored,
             f"--trust_code has no effect, since {path} has the built-in encoder. Leave it out.",
         )
-        variables, copy = encoder_weights(run, self.checkpoint, self.copy)
-        options = run.path.parent, choices.plan(), self.trust_code, self._freeze
+        options = home, choices.plan(), self.trust_code, self._freeze
 
         def network(weights: dict | int) -> Network:
             return Network.of(stored_encoder(stored, weights, *options), listed=True)

@@ -81,6 +81,10 @@ def test_the_examples_run_as_one_study(tmp_path):
         jr.load_encoder(run.path)
     images = np.random.default_rng(0).random((3, 24, 24, 3))
     encoder = jr.load_encoder(run.path, trust_code=True)
+    exported = jr.export_encoder(run.path, tmp_path / "cnn.safetensors")
+    np.testing.assert_array_equal(
+        jr.load_encoder(exported, trust_code=True)(images), encoder(images)
+    )
     np.testing.assert_allclose(encoder(images)[1:2], encoder(images[1:2]), atol=1e-6)
     for name in ("sprites", "barlow_twins", "forest_probe"):
         assert len((EXAMPLES / f"{name}.py").read_text().splitlines()) < 50
