@@ -20,6 +20,7 @@ from jepa_readability.simulator import Views
 
 _CHUNK = 128
 _PILOT = 2048
+_PILOT_VALUES = 2**25
 _MOST_VALUES = 2**32
 
 
@@ -40,10 +41,11 @@ class CheckedSimulator:
         self.simulator, self.name, self.choice = simulator, name, choice
         self._check_tracing()
         pilot = jax.device_get(jax.jit(self.sample)(_keys(0, np.arange(_PILOT))))
-        choice.read(pilot, name)
-        # The median is a value that the factor really takes, whatever its type.
-        self.typical = {key: np.sort(values, 0)[_PILOT // 2] for key, values in pilot.items()}
-        images = self.draw(np.arange(_CHUNK))[1]
+        self.factors = choice.read(pilot, name)
+        self.typical = {key: _typical(values) for key, values in pilot.items()}
+        # As many as are quick to draw, so that a rare NaN is met before training.
+        count = np.clip(_PILOT_VALUES // math.prod(self.image_shape), _CHUNK, _PILOT)
+        images = self.draw(np.arange(count))[1][:_CHUNK]
         require(np.ptp(images), f"Every pixel that {name} renders is {images.flat[0]:g}. Check it.")
         self.scale, self.span = Scale.of(images), (float(images.min()), float(images.max()))
 
@@ -78,6 +80,10 @@ class CheckedSimulator:
                 f"{self.name} changes from call to call with the same key, and compiling would "
                 "freeze that. Draw with jax.random, and not with NumPy or `random`.",
             )
+        require(
+            not any(jnp.issubdtype(x.dtype, jax.dtypes.prng_key) for x in first.out_avals),
+            f"A factor of {self.name} is a key. Draw an integer, and call jax.random.key on it.",
+        )
         self.image_shape = image_shape(first.out_avals[-1].shape, self.name)
 
     def sample(self, keys: jax.Array) -> dict[str, jax.Array]:
@@ -108,6 +114,12 @@ class CheckedSimulator:
             images[start : start + _CHUNK] = some[: count - start]
             parts.append(factors)
         return jax.tree.map(lambda *x: np.concatenate(x)[:count], *parts), images
+
+
+def _typical(values: np.ndarray) -> np.ndarray:
+    """The draw nearest the median, which for a vector need not be a possible value itself."""
+    rows = values.reshape(len(values), -1).astype(float)
+    return values[np.square(rows - np.sort(rows, 0)[len(rows) // 2]).sum(1).argmin()]
 
 
 def _keys(purpose: int, numbers: Any) -> jax.Array:

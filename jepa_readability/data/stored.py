@@ -114,7 +114,7 @@ def training_rows(data: Dataset, match: tuple[str, ...]) -> tuple[Any, Any, Any]
     rows = data.splits.train
     if not match:
         return rows, None, None
-    columns = select("data.match", match, data.factors)
+    columns = select("data.match, which takes factors of data.factors,", match, data.factors)
     table = pd.DataFrame({name: data.factors[name][rows] for name in columns})
     group = table.groupby(columns).ngroup().to_numpy()
     paired = np.flatnonzero(np.bincount(group)[group] > 1)

@@ -51,7 +51,9 @@ def frozen(encoder: nn.Module, variables: dict, plan: Plan | None = None) -> Tok
         padded = np.pad(images, [(0, -len(images) % (devices * microbatch)), *[(0, 0)] * 3])
         microbatches = padded.reshape(devices, -1, microbatch, *images.shape[1:])
         out = np.asarray(encode_microbatches(encoder)(variables, microbatches))
-        return out.reshape(-1, *out.shape[3:])[: len(images)]
+        # An oblong map keeps its sides, which a count of tokens wouldn't show.
+        sides = getattr(encoder, "oblong", ()) or out.shape[3:-1]
+        return out.reshape(-1, *sides, out.shape[-1])[: len(images)]
 
     return tokens
 

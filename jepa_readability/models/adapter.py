@@ -1,5 +1,6 @@
 """A user's own Flax encoder, in the form that objectives and probes expect."""
 
+import functools
 import inspect
 import math
 from typing import Any
@@ -16,7 +17,7 @@ DEFAULT_HEADS = 2  # Of a predictor, if the encoder has no field `heads`.
 class Adapter(nn.Module):
     """Wraps a module from images to a vector, to tokens, or to a map (batch, y, x, width).
 
-    An argument `train`, `training` or `deterministic` of its call is filled in. To serve an
+    An argument `train`, `training`, `is_training` or `deterministic` is filled in. To serve an
     objective that masks, it must also take `index` and `valid`, as `Encoder` does.
     """
 
@@ -25,24 +26,39 @@ class Adapter(nn.Module):
     tokens: int = 0
     patch: int = 0
     heads: int = 0
+    oblong: tuple[int, ...] = ()  # The sides of its map, if they differ.
 
     @classmethod
     def around(cls, module: nn.Module, image_shape: tuple[int, ...]) -> "Adapter":
         name, images = type(module).__name__, jnp.zeros((2, *image_shape))
         try:
-            out, _ = jax.eval_shape(cls(module).init_with_output, jax.random.key(0), images)
+            variables = jax.eval_shape(cls(module).init, jax.random.key(0), images)
+            # As a frozen encoder, with no key and nothing to update.
+            out = jax.eval_shape(
+                functools.partial(cls(module).apply, method="output"), variables, images
+            )
         except InputError:
             raise
         except Exception as error:  # The user's own code may raise anything.
             cause = f"{type(error).__name__}: {str(error).splitlines()[0]}"
-            raise InputError(f"{name} fails on images of {images.shape} ({cause}).") from error
-        _, tokens, width = out.shape
+            raise InputError(
+                f"{name} fails on images of {images.shape} ({cause}). Batch norm and dropout need "
+                "an argument `train`."
+            ) from error
+        _, *sides, width = out.shape
+        tokens, oblong = math.prod(sides), tuple(sides) * (len(set(sides)) > 1)
         heads = getattr(module, "heads", DEFAULT_HEADS)
-        return cls(module, width, tokens, -(-image_shape[0] // math.isqrt(tokens)), heads)
+        return cls(module, width, tokens, -(-image_shape[0] // math.isqrt(tokens)), heads, oblong)
 
     def __call__(self, images: jax.Array, index: Any = None, valid: Any = None) -> jax.Array:
+        x = self.output(images, index, valid)
+        return x.reshape(len(x), -1, x.shape[-1]).astype(jnp.float32)
+
+    def output(self, images: jax.Array, index: Any = None, valid: Any = None) -> jax.Array:
         training = self.has_rng("dropout")
-        modes = {"train": training, "training": training, "deterministic": not training}
+        modes = dict.fromkeys(("train", "training", "is_training"), training) | {
+            "deterministic": not training
+        }
         options = {name: value for name, value in modes.items() if name in self._arguments()}
         x = self.module(
             images, **options, **({} if index is None else {"index": index, "valid": valid})
@@ -52,7 +68,7 @@ class Adapter(nn.Module):
             f"{type(self.module).__name__} must return one array: (batch, width), (batch, tokens, "
             "width) or (batch, y, x, width).",
         )
-        return x.reshape(len(x), -1, x.shape[-1]).astype(jnp.float32)
+        return x
 
     @nn.nowrap
     def _arguments(self) -> set[str]:
@@ -68,5 +84,6 @@ class Adapter(nn.Module):
             "which an objective that masks needs. Choose --settings among simclr_shared, "
             "byol_shared, lejepa_shared and dino_shared.",
         )
-        require(side**2 == self.tokens, f"To be masked, {name} must give a square grid of tokens.")
+        square = side**2 == self.tokens and not self.oblong
+        require(square, f"To be masked, {name} must give a square grid of tokens.")
         return side

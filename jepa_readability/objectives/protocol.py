@@ -144,7 +144,12 @@ class Context(NamedTuple):
 def init_variables(objective: Objective, key: jax.Array, batch: Batch) -> tuple[dict, dict]:
     """New parameters for `objective`, and its other collections."""
     rngs = {"params": key, "dropout": jax.random.fold_in(key, 1)}
-    variables = dict(objective.init(rngs, batch, method=lambda module, b: module(b, module)))
+    loss, collections = objective.init_with_output(rngs, batch, method=lambda m, b: m(b, m))
+    require(
+        getattr(loss, "shape", None) == (),
+        f"{type(objective).__name__} must return one scalar loss.",
+    )
+    variables = dict(collections)
     params = variables.pop("params")
     if objective.ema and "batch_stats" in variables:
         variables[TARGET_STATS] = jax.tree.map(jnp.copy, variables["batch_stats"])

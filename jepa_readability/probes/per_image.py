@@ -1,5 +1,6 @@
 """Probes of one vector per image: ridge regression, and nearest neighbours."""
 
+import copy
 import dataclasses
 import functools
 from typing import ClassVar
@@ -42,6 +43,9 @@ class ImageProbe(Evaluator):
         """Each factor's predictions for `splits.test`, from features (examples, width)."""
         raise NotImplementedError(f"{type(self).__name__} must define predict.")
 
+    def check(self, factors: Factors, rows: int) -> None:
+        """Refuses these factors, or this many training rows, if they can't be probed."""
+
     def rows(self, model: Model, source: Source) -> list[dict]:
         probe_set = source.probe_set(self.events, self.plan)
         features = model.features(probe_set.inputs, self.pooling)
@@ -49,8 +53,12 @@ class ImageProbe(Evaluator):
 
     def score(self, features: np.ndarray, factors: Factors, splits: Splits) -> list[dict]:
         """A row per factor. Features that are equal, to rounding, get the constant guess."""
+        self.check(factors, len(features[splits.train]))
         collapsed = not _varies(features).any()
-        predictions = (constant_guess if collapsed else self.predict)(features, factors, splits)
+        predict = constant_guess if collapsed else self.predict
+        # A user's probe may change its arguments, which the next probe shares.
+        own = copy.deepcopy((features, factors)) if self.fingerprint else (features, factors)
+        predictions = predict(*own, splits)
         return [
             {"probe": self.name, "probe_seed": 0, "noise": 0.0, "target": name}
             | score(values[splits.test], predictions[name])._asdict()
@@ -96,13 +104,15 @@ class Ridge(ImageProbe):
 
     name: ClassVar[str] = "ridge"
 
+    def check(self, factors: Factors, rows: int) -> None:
+        outputs = sum(y.max() + 1 if is_class(y) else 1 for y in factors.values())
+        require_range("The number of classes and numbers to probe", outputs, 1, _MOST_OUTPUTS)
+
     def predict(self, features: np.ndarray, factors: Factors, splits: Splits) -> Factors:
         x = features[:, _varies(features[splits.train])]
         x -= x[splits.train].mean(0, np.float64).astype(x.dtype)
         x /= np.abs(x[splits.train]).max(0)  # So that no square overflows or vanishes.
         x /= np.sqrt(np.einsum("ij,ij->j", x[splits.train], x[splits.train]) / len(x[splits.train]))
-        outputs = sum(y.max() + 1 if is_class(y) else 1 for y in factors.values())
-        require_range("The number of classes and numbers to probe", outputs, 1, _MOST_OUTPUTS)
         targets = [np.eye(y.max() + 1)[y] if is_class(y) else y[:, None] for y in factors.values()]
         edges, y = np.cumsum([0, *(t.shape[1] for t in targets)]), np.hstack(targets)
         mean, spread = y[splits.train].mean(0), np.ptp(y, axis=0).clip(1e-300)
@@ -147,6 +157,9 @@ class NearestNeighbours(ImageProbe):
         super().__post_init__()
         require_range("probe.neighbours", self.neighbours, 1, 1000)
 
+    def check(self, factors: Factors, rows: int) -> None:
+        require_range("probe.neighbours, on these data,", self.neighbours, 1, rows)
+
     def predict(self, features: np.ndarray, factors: Factors, splits: Splits) -> Factors:
         lengths = np.sqrt(np.einsum("ij,ij->i", features, features, dtype=np.float64))
         x = features / np.where(lengths > 0, lengths, 1).astype(features.dtype)[:, None]
@@ -154,7 +167,6 @@ class NearestNeighbours(ImageProbe):
         # a large shared mean from rounding the differences away.
         x -= x[splits.train].mean(0)
         train, queries = jnp.asarray(x[splits.train]), x[splits.test]
-        require_range("probe.neighbours, on these data,", self.neighbours, 1, len(train))
         # A row of zeros has the cosine 0 with any other, which is a squared distance of 2.
         zero = jnp.asarray(lengths[splits.train] == 0)
         blocks = np.array_split(queries, -(-len(queries) * len(train) // _DISTANCES_AT_ONCE))

@@ -7,6 +7,7 @@ import functools
 import hashlib
 import re
 import runpy
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -95,10 +96,13 @@ def load(name: str, base: type = Objective) -> Any:
 
 @functools.cache
 def _run(file: Path, _source: str) -> dict[str, Any]:
+    sys.path.append(str(file.parent))  # So that it can import its neighbours, as a script can.
     try:
         return runpy.run_path(str(file))
     except Exception as error:  # The user's own code may raise anything.
         raise InputError(f"{file} failed with {type(error).__name__}: {error}") from error
+    finally:
+        sys.path.remove(str(file.parent))
 
 
 def _default(cls: type, key: str) -> Any:
@@ -155,20 +159,19 @@ def encoder_keys(name: str, chosen: Keys) -> Keys:
     fields = [
         f for f in dataclasses.fields(load(name, nn.Module)) if f.name not in ("parent", "name")
     ]
+    known = {f"encoder.{field.name}": field.default for field in fields}
+
+    def value(key: str, given: Any) -> Any:
+        return given if type(given) is type(known[key]) is str else field_value(key, given)
+
     keys: Keys = {}
-    for field in fields:
+    for key, default in known.items():
         with contextlib.suppress(InputError):  # Such as a function, which no flag can spell.
-            keys[f"encoder.{field.name}"] = field_value(field.name, field.default)
-    known = [f"encoder.{field.name}" for field in fields]
-    for key in chosen:
-        require_known(
-            "config key", key, known, hint=f"Your encoder has {', '.join(known) or 'none'}."
-        )
-    return (
-        keys
-        | {key: field_value(key, value) for key, value in chosen.items()}
-        | {"encoder.module": name}
-    )
+            keys[key] = value(key, default)
+    for key, given in chosen.items():
+        require_known("config key", key, known, hint=f"Your encoder has {list(known)}.")
+        keys[key] = value(key, given)
+    return keys | {"encoder.module": name}
 
 
 def build_encoder(name: str, keys: Mapping[str, Any], image_shape: tuple[int, ...]) -> Adapter:

@@ -42,7 +42,7 @@ def open_run(path: Path) -> tuple[Keys, RunFolder]:
 
 
 def _completed(config: Keys) -> Keys:
-    whole = config if "encoder.module" in config else completed(config, implied())
+    whole = completed(config, implied())
     return {key: tuple(v) if isinstance(v, list) else v for key, v in whole.items()}
 
 

@@ -144,6 +144,11 @@ class FactorSetting(Setting):
                 re.fullmatch(r"\w{1,40}", title) and title not in (*EVALUATORS, "config"),
                 f"{probe.__name__} needs a `name` of its own, of letters and digits.",
             )
+            for key in keys:
+                require(
+                    getattr(probe, key) == getattr(ImageProbe, key),
+                    f"{probe.__name__} declares `{key}`, which is a config key. Set probe.{key}.",
+                )
             keys["fingerprint"] = custom.fingerprint(name)
         return probe(plan=self.plan, **keys)
 

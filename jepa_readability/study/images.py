@@ -12,10 +12,11 @@ from jepa_readability.data.dataset import Dataset, read_dataset
 from jepa_readability.data.factors import FactorChoice
 from jepa_readability.data.pixels import NO_AUGMENTATION, Augmentation, Scale
 from jepa_readability.data.simulated import CheckedSimulator, Simulated
-from jepa_readability.data.source import Source
+from jepa_readability.data.source import Source, Splits
 from jepa_readability.data.stored import StoredImages, training_rows
 from jepa_readability.encoders.tokens import TokenFunction
 from jepa_readability.probes.evaluators import ObjectProbe
+from jepa_readability.probes.per_image import ImageProbe
 from jepa_readability.runtime.errors import InputError, require
 from jepa_readability.runtime.files import local_path
 from jepa_readability.simulator import Viewing
@@ -51,10 +52,10 @@ def _simulator(cls: Any, name: str, choice: FactorChoice) -> CheckedSimulator:
 def fitted(keys: Keys, chosen: Keys) -> Keys:
     """Values that suit the data, in place of a preset's. `keys` are resolved from `chosen`."""
     data = open_data(keys)
-    height = data.image_shape[0]
+    height, width, _ = data.image_shape
     # As many tokens as the preset's showers have, but two pixels a side where there is room.
     grid = max(keys["world.cells"] // 4, 1)
-    patch = min(max(-(-height // grid), 1 + (height >= 8)), 64)
+    patch = min(max(-(-height // grid), 1 + (height >= 8), height // max(width // 2, 4)), 64)
     patch = max(keys["encoder.patch"], 1) if "encoder.patch" in chosen else patch
     sizes = flatten({"data": data.scale._asdict()}) | {
         "encoder.patch": patch,
@@ -119,7 +120,8 @@ class ImageSetting(FactorSetting):
             augmentation, aligned = Augmentation(**self.config.augment), self.family == "ijepa"
             return StoredImages(self.data, self._scale, augmentation, keys.match, aligned, single)
         redrawn, constant = (keys.studied if condition == name else () for name in _VARIED)
-        return Simulated(self.data, self._scale, (*redrawn, *keys.redrawn), constant, single)
+        redrawn += tuple(name for name in keys.redrawn if name not in constant)
+        return Simulated(self.data, self._scale, redrawn, constant, single)
 
     @property
     def user_code(self) -> dict[str, str]:
@@ -171,6 +173,14 @@ class ImageSetting(FactorSetting):
                 not isinstance(probe, ObjectProbe),
                 f"The {probe.name} probe reads showers' particles. Use ridge or knn on your data.",
             )
+        events = self.config.probe.events
+        if isinstance(self.data, Dataset):
+            rows = self.source.probe_set(events, self.plan).splits.train.stop
+        else:
+            rows = Splits.in_order(events, events // 6).train.stop
+        for probe in self.evaluators:
+            if isinstance(probe, ImageProbe):
+                probe.check(self.data.factors, rows)
         if isinstance(self.data, CheckedSimulator):
             for name in (*keys.studied, *keys.redrawn):
                 require_known(

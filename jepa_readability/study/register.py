@@ -88,6 +88,9 @@ def guarded_run(folder: Workdir, setting: Setting, seed: int) -> RunFolder:
 def completed(stored: Keys, implied: Keys) -> Keys:
     """`stored`, with the keys that its sections have gained since it was written."""
     sections = {key.partition(".")[0] for key in stored}
+    sections -= (
+        {"encoder"} if "encoder.module" in stored else set()
+    )  # Those are the built-in one's.
     gained = {k: v for k, v in implied.items() if k.partition(".")[0] in sections}
     return stored | {k: v for k, v in gained.items() if k not in stored}
 

@@ -137,10 +137,13 @@ def make_sweep(
             label = _label(name, {key: resolved.get(key, "") for key in point} | variant)
             same = chosen.setdefault(label, resolved | variant) == resolved | variant
             require(same, f"Two settings would be named {label}. Rename a class.")
-        references = (
-            _references(resolved, (changes | point).keys() - flags, scale, shared | flags)
-            | references
-        )
+        own_keys = (changes | point).keys() - flags
+        for label, reference in _references(resolved, own_keys, scale, shared | flags).items():
+            earlier = references.setdefault(label, reference)
+            require(
+                all(earlier.get(key) == reference.get(key) for key in _SHORT.values()),
+                f"Two references would be named {label}. Rename a class or a file.",
+            )
 
     stray = [key for key in shared | flags if key.startswith("custom.")]
     require(

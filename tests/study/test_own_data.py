@@ -9,6 +9,7 @@ import pytest
 
 import jepa_readability as jr
 from jepa_readability.study.run import prepare
+from jepa_readability.study.sweep import make_sweep
 from jepa_readability.training import RunFolder
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -144,3 +145,98 @@ def test_a_user_s_encoder_that_takes_a_subset_of_tokens_can_be_masked(tmp_path):
 def test_a_mistake_is_refused_before_any_work(file, tmp_path, refusal, flags, cause):
     assert cause in refusal("run", f"--data={file}", f"--workdir={tmp_path}/study", *flags.split())
     assert not (tmp_path / "study").exists()
+
+
+OWN = """
+import flax.linen as nn
+from neighbour import STRIDE
+from jepa_readability.objectives import Objective
+from jepa_readability.probes import ImageProbe
+
+class Net(nn.Module):
+    variant: str = "18"
+
+    @nn.compact
+    def __call__(self, x, is_training=False):
+        assert self.variant == "18"
+        return nn.BatchNorm(not is_training)(nn.Conv(3, (2, 2), STRIDE)(x))
+
+class Dropping(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dropout(0.5, deterministic=False)(nn.Dense(2)(x))
+
+class Unreduced(Objective):
+    encoder: nn.Module
+
+    def __call__(self, batch, target):
+        return self.encoder(batch.first).mean((1, 2))
+
+class Spoiling(ImageProbe):
+    name = "spoiling"
+
+    def predict(self, features, factors, splits):
+        features *= 0
+        return {name: values[splits.test] for name, values in factors.items()}
+
+class Pooling(Spoiling):
+    pooling = "grid"
+"""
+
+
+@pytest.fixture
+def own(tmp_path):
+    (tmp_path / "neighbour.py").write_text("STRIDE = 2")
+    (tmp_path / "own.py").write_text(OWN)
+    return tmp_path / "own.py"
+
+
+def test_an_oblong_map_is_pooled_after_a_probe_that_spoils_its_features(file, own, tmp_path):
+    keys = {
+        "encoder": f"{own}:Net",
+        "probe.pooling": "grid",
+        "measure.probes": f"{own}:Spoiling,ridge",
+    }
+    results = jr.run(
+        tmp_path / "s",
+        data=file,
+        settings=["untrained"],
+        seeds=[1],
+        overrides=keys,
+        stages=["measure"],
+    )
+    assert len(results) == 4 and (results.score > 0.95).all()
+    assert "encoder.depth" not in (tmp_path / "s/settings/untrained/config.json").read_text()
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "cause"),
+    [
+        ("encoder", "{}:Dropping", "need an argument `train`"),
+        ("objective", "{}:Unreduced", "one scalar loss"),
+        ("measure.probes", "{}:Pooling", "Set probe.pooling"),
+        ("probe.neighbours", "200", "between 1 and 160"),
+    ],
+)
+def test_what_would_fail_late_is_refused_at_once(file, own, key, value, cause):
+    with pytest.raises(jr.InputError, match=cause):
+        prepare(settings=["simclr_shared"], data=file, overrides={key: value.format(own)})
+
+
+def test_two_encoders_of_one_name_don_t_share_a_reference(file, own):
+    files = own, shutil.copy(own, own.with_stem("other"))
+    settings = {
+        f"n{i}": {"base": "simclr_shared", "encoder": f"{x}:Net"} for i, x in enumerate(files)
+    }
+    with pytest.raises(jr.InputError, match="Two references would be named"):
+        prepare(config={"settings": settings}, data=file)
+
+
+def test_a_constant_factor_is_not_also_redrawn():
+    keys = {"data.studied": "x", "data.redrawn": "x,y"}
+    source = (
+        make_sweep(settings=["byol_constant"], overrides=keys | {"data": SPRITES})
+        .settings[0]
+        .source
+    )
+    assert (source.constant, source.redrawn) == (("x",), ("y",))
