@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jepa_readability.audit.blocks import lengths, spans, widen
-from jepa_readability.audit.layout import as_rows, channels_last, kept_rows, to_numpy
+from jepa_readability.audit.layout import as_rows, channels_last, is_binary, kept_rows, to_numpy
 from jepa_readability.audit.names import read_names, size
-from jepa_readability.runtime.errors import InputError, require
+from jepa_readability.runtime.errors import InputError, require, warn
 
 MOST_ROWS = 20_000_000
 MOST_WIDTH = 8192
@@ -79,6 +79,7 @@ def make_bank(
         if marks.any():
             fields["unnamed"] += ((role, int(marks[named.codes].sum())),)
         if role == "label":
+            _warn_if_multi_hot(to_numpy(role, value), shape)
             fields["label"] = np.where(marks, -1, np.cumsum(~marks) - 1)[named.codes]
             fields["label_names"] = named._replace(distinct=named.distinct[~marks]).words()
             fields["label_sets"] = named.distinct if named.distinct.ndim == 2 else None
@@ -110,6 +111,15 @@ def check_values(bank: Bank) -> None:
 
 def is_finite(rows: np.ndarray) -> bool:
     return all(np.isfinite(rows[span]).all() for span in spans(len(rows)))
+
+
+def _warn_if_multi_hot(label: np.ndarray, layout: tuple[int, ...]) -> None:
+    tokens = math.prod(layout[1:])
+    if tokens > 1 and label.shape == (layout[0], tokens) and is_binary(label):
+        warn(
+            f"label holds 0 or 1 in the shape of the tokens, {label.shape}, and is read as one "
+            f"class per token. If it is multi-hot, give it the shape {(layout[0], 1, tokens)}."
+        )
 
 
 def _real(name: str, value: Any) -> np.ndarray:

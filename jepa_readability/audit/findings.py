@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jepa_readability.audit import evidence
-from jepa_readability.audit.probe import MOST_CLASSES
+from jepa_readability.audit.probe import MOST_CLASSES, outvoted
 from jepa_readability.audit.verdict import THRESHOLDS
 
 FRAME_NAMES = {
@@ -162,6 +162,8 @@ def _warnings(result: _Result) -> Iterator[str]:
             f"There is no linear probe or kNN. Each needs 2 to {MOST_CLASSES:,} classes, among "
             "both the training and the held-out instances."
         )
+    if knn := result["knn"]:
+        yield from outvoted("the label", knn["class_rows"], knn["neighbours"])
     if result["identical"] and not result["query"]["constant"]:
         yield "Queries and candidates are identical, so retrieval only shows that the rows differ."
     if result["retrieval_verdict"] == "unmatched" and result["categories"] is None:

@@ -1,13 +1,22 @@
 """Finding the audit's arrays in a user's files."""
 
 import logging
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from jepa_readability.audit.names import read_names
 from jepa_readability.formats.entries import UNNAMED
-from jepa_readability.formats.reading import Saved, Source, compare_ids, open_saved, split_source
-from jepa_readability.runtime.errors import require, require_choice
+from jepa_readability.formats.reading import (
+    MASKS,
+    Saved,
+    Source,
+    compare_ids,
+    open_saved,
+    split_source,
+)
+from jepa_readability.runtime.errors import InputError, require, require_choice
 
 _PAIR = ("query", "candidate")
 _NAMES = ("category", "instance", "label", "group")
@@ -32,11 +41,17 @@ def load(
     if control is not None:
         given["control"] = str(control)
     arrays: dict[str, Any] = {}
-    main, opened = None, {}
+    names = [source for role, source in given.items() if role in (*_NAMES, "mask")]
+    main, own_label = None, None
+    opened: dict[Path, Saved] = {}
     if file:
         path, key = split_source(file)
-        main = opened[path] = open_saved(path)
-        arrays = {role: main.read(key) for role, key in _own_keys(main, key, given).items()}
+        main = open_saved(path)
+        keys = {name for source in names if main.has(source) for name in main.keys(source)}
+        main = opened[path] = main.apart_from(keys | main.named_by(names))
+        own = _own_keys(main, key, given)
+        own_label = own.pop("label", None)
+        arrays = {role: main.read(key) for role, key in own.items()}
 
     def read(role: str, source: str) -> Any:
         if main and main.has(source):
@@ -45,27 +60,51 @@ def load(
         if main and list(main.entries) != [UNNAMED]:
             require(
                 path.exists(),
-                f"{source} is neither a file nor a key of {file}, which holds {main.listing()}.",
+                f"{source} is neither a file nor a key of {file}, which holds {main.listing()}."
+                f"{main.advice()}",
             )
         if path not in opened:
             rows = next((len(arrays[r]) for r in _PAIR if np.ndim(arrays.get(r, 0)) > 1), None)
-            opened[path] = open_saved(path, rows)
+            saved = open_saved(path, rows)
+            embeds = role not in (*_NAMES, "mask")
+            opened[path] = saved.apart_from(saved.named_by(names)) if embeds else saved
         saved = opened[path]
         if key is None and role == "control" and set(_PAIR) <= saved.entries.keys():
             return tuple(map(saved.read, _PAIR))
-        return saved.read(_key_for(role, saved) if key is None else key)
+        return saved.read(key_for(role, saved) if key is None else key)
 
     for role in sorted(given, key=lambda role: role not in _PAIR):
         arrays[role] = read(role, given[role])
+    if main and own_label:
+        try:
+            shape = next(arrays[role].shape for role in reversed(_PAIR) if role in arrays)
+            arrays["label"] = _fitting(main.read(own_label), shape)
+        except InputError as error:  # Nobody asked for it, so it stops nothing.
+            _LOG.warning("Not used from %s: %s. %s", main.path, own_label, error)
     compare_ids(list(opened.values()))
     return arrays
+
+
+def _fitting(label: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """`label`, if it suits embeddings of this shape with their channels on some axis."""
+    errors = []
+    for axis in range(len(shape) - 1, 0, -1):
+        try:
+            read_names("label", label, shape[:axis] + shape[axis + 1 :], None)
+        except InputError as error:
+            errors.append(error)
+        else:
+            return label
+    if errors:
+        raise errors[0]
+    return label
 
 
 def _own_keys(saved: Saved, key: str | None, given: dict[str, str]) -> dict[str, str]:
     """The keys of the main file, by role, that no flag has to name."""
     chosen = {name for source in given.values() if saved.has(source) for name in saved.keys(source)}
     # A source may also name this file again, as FILE:KEY.
-    again = {k for path, k in map(split_source, given.values()) if k and path == saved.path}
+    again = saved.named_by(given.values())
     own = {role: role for role in ROLES if role in saved.entries and role not in (*given, *chosen)}
     # A table's `query` or `context` may be the text that was embedded.
     own = {r: r for r in own if r in _NAMES or saved.entries[r].dtype.kind != "U"}
@@ -75,7 +114,7 @@ def _own_keys(saved: Saved, key: str | None, given: dict[str, str]) -> dict[str,
         own = {role: name for role, name in own.items() if role not in _PAIR and name != key}
         own[free[0]] = key or UNNAMED
     elif missing := [role for role in free if role not in own]:
-        spare = saved.matrices(without={*own, *chosen, *again})
+        spare = saved.matrices(without={*own, *chosen, *again, *MASKS})
         # Beside a matrix from elsewhere, a file may be there for its labels alone.
         for_labels = len(free) == 1 and (own or chosen or again) and spare != [UNNAMED]
         if len(spare) == 1 and missing == free and not for_labels:
@@ -85,14 +124,16 @@ def _own_keys(saved: Saved, key: str | None, given: dict[str, str]) -> dict[str,
             require(
                 len(missing) == 1 and (not spare or len(free) == 1),
                 f"{saved.path} lacks {' and '.join(missing)}. It holds {saved.listing()}. Choose "
-                "with --query=KEY and --candidate=KEY, or with just one to audit one matrix.",
+                "with --query=KEY and --candidate=KEY, or with just one to audit one matrix."
+                f"{saved.advice()}",
             )
     if not set(_PAIR) <= {*own, *given}:  # These only shape retrieval.
         own = {role: name for role, name in own.items() if role not in ("group", "reference")}
-    if "mask" in own and not _masks_tokens(saved, [*own.values(), *chosen]):
-        del own["mask"]
-    elif "mask" in own:
-        _LOG.warning("Using mask of %s to leave out the tokens where it is 0.", saved.path)
+    own.pop("mask", None)
+    mask = None if "mask" in given else saved.mask_of([*own.values(), *chosen, *again])
+    if mask and mask not in (*chosen, *again):
+        own["mask"] = mask
+        _LOG.warning("Using %s of %s to leave out the tokens where it is 0.", mask, saved.path)
     used = {*chosen, *(name for listed in (*own.values(), *again) for name in saved.keys(listed))}
     if unused := saved.names(without={*used, *saved.ids()}):
         _LOG.warning(
@@ -103,19 +144,13 @@ def _own_keys(saved: Saved, key: str | None, given: dict[str, str]) -> dict[str,
     return own
 
 
-def _masks_tokens(saved: Saved, keys: list[str]) -> bool:
-    """Whether `mask` has a value for each token. Other things go by that name too."""
-    shape = saved.entries["mask"].shape
-    shapes = [saved.entries[key].shape for key in keys if key in saved.entries]
-    return len(shape) > 1 and any(other[:-1] == shape for other in shapes)
-
-
-def _key_for(role: str, saved: Saved) -> str:
+def key_for(role: str, saved: Saved) -> str:
     """The array that a file of its own holds for a role."""
-    if role in saved.entries:
-        return role
+    for key in MASKS if role == "mask" else [role]:
+        if key in saved.entries:
+            return key
     if role not in (*_NAMES, "mask"):
-        others = [name for name in ROLES if name not in _PAIR]
+        others = [name for name in ROLES if name not in _PAIR] + list(MASKS)
         return saved.choose(saved.matrices(without=others), role, f"--{role}=")
     keys: list[str] = []
     for key in saved.names(without={*ROLES, *saved.ids()}):

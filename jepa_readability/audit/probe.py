@@ -36,6 +36,7 @@ class KnnResult(NamedTuple):
     majority: float
     neighbours: int
     test_rows: int
+    class_rows: float  # The training rows of the median class, or multi-hot label.
 
 
 def held_out(instance: np.ndarray, seed: int = 0) -> np.ndarray:
@@ -98,7 +99,18 @@ def knn_probe(
     votes = y[~test][np.concatenate(nearest)]
     predicted = votes.mean(1) > 0.5 if y.ndim == 2 else [np.bincount(v).argmax() for v in votes]
     scores = _accuracies(y[test], np.asarray(predicted))
-    return KnnResult(*scores, _majority(y, test), neighbours, int(test.sum()))
+    sizes = y[~test].sum(0) if y.ndim == 2 else np.bincount(y[~test], minlength=y.max() + 1)
+    median = float(np.median(sizes))
+    return KnnResult(*scores, _majority(y, test), neighbours, int(test.sum()), median)
+
+
+def outvoted(name: str, class_rows: float, neighbours: int) -> list[str]:
+    """A warning, if the median class has too few training rows to win a vote."""
+    warning = (
+        f"The median class of {name} has {class_rows:g} training rows, so other classes can "
+        f"outvote it among {neighbours} neighbours. kNN may score low even if the classes lie apart."
+    )
+    return [warning] if class_rows < neighbours / 2 else []
 
 
 def _split(

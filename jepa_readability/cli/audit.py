@@ -46,6 +46,7 @@ FLAGS: options.Flags = {
 
 
 def execute(values: flags.FlagValues, arguments: list[str], _: dict[str, str]) -> None:
+    options.refuse_empty(values)
     sources = {name: values[name].value for name in _SOURCES}
     named = values.query or values.candidate
     require(arguments or named, "Name the embeddings: jepa-readability audit FILE.npz.")

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
+import ml_dtypes
 import numpy as np
 
 from jepa_readability.formats.arrays import list_names
@@ -34,10 +35,13 @@ def select(key: str, names: Iterable[str], columns: Collection[str]) -> list[str
     return list(dict.fromkeys(chosen))
 
 
-def _columns(name: str, array: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+def columns_of(name: str, array: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+    """Each column of `array`, under the name that it has as a factor."""
+    if array.dtype == ml_dtypes.bfloat16:
+        array = array.astype(np.float32)
     if array.dtype.names:
         for field in array.dtype.names:
-            yield from _columns(f"{name}.{field}", array[field])
+            yield from columns_of(f"{name}.{field}", array[field])
         return
     table = array.reshape(len(array), -1)
     for i, column in enumerate(table.T):
@@ -60,7 +64,7 @@ class FactorChoice:
         Floats are numbers; integers, booleans and strings are classes. A factor that is constant,
         or has nearly as many classes as examples, is left out with a note.
         """
-        pairs = [pair for name, array in arrays.items() for pair in _columns(name, array)]
+        pairs = [pair for name, array in arrays.items() for pair in columns_of(name, array)]
         columns = dict(pairs)
         require(len(columns) == len(pairs), f"Two factors of {origin} have one name. Rename one.")
         chosen = select("data.factors", self.factors, columns) or list(columns)
@@ -73,7 +77,7 @@ class FactorChoice:
             select(f"data.{k}", getattr(self, k), chosen) for k in ("classes", "numbers")
         )
         require(not set(classes) & set(numbers), "data.classes and data.numbers overlap.")
-        factors, notes = {}, []
+        factors, notes, binary = {}, [], []
         for name in chosen:
             values = columns[name]
             kinds, what = "biuf" if name in numbers else "biufSU", f"The factor {name} of {origin}"
@@ -94,6 +98,13 @@ class FactorChoice:
                 notes.append(f"{many}, and is left out. {remedy}")
             else:
                 factors[name] = values.astype(np.float64) if number else codes
+                if number and name not in numbers and levels.tolist() == [0, 1]:
+                    binary.append(name)
+        if binary:
+            notes.append(
+                f"Floats are scored as numbers, but {origin} holds only 0 and 1 in "
+                f"{list_names(binary)}. For accuracy, name them in --config.data.classes."
+            )
         require(factors, " ".join([f"{origin} has no factor to probe.", *notes[:1]]))
         warn(*notes * (not quiet))
         return factors

@@ -6,7 +6,17 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
+from jepa_readability.runtime.errors import InputError
+
 UNNAMED = ""  # The key of an array that has no name, as in a `.npy`.
+
+
+class RaggedError(InputError):
+    """An array's rows are lists of unequal length."""
+
+    def __init__(self, fault: object) -> None:
+        remedy = "Give every row the same width: convert lists of labels to multi-hot vectors."
+        super().__init__(f"{fault} {remedy}")
 
 
 class Entry(NamedTuple):

@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 
 from jepa_readability.formats.arrays import typed
-from jepa_readability.formats.entries import Entries, Entry
+from jepa_readability.formats.entries import Entries, Entry, RaggedError
 from jepa_readability.runtime.errors import InputError
 
 
@@ -58,9 +58,9 @@ def _read(file: Path, key: str, field: str | None) -> np.ndarray:
     if h5py.check_vlen_dtype(dtype) and array.ndim == 1 and len(array):
         for number, row in enumerate(array, 1):
             if len(row) != len(array[0]):
-                raise InputError(
+                raise RaggedError(
                     f"{file}, row {number} of {key}: {len(row)} numbers, where the first row has "
-                    f"{len(array[0])}. Give every row the same width."
+                    f"{len(array[0])}."
                 )
         return np.stack(list(array))
     return typed(array)

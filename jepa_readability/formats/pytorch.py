@@ -53,6 +53,8 @@ def _walk(file: Path, value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, 
 
     require(len(path) <= _DEEPEST, f"{file} is nested over {_DEEPEST} deep. Save a flat dict.")
     key = "/".join(path) or UNNAMED
+    if _is_rows(value):
+        value = torch.stack(value)
     if torch.is_tensor(value):
         try:
             yield key, entry_of(_array(value))
@@ -64,6 +66,17 @@ def _walk(file: Path, value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, 
     elif isinstance(value, Mapping | list | tuple):
         for name, member in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _walk(file, member, (*path, str(name)))
+
+
+def _is_rows(value: Any) -> bool:
+    """Whether it lists like scalars or vectors. A tuple holds different things, such as (x, y)."""
+    import torch
+
+    if not isinstance(value, list) or len(value) < 2:
+        return False
+    if not all(torch.is_tensor(x) and x.layout == torch.strided and not x.is_nested for x in value):
+        return False
+    return value[0].ndim < 2 and len({(x.shape, x.dtype, x.device) for x in value}) == 1
 
 
 def _array(tensor: Any) -> np.ndarray:

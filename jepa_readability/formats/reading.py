@@ -1,22 +1,26 @@
 """From `FILE`, `FILE:KEY` or a folder to arrays, whatever the format."""
 
+import contextlib
+import functools
+import itertools
 import logging
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from jepa_readability.formats.arrays import list_names, numpy_entries, safetensors_entries
-from jepa_readability.formats.entries import UNNAMED, Entries
+from jepa_readability.formats.entries import UNNAMED, Entries, Entry, RaggedError
 from jepa_readability.formats.pytorch import torch_entries
 from jepa_readability.formats.shards import folder_entries
-from jepa_readability.runtime.errors import require
+from jepa_readability.runtime.errors import InputError, require
 from jepa_readability.runtime.files import local_path
 
 Source = str | os.PathLike
 
+MASKS = ("mask", "attention_mask")
 _TORCH = (".pt", ".pth", ".tar", ".ckpt")
 _HDF5 = (".h5", ".hdf5", ".hdf")
 _PARQUET = (".parquet", ".pq")
@@ -51,7 +55,7 @@ def read_columns(
     Args:
       source: `PATH:KEY,KEY`, or `PATH` for all its arrays of one or two axes but a table's ids.
         An array with no name takes the file's.
-      rows: how many rows each must have. Without keys, arrays of other lengths are left out.
+      rows: how many rows each must have. Without keys, other lengths and ragged lists are skipped.
       beside: the source of the embeddings. If they are in the same file, they are left out.
 
     Returns:
@@ -63,14 +67,20 @@ def read_columns(
     columns = {}
     for key in keys:
         name = path.stem if key == UNNAMED or list(saved.entries) == ["0"] else key
-        columns[name] = array = saved.read(key)
+        try:
+            columns[name] = array = saved.read(key)
+        except RaggedError:
+            if listed is not None:
+                raise
+            _LOG.warning("Not used from %s: %s, whose rows differ in length.", path, name)
+            continue
         require(array.ndim, f"{name} in {path} is a single value. Give one for each row.")
         rows = rows or len(array)
         require(
             len(array) == rows,
             f"{name} in {path} has {len(array):,} rows, not {rows:,}. Give one for each row.",
         )
-    if beside is not None and (other := split_source(beside)[0]) != path and saved.ids():
+    if beside is not None and (other := split_source(beside)[0]) != path and len(saved.entries) > 1:
         compare_ids([open_saved(other), saved])
     return columns
 
@@ -88,6 +98,48 @@ class Saved(NamedTuple):
 
     def ids(self) -> list[str]:
         return [key for key, entry in self.entries.items() if entry.is_id]
+
+    def named_by(self, sources: Iterable[Source]) -> set[str]:
+        """The keys that sources of the form `FILE:KEY,KEY` name in this file."""
+        return {
+            key
+            for path, listed in map(split_source, sources)
+            if listed and path.resolve() == self.path.resolve()
+            for key in self.keys(listed)
+        }
+
+    def apart_from(self, labels: Collection[str]) -> "Saved":
+        """With these columns in none of a table's matrices, where a probe would read its answer."""
+        entries = dict(self.entries)
+        for key, entry in self.entries.items():
+            kept = tuple(column for column in entry.columns if column not in labels)
+            if kept == entry.columns or key in labels:
+                continue
+            if len(kept) < 2:
+                del entries[key]
+                continue
+            gone = list_names([column for column in entry.columns if column in labels])
+            _LOG.warning("Leaving the column %s of %s out of the matrix.", gone, self.path)
+            read = functools.partial(_read_some, entry, kept)
+            entries[key] = entry._replace(
+                shape=(entry.shape[0], len(kept)), read=read, columns=kept
+            )
+        return self._replace(entries=entries)
+
+    def mask_of(self, keys: Iterable[str]) -> str | None:
+        """The mask with a value for each token of one of `keys`. Other things go by that name."""
+        shapes = [self.entries[key].shape[:-1] for key in keys if key in self.entries]
+        masks = {key: self.entries[key].shape for key in MASKS if key in self.entries}
+        return next((key for key, s in masks.items() if len(s) > 1 and s in shapes), None)
+
+    def advice(self) -> str:
+        """For a message, if the file may hold a list of batches."""
+        first, second = (
+            {(key[:-1], e.shape[1:]) for key, e in self.entries.items() if key.split("/")[-1] == n}
+            for n in "01"
+        )
+        batches = self.path.suffix.lower() in _TORCH and first & second
+        return " If it holds a list of batches, join them with torch.cat." if batches else ""
 
     def listing(self, keys: Sequence[str] | None = None) -> str:
         """For a message."""
@@ -111,7 +163,7 @@ class Saved(NamedTuple):
         require(
             len(keys) == 1,
             f"{self.path} has {'more than one' if keys else 'no'} plausible {what}. It holds "
-            f"{self.listing(keys or None)}. Choose with {flag}{self.path}:KEY.",
+            f"{self.listing(keys or None)}. Choose with {flag}{self.path}:KEY.{self.advice()}",
         )
         if len(self.entries) > 1:
             shape = " × ".join(f"{size:,}" for size in self.entries[keys[0]].shape)
@@ -132,7 +184,9 @@ class Saved(NamedTuple):
         """One array, or for `KEY,KEY` those columns side by side."""
         keys = self.keys(listed)
         missing = ", ".join(key or "''" for key in keys if key not in self.entries)
-        require(not missing, f"{self.path} lacks {missing}. It holds {self.listing()}.")
+        if missing:
+            held = f"It holds {self.listing()}.{self.advice()}"
+            raise InputError(f"{self.path} lacks {missing}. {held}")
         arrays = [self.entries[key].read() for key in keys]
         if len(arrays) == 1:
             return arrays[0]
@@ -171,18 +225,33 @@ def open_saved(source: Source, rows: int | None = None) -> Saved:
 
 def compare_ids(files: Sequence[Saved]) -> None:
     """Warns if tables list the same ids in different orders, since rows are matched by position."""
-    first: dict[str, Saved] = {}
-    for saved in files:
-        for key in saved.ids():
-            # pandas' index only says where a row once stood.
-            if key.startswith(("Unnamed", "__")) or first.setdefault(key, saved) is saved:
-                continue
-            ours, theirs = first[key].read(key), saved.read(key)
-            if np.array_equal(np.sort(ours), np.sort(theirs)) and (ours != theirs).any():
-                _LOG.warning(
-                    f"{first[key].path} and {saved.path} list `{key}` in different orders, from "
-                    f"row {np.argmax(ours != theirs) + 1}. Rows pair by position: sort both."
-                )
+    for one, other in itertools.combinations(files, 2):
+        theirs = set(_possible_ids(other))
+        for key in filter(theirs.__contains__, _possible_ids(one)):
+            with contextlib.suppress(InputError):  # A column that is not in use may be unreadable.
+                a, b = one.read(key), other.read(key)
+                names_rows = one.entries[key].is_id or len(np.unique(a)) == len(a)
+                if names_rows and np.array_equal(np.sort(a), np.sort(b)) and (a != b).any():
+                    _LOG.warning(
+                        f"{one.path} and {other.path} list `{key}` in different orders, from "
+                        f"row {np.argmax(a != b) + 1}. Rows pair by position: sort both."
+                    )
+                    break
+
+
+def _possible_ids(saved: Saved) -> list[str]:
+    visible = set(saved.names())
+    return [
+        key
+        for key, entry in saved.entries.items()
+        if len(entry.shape) == 1 and entry.dtype.kind != "O"
+        if key in visible or not entry.is_float  # No dimension of a matrix.
+        if key and not key.startswith(("Unnamed", "__"))  # pandas' index says where a row once was.
+    ]
+
+
+def _read_some(matrix: Entry, columns: Sequence[str]) -> np.ndarray:
+    return matrix.read().compress(np.isin(matrix.columns, columns), axis=1)
 
 
 def _file_entries(file: Path, rows: int | None) -> Entries:

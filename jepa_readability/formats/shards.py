@@ -27,11 +27,19 @@ def folder_entries(files: Sequence[Path], open_file: Opener, rows: int | None) -
     series = defaultdict(list)
     for file in sorted(files, key=_natural):
         series[_SERIAL.sub("", file.name)].append(file)
+
+    def has_matrix() -> bool:
+        firsts = (open_file(shards[0], None).values() for shards in series.values())
+        return any(e.is_float and len(e.shape) > 1 for entries in firsts for e in entries)
+
     arrays: list[tuple[str, str, Entry]] = []
     # Text comes last, and the smallest of it last of all, so that labels know their row count.
     for pattern in sorted(series, key=lambda pattern: _turn(series[pattern][0])):
         shards = series[pattern]
-        entries = _joined(shards, open_file) if shards[1:] else open_file(shards[0], rows)
+        if shards[1:]:
+            entries = _joined(shards, open_file, rows, has_matrix)
+        else:
+            entries = open_file(shards[0], rows)
         rows = rows or next((e.shape[0] for e in entries.values() if e.is_matrix), None)
         if len(series) == 1:
             return entries
@@ -85,8 +93,30 @@ def _check_numbers(shards: list[Path]) -> None:
                 _LOG.warning("%s has no shard between %s and %s.", folder, before.name, after.name)
 
 
-def _joined(shards: list[Path], open_file: Opener) -> Entries:
+def _past_headers(shards: list[Path], open_file: Opener, rows: int | None) -> Opener:
+    """A word that begins every one-column table is its header, unless `rows` counts it."""
+    tops, counts = set(), {}
+    for shard in shards:
+        entries = open_file(shard, None)
+        if list(entries) != ["0"] or len(entries["0"].shape) > 1:
+            return open_file
+        column = entries["0"].read()
+        tops.add(column[0])
+        counts[shard] = len(column)
+    # With no count to go by, a number is no header.
+    if len(tops) > 1 or sum(counts.values()) == rows or not (rows or column.dtype.kind == "U"):
+        return open_file
+    return lambda shard, _: open_file(shard, counts[shard] - 1)
+
+
+def _joined(
+    shards: list[Path], open_file: Opener, rows: int | None, has_matrix: Callable[[], bool]
+) -> Entries:
     _check_numbers(shards)
+    suffix = shards[0].suffix.lower()
+    if suffix in (".csv", ".tsv"):
+        open_file = _past_headers(shards, open_file, rows)
+    may_stack = suffix not in (".csv", ".tsv", ".parquet", ".pq") and rows in (None, len(shards))
     # Only descriptions are kept, so that no shard stays in memory or open.
     nothing = functools.partial(np.empty, 0)
     layouts = [
@@ -98,13 +128,26 @@ def _joined(shards: list[Path], open_file: Opener) -> Entries:
         parts = [layout.get(key) for layout in layouts]
         present = [part for part in parts if part]
         if present[0].shape:
-            rows = sum(part.shape[0] for part in present if part.shape)
-            read = functools.partial(_read, shards, parts, key, open_file)
-            entries[key] = present[0]._replace(shape=(rows, *present[0].shape[1:]), read=read)
+            first = present[0]
+            shape = (sum(part.shape[0] for part in present if part.shape), *first.shape[1:])
+            vectors = len(shape) == 1 and all(
+                p.is_float and p.shape == first.shape for p in present
+            )
+            # One embedding in each file. Beside a matrix, they are batches of a factor.
+            if may_stack and vectors and first.shape[0] > 1 and not has_matrix():
+                shape = (len(shards), *first.shape)
+            read = functools.partial(_read, shards, parts, key, open_file, shape)
+            entries[key] = first._replace(shape=shape, read=read)
     return entries
 
 
-def _read(shards: list[Path], parts: list[Entry | None], key: str, open_file: Opener) -> np.ndarray:
+def _read(
+    shards: list[Path],
+    parts: list[Entry | None],
+    key: str,
+    open_file: Opener,
+    joined: tuple[int, ...],
+) -> np.ndarray:
     """One array of every shard, copied into place a shard at a time."""
     name, shapes = key or "the matrix", []
     for shard, part in zip(shards, parts, strict=True):
@@ -133,7 +176,9 @@ def _read(shards: list[Path], parts: list[Entry | None], key: str, open_file: Op
         whole[start : start + shape[0]] = array
         start += shape[0]
         del array
-    if len(shapes[0]) > 1:
-        ends = shards[0].name, shards[-1].name
-        _LOG.warning("Joined %d shards of %s, from %s to %s.", len(shards), shard.parent, *ends)
-    return np.asarray(whole)
+    if len(joined) > 1:
+        _LOG.warning(
+            f"Joined {len(shards)} shards of {shard.parent}, from {shards[0].name} to "
+            f"{shard.name}. The first has shape {shapes[0]}, and the whole {joined}."
+        )
+    return np.asarray(whole).reshape(joined)

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from jepa_readability.formats.entries import UNNAMED, Entries, Entry
+from jepa_readability.formats.entries import UNNAMED, Entries, Entry, RaggedError
 from jepa_readability.formats.records import column_key
 from jepa_readability.runtime.errors import InputError, require
 
@@ -261,7 +261,7 @@ def _read_vectors(table: Table, name: str, shape: list[int], dtype: np.dtype) ->
             if len(wrong := np.flatnonzero(lengths != size)):
                 fault = f"{lengths[wrong[0]]} values, where other rows have {size}."
                 row = start + int(wrong[0]) // per_row
-                raise table.refuse(row, name, f"{fault} Give every row the same width.")
+                raise RaggedError(table.refuse(row, name, fault))
             values, per_row = values.flatten(), per_row * size
         numbers = _numbers(table, name, values, start, per_row)
         array[start : start + len(batch)] = numbers.reshape(len(batch), *shape[1:])

@@ -9,11 +9,13 @@ import pandas as pd
 from tqdm.auto import tqdm
 
 from jepa_readability.audit import collapse_figures
+from jepa_readability.audit.probe import outvoted
+from jepa_readability.data.factors import is_class
 from jepa_readability.data.source import Labels, ProbeSet
 from jepa_readability.encoders.layers import Layer, Network, Selection, read_layers
 from jepa_readability.encoders.pooling import pixels
 from jepa_readability.encoders.tokens import raw_patches
-from jepa_readability.probes.per_image import ImageProbe
+from jepa_readability.probes.per_image import ImageProbe, NearestNeighbours
 from jepa_readability.probes.score import scores_by_target
 from jepa_readability.report.layers import FIGURES
 from jepa_readability.runtime.errors import warn
@@ -41,6 +43,11 @@ def compare(
     pooling, inputs = evaluator.pooling if per_image else None, probe_set.inputs
     sizes = (len(range(len(inputs))[split]) for split in probe_set.splits)
     print("Rows: {:,} train, {:,} validate and {:,} test.".format(*sizes), file=sys.stderr)
+    if isinstance(evaluator, NearestNeighbours):
+        for name, y in probe_set.factors.items():
+            if is_class(y):
+                _, counts = np.unique(y[probe_set.splits.train], return_counts=True)
+                warn(*outvoted(name, float(np.median(counts)), evaluator.neighbours))
 
     def read() -> Iterator[tuple[str, Layer]]:
         for setting, build in networks.items():

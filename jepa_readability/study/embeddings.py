@@ -1,63 +1,162 @@
 """Saved embeddings and their factors, as a probe set."""
 
-import os
+import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from jepa_readability.audit.layout import channels_last, to_numpy
+from jepa_readability.audit.layout import channels_last, kept_rows, to_numpy
+from jepa_readability.audit.loading import key_for
+from jepa_readability.audit.names import read_names
 from jepa_readability.data.dataset import FEWEST_IMAGES
-from jepa_readability.data.factors import FactorChoice, names_column
+from jepa_readability.data.factors import FactorChoice, Factors, columns_of, is_class
 from jepa_readability.data.source import ProbeSet, Splits
 from jepa_readability.data.stored import Selection
 from jepa_readability.encoders.layers import as_float32
 from jepa_readability.encoders.tokens import spans
-from jepa_readability.formats import read_columns, read_matrix
-from jepa_readability.runtime.errors import require, warn
+from jepa_readability.formats import read_columns
+from jepa_readability.formats.reading import MASKS, Source, open_saved, split_source
+from jepa_readability.runtime.errors import require, require_range, warn
 
 ROWS = 100_000  # The most that are probed, unless the user says otherwise.
 _MOST_HELD_OUT = 2000
 
 
-def embeddings_probe_set(
-    embeddings: Any, factors: Any, choice: FactorChoice, most: int, channel_axis: int | None
-) -> ProbeSet:
+class Inputs(NamedTuple):
+    """As the user gave them: arrays, or their sources."""
+
+    embeddings: Any
+    factors: Any
+    mask: Any
+    channel_axis: int | None
+
+
+def embeddings_probe_set(inputs: Inputs, choice: FactorChoice, most: int, prefix: int) -> ProbeSet:
     """At most `most` rows, shuffled as stored images are, since files are often sorted."""
-    file = embeddings if isinstance(embeddings, str | os.PathLike) else None
+    file = inputs.embeddings if isinstance(inputs.embeddings, Source) else None
+    factors = inputs.factors
     name = str(file or "`embeddings`")
-    array = read_matrix(file, "--embeddings=") if file else to_numpy(name, embeddings)
+    array, mask, mask_source = _read(inputs, name)
     require(np.can_cast(array.dtype, np.float64), f"{name} holds {array.dtype}, not real numbers.")
-    array = channels_last(name, array, channel_axis)
+    array = channels_last(name, array, inputs.channel_axis)
     count = len(array)
     require(count >= FEWEST_IMAGES, f"{name} has {count} rows; a probe needs {FEWEST_IMAGES}.")
     require(array.size, f"{name} has the shape {array.shape}, and so is empty. Save it again.")
 
-    stored = isinstance(factors, str | os.PathLike)
+    stored = isinstance(factors, Source)
     origin = str(factors) if stored else "`factors`"
     columns = read_columns(factors, count, file) if stored else _columns(factors, count)
-    values = choice.read(columns, origin)
-    for key, column in columns.items():
-        if column.dtype.kind in "SU" and any(names_column(key, factor) for factor in values):
-            blank = (np.strings.str_len(column) == 0).reshape(count, -1).any(1)
-            require(
-                not blank.any(),
-                f"The factor {key} of {origin} is missing in row {blank.argmax()}. Fill it in, or "
-                "choose other factors with FILE:KEY,KEY.",
-            )
+    if stored and mask_source and split_source(factors) == (mask_source[0], None):
+        columns.pop(mask_source[1], None)
+    usable = _labelled(columns, choice.read(columns, origin, quiet=True), origin, count)
+    store: Any = array
+    if mask is not None:
+        store = _Unpadded.of(array, mask, prefix if array.ndim == 3 else 0)
+        if empty := np.sum(~store.real.any(1)):
+            warn(f"The mask keeps nothing of {empty:,} of {count:,} rows, which are left out.")
+        usable &= store.real.any(1)
     for span in spans(array):
-        finite = np.isfinite(as_float32(array[span])).all(tuple(range(1, array.ndim)))
+        finite = np.isfinite(as_float32(store[span])).all(tuple(range(1, array.ndim)))
         row = span.start + finite.argmin()
         require(finite.all(), f"Row {row} of {name} holds NaN or infinity. Mend it.")
 
+    kept = np.flatnonzero(usable)
+    count = len(kept)
+    require(count >= FEWEST_IMAGES, f"{count} rows are left; a probe needs {FEWEST_IMAGES}.")
+    values = choice.read({key: column[kept] for key, column in columns.items()}, origin)
     if count > most:
         warn(f"Probing {most:,} of {count:,} rows, chosen at random. --events changes that.")
     order = np.random.default_rng(0).permutation(count)[:most]
     held = min(len(order) // 6, _MOST_HELD_OUT)
     rows = np.concatenate([order[2 * held :], order[held : 2 * held], order[:held]])
     shuffled = {key: column[rows] for key, column in values.items()}
-    return ProbeSet(Selection(array, rows), shuffled, Splits.in_order(len(rows), held))  # type: ignore[arg-type]
+    return ProbeSet(Selection(store, kept[rows]), shuffled, Splits.in_order(len(rows), held))  # type: ignore[arg-type]
+
+
+def _read(inputs: Inputs, name: str) -> tuple[np.ndarray, Any, tuple[Path, str] | None]:
+    """The embeddings, their mask if there is one, and the file and key that it came from."""
+    embeddings, factors, mask, _ = inputs
+    saved, place = None, None
+    if isinstance(embeddings, Source):
+        path, key = split_source(embeddings)
+        saved = open_saved(path)
+        if isinstance(mask, str) and saved.has(mask):
+            mask = f"{path}:{mask}"
+        taken = saved.named_by(s for s in (factors, mask) if isinstance(s, Source))
+        saved = saved.apart_from(taken)
+        if key is None:
+            key = saved.choose(saved.matrices({*taken, *MASKS}), "matrix", "--embeddings=")
+        array = saved.read(key)
+        if mask is None and (own := saved.mask_of(saved.keys(key))):
+            warn(f"Using {own} of {path} to leave out the tokens where it is 0.")
+            mask = f"{path}:{own}"
+    else:
+        array = to_numpy(name, embeddings)
+    if isinstance(mask, Source):
+        path, key = split_source(mask)
+        require(path.exists(), f"The mask {mask} is neither a file nor a key of {name}.")
+        if saved is None or saved.path != path:
+            saved = open_saved(path, len(array) if array.ndim else None)
+        place = path, key_for("mask", saved) if key is None else key
+        mask = saved.read(place[1])
+    return array, mask, place
+
+
+def _labelled(columns: Factors, factors: Factors, origin: str, count: int) -> np.ndarray:
+    """The rows that have a class in each of `factors`, by the audit's rule for missing labels."""
+    labelled = np.ones(count, bool)
+    for key, array in columns.items():
+        for name, column in columns_of(key, array):
+            if name not in factors or not is_class(factors[name]):
+                continue
+            if column.dtype.kind in "SU":
+                blank = np.strings.str_len(column) == 0
+                require(
+                    not blank.any(),
+                    f"The factor {key} of {origin} is missing in row {blank.argmax()}. Fill it in, "
+                    "or choose other factors with FILE:KEY,KEY.",
+                )
+            elif column.dtype.kind == "f" and (column % 1).any():
+                continue
+            names = read_names("label", column, (count,), None)
+            if (marked := names.missing()[names.codes]).any():
+                warn(
+                    f"The factor {name} is -1 or -100 in {marked.sum():,} of {count:,} rows, which "
+                    "every factor's probe skips as unlabelled. If that is a class, rename it."
+                )
+                labelled &= ~marked
+    return labelled
+
+
+@dataclasses.dataclass(frozen=True)
+class _Unpadded:
+    """Rows whose padding holds the mean of their real tokens, which is then the mean of all."""
+
+    array: np.ndarray
+    real: np.ndarray  # (rows, tokens), after the class and register tokens.
+
+    @classmethod
+    def of(cls, array: np.ndarray, mask: Any, prefix: int) -> "_Unpadded":
+        real = np.zeros(array.shape[:-1], bool).reshape(len(array), -1)
+        real.reshape(-1)[kept_rows(mask, array.shape[:-1])] = True
+        require_range("--drop_tokens", prefix, 0, real.shape[1] - 1)
+        leading = real[real.any(1), :prefix]
+        require(
+            (leading == leading[0]).all(),
+            "--drop_tokens counts from the start, but some rows begin with padding. Pad the end.",
+        )
+        return cls(array, real[:, prefix:])
+
+    def __getitem__(self, rows: Any) -> np.ndarray:
+        block = np.array(as_float32(self.array[rows]), order="C")
+        real = self.real[rows, :, None]
+        tokens = block.reshape(len(block), -1, block.shape[-1])[:, -real.shape[1] :]
+        total = tokens.sum(1, np.float64, keepdims=True, where=real)
+        np.copyto(tokens, total / real.sum(1, keepdims=True).clip(1), where=~real)
+        return block
 
 
 def without_frames(rows: np.ndarray) -> np.ndarray:

@@ -27,7 +27,7 @@ from jepa_readability.runtime.files import local_path
 from jepa_readability.study.choices import EVENT_KEYS, Choices, partial_setting
 from jepa_readability.study.comparison import compare
 from jepa_readability.study.config import coerce
-from jepa_readability.study.embeddings import ROWS, embeddings_probe_set, without_frames
+from jepa_readability.study.embeddings import ROWS, Inputs, embeddings_probe_set, without_frames
 from jepa_readability.study.images import open_data
 from jepa_readability.study.request import KINDS, PYTORCH, Loaded, Request, kind_of
 
@@ -41,6 +41,7 @@ def probe(
     layers: str | int | Sequence[int] | None = None,
     embeddings: Any = None,
     factors: Any = None,
+    mask: Any = None,
     events_file: str | os.PathLike | None = None,
     tokens: str | os.PathLike | np.ndarray | None = None,
     drop_tokens: int = 0,
@@ -71,6 +72,8 @@ def probe(
       embeddings: in place of `encoder`, an array or `FILE[:KEY]` with a vector, tokens or a map
         in each row.
       factors: of `embeddings`: `FILE[:KEY]`, an array, a dict of arrays or a `DataFrame`.
+      mask: of `embeddings`, 1 for a real token and 0 for padding: an array, a key of their file,
+        or `FILE[:KEY]`. By default their file's `mask` or `attention_mask`, if its shape fits.
       events_file: the output of `simulate`, in place of the fixed events.
       tokens: in place of `encoder`, the tokens of `events_file`, or the `.npy` file of them.
       drop_tokens: how many class and register tokens come before the grid.
@@ -108,6 +111,7 @@ def probe(
     )
     require(saved == (factors is not None), "--embeddings and --factors go together. Give both.")
     require(saved or channel_axis is None, "--channel_axis is for --embeddings. Leave it out.")
+    require(saved or mask is None, "--mask is for --embeddings. Leave it out.")
     require(plot is None or layers is not None, "--plot draws scores by layer. Add --layers=all.")
 
     shorthands = {
@@ -132,7 +136,9 @@ def probe(
     options = seed, checkpoint, copy, drop_tokens, image_size, trust_code
     request = Request(kind, encoder, compared, _selection(layers), *options)
     if saved:
-        return _probe_embeddings(request, choices, probe, embeddings, factors, channel_axis)
+        return _probe_embeddings(
+            request, choices, probe, Inputs(embeddings, factors, mask, channel_axis)
+        )
     if plot is not None:
         check_plot(local_path(plot))
     try:
@@ -181,14 +187,14 @@ def _evaluator(request: Request, choices: Choices, probe: str, where: str = "") 
 
 
 def _probe_embeddings(
-    request: Request, choices: Choices, probe: str, embeddings: Any, factors: Any, axis: int | None
+    request: Request, choices: Choices, probe: str, inputs: Inputs
 ) -> pd.DataFrame:
     most = choices.config["probe.events"] if "probe.events" in choices.pending else ROWS
     require_range("--events", most, FEWEST_IMAGES, 10**7)
     choices.use(*_FACTOR_KEYS)
     evaluator = _evaluator(request, choices, probe)
     choice = FactorChoice(*(choices.config[key] for key in _FACTOR_KEYS))
-    probe_set = embeddings_probe_set(embeddings, factors, choice, most, axis)
+    probe_set = embeddings_probe_set(inputs, choice, most, request.drop_tokens)
     devices.announce("float32")
     return _compare_saved(request, evaluator, probe_set)
 

@@ -9,6 +9,7 @@ import torch
 
 from jepa_readability import InputError
 from jepa_readability.audit import audit, load
+from jepa_readability.audit.bank import make_bank
 from jepa_readability.cli.main import main
 
 X, OTHER = np.random.default_rng(0).standard_normal((2, 60, 8), np.float32)
@@ -108,7 +109,7 @@ def test_a_mask_is_taken_if_it_has_a_value_for_each_token(caplog):
     tokens, mask = X.reshape(20, 3, 8), HOT[:20]
     np.savez("padded", hidden=tokens, mask=mask)
     np.savez("named", hidden=tokens, attention_mask=mask)
-    for arrays in (load("padded.npz"), load("named.npz", mask="attention_mask")):
+    for arrays in (load("padded.npz"), load("named.npz"), load("named.npz", mask="attention_mask")):
         np.testing.assert_equal(arrays, {"query": tokens, "mask": mask})
     np.savez("other", query=X, candidate=OTHER, mask=np.ones((14, 14)))
     assert list(load("other.npz")) == ["query", "candidate"]
@@ -118,3 +119,44 @@ def test_a_mask_is_taken_if_it_has_a_value_for_each_token(caplog):
 def test_a_file_of_labels_beside_a_matrix_from_elsewhere():
     np.savez("about", category=PETS, place=OTHER)
     assert load("about.npz", query="a.pt").keys() == {"query", "category"}
+
+
+@pytest.mark.parametrize("header, key", [(True, "digit"), (False, "4")])
+def test_a_label_is_no_dimension(header, key):
+    table = pd.DataFrame(X, columns=list("abcdefgh"))
+    table.insert(4, "digit", digits := np.arange(60) % 3)
+    table.to_csv("t.csv", index=False, header=header)
+    for arrays in (
+        load("t.csv", label=key),
+        load("t.csv", label=f"t.csv:{key}"),
+        load(query="t.csv", label=f"t.csv:{key}"),
+    ):
+        np.testing.assert_equal(arrays, {"query": X, "label": digits})
+
+
+@pytest.mark.parametrize("label", [X[:, 0], PETS[:50], [[1] * (i % 3) for i in range(60)]])
+def test_an_unusable_label_that_nobody_named_is_skipped(caplog, label):
+    if isinstance(label, list):
+        pd.DataFrame({"z": list(X), "label": label}).to_parquet(file := "b.parquet")
+    else:
+        np.savez(file := "b.npz", z=X, label=label)
+    assert list(load(file)) == ["query"]
+    assert f"Not used from {file}: label" in caplog.text
+
+
+def test_an_empty_flag_is_refused(refusal):
+    assert "--label is empty" in refusal("audit", "a.pt", "--label=")
+
+
+def test_classes_that_the_neighbours_outvote():
+    for classes in (15, 2):
+        warnings = audit(X, label=np.arange(60) % classes)["warnings"]
+        assert any("outvote" in warning for warning in warnings) == (classes == 15)
+
+
+def test_a_binary_label_in_the_shape_of_the_tokens(capsys):
+    tokens, hot = X.reshape(20, 3, 8), HOT[:20]
+    assert make_bank(tokens, None, {"label": hot}).label_sets is None
+    assert "give it the shape (20, 1, 3)" in capsys.readouterr().err
+    assert make_bank(tokens, None, {"label": hot[:, None]}).label_sets.shape[1] == 3
+    assert not capsys.readouterr().err

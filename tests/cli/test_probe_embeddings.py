@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from sklearn.neighbors import KNeighborsRegressor
 
 import jepa_readability
@@ -93,3 +94,52 @@ def test_unusable_rows_are_named(saved):
     ]:
         with pytest.raises(jepa_readability.InputError, match=cause):
             scores(embeddings, factors)
+
+
+@pytest.mark.parametrize("header, key", [(True, "mass"), (False, "8")])
+def test_a_factor_is_no_dimension(saved, tmp_path, header, key):
+    x, table, _ = saved
+    frame = pd.DataFrame(x, columns=list("abcdefgh")).assign(mass=table.noise)
+    frame.to_csv(file := tmp_path / "t.csv", index=False, header=header)
+    expected = scores(x, table.noise)["factor"]
+    assert scores(file, f"{file}:{key}") == {key: pytest.approx(expected, abs=1e-4)}
+
+
+def test_padding_is_left_out_of_the_mean(command, saved, tmp_path):
+    x, table, _ = saved
+    rng, y = np.random.default_rng(3), table["sum"].to_numpy()
+    mask = np.arange(5) < rng.integers(2, 6, (ROWS, 1))
+    tokens = np.where(mask[..., None], x[:, None] + rng.normal(size=(ROWS, 5, 8)), np.nan)
+    expected = pytest.approx(scores(np.nanmean(tokens, 1), {"y": y}), abs=1e-4)
+    np.savez(own := tmp_path / "own.npz", z=tokens, attention_mask=mask, y=y)
+    np.savez(named := tmp_path / "named.npz", z=tokens, real=mask, y=y)
+    assert scores(own, own) == expected
+    flags = f"--embeddings={named}", f"--factors={named}", "--mask=real", "--json"
+    assert json.loads(command("probe", *flags))["scores"] == expected
+    expected = pytest.approx(scores(np.nanmean(tokens[:, 1:], 1), y), abs=1e-4)
+    assert scores(tokens, y, mask=mask, drop_tokens=1) == expected
+    with pytest.raises(jepa_readability.InputError, match="begin with padding"):
+        scores(tokens[:, ::-1], y, mask=mask[:, ::-1], drop_tokens=1)
+
+
+@pytest.mark.parametrize("mark", [-1, -100])
+def test_unlabelled_rows_are_left_out(saved, capsys, mark):
+    x, kind = saved[0], np.arange(ROWS) // 100
+    assert scores(x, np.where(kind, 1, -1)) == {"factor": 1}
+    assert "unlabelled" not in capsys.readouterr().err
+    assert scores(x, np.where(np.arange(ROWS) % 3, kind, mark)) == {"factor": 1}
+    assert "in 100 of 300 rows" in capsys.readouterr().err
+
+
+def test_classes_that_the_neighbours_outvote(saved, capsys):
+    for classes in (60, 3):
+        scores(saved[0], np.arange(ROWS) % classes, probe="knn")
+        assert ("outvote" in capsys.readouterr().err) == (classes == 60)
+
+
+def test_multi_hot_factors_in_bfloat16_beside_their_embeddings(saved, tmp_path, capsys):
+    x = torch.tensor(saved[0])
+    torch.save({"z": x, "labels": (hot := x[:, :2] > 4).bfloat16()}, file := tmp_path / "f.pt")
+    found = scores(file, f"{file}:labels")
+    assert "--config.data.classes" in capsys.readouterr().err
+    assert found == pytest.approx(scores(x, {"labels": hot.float()}))

@@ -219,3 +219,37 @@ def test_numpy_files_may_have_any_name(tmp_path, name):
     with (tmp_path / name).open("wb") as file:
         np.save(file, X)
     same(read_matrix(name), X)
+
+
+def test_a_file_for_each_image(caplog):
+    for index, row in enumerate(X):
+        np.save(f"shards/image{index}", row)
+    same(read_matrix("shards"), X)
+    assert "The first has shape (12,), and the whole (30, 12)" in caplog.text
+
+
+def test_batches_of_a_float_factor_are_not_stacked():
+    for index, part in enumerate(np.split(X, 3)):
+        np.save(f"shards/age{index}", part[:, 0])
+    same(read_columns("shards", 30)["shards"], X[:, 0])
+    np.save("shards/z", X)
+    same(read_columns("shards:age")["age"], X[:, 0])
+
+
+@pytest.mark.parametrize("header", [True, False])
+@pytest.mark.parametrize("rows", [30, None])
+def test_shards_of_one_column(header, rows):
+    pets = np.array(["cat", "dog", "eel"])[Y]
+    for index, part in enumerate(np.split(pets, 2)):
+        pd.DataFrame({"pet": part}).to_csv(f"shards/{index}.csv", index=False, header=header)
+    (found,) = read_columns("shards", rows).values()
+    same(found, pets)
+
+
+def test_lists_of_tensors():
+    torch.save({"z": list(torch.tensor(X)), "y": list(torch.tensor(Y))}, "a.pt")
+    same(read_matrix("a.pt"), X)
+    same(read_columns("a.pt:y")["y"], Y)
+    torch.save(list(torch.tensor(X).split(8)), "batches.pt")
+    with pytest.raises(InputError, match=r"torch\.cat"):
+        read_matrix("batches.pt")

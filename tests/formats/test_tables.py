@@ -234,3 +234,23 @@ def test_other_encodings_are_refused():
     DIMS.to_csv("a.csv", encoding="utf-16")
     with pytest.raises(InputError, match="Save it as UTF-8"):
         read_matrix("a.csv")
+
+
+@pytest.mark.parametrize("name, ids", [("image_id", np.arange(30) * 7 % 31), ("path", IDS)])
+def test_any_shared_column_of_distinct_values_is_an_id(caplog, name, ids):
+    pd.DataFrame({"z": list(X), "kind": Y, name: ids}).to_parquet("a.parquet")
+    labels = pd.DataFrame({"kind": Y, name: ids})
+    labels.assign(kind=Y[::-1]).to_csv("b.csv", index=False)
+    read_columns("b.csv", beside="a.parquet")
+    assert "different orders" not in caplog.text
+    labels[::-1].to_csv("b.csv", index=False)
+    read_columns("b.csv", beside="a.parquet")
+    assert f"list `{name}` in different orders" in caplog.text
+
+
+def test_ragged_labels_are_skipped_unless_named(caplog):
+    pd.DataFrame({"kind": Y, "tags": [list(range(y)) for y in Y]}).to_parquet("a.parquet")
+    assert list(read_columns("a.parquet", 30)) == ["kind"]
+    assert "Not used from a.parquet: tags" in caplog.text
+    with pytest.raises(InputError, match="multi-hot"):
+        read_columns("a.parquet:tags", 30)
