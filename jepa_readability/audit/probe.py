@@ -108,7 +108,7 @@ def outvoted(name: str, class_rows: float, neighbours: int) -> list[str]:
     """A warning, if the median class has too few training rows to win a vote."""
     warning = (
         f"The median class of {name} has {class_rows:g} training rows, so other classes can "
-        f"outvote it among {neighbours} neighbours. kNN may score low even if the classes lie apart."
+        f"outvote it among {neighbours} neighbours. kNN may be low though the classes lie apart."
     )
     return [warning] if class_rows < neighbours / 2 else []
 

@@ -56,6 +56,8 @@ def expected():
     ],
 )
 def test_the_same_numbers_give_the_same_result(capsys, caplog, expected, words):
+    if "doubles" in words:  # Rows are normalised in their own precision, which rounds differently.
+        expected = audit(X.astype(float), label=PETS)
     main(["audit", *words.split(), "--json"])
     assert json.loads(capsys.readouterr().out) == expected
     assert ("Not used" in caplog.text) == ("a.h5" in words)  # It alone has a spare array.
