@@ -117,6 +117,7 @@ class _Wave:
                 if not run.steps():
                     self._begin(run, resumed[seed])
         states, _ = compiled.result()
+        del resumed, spare, starts, compiled  # Each holds a copy of the weights.
         saved, stride = time.monotonic(), 1
         title = f"{name}, seeds {','.join(map(str, self.runs))}"
         done = int(steps[alive].min())
@@ -140,6 +141,7 @@ class _Wave:
                     alive[i] = self._log(run, steps[i], own, hosted[i])
                     if alive[i] and (due or steps[i] in self.keep):
                         run.save(int(steps[i]), hosted[i])
+                del hosted
                 saved = time.monotonic() if due else saved
                 bar.set_postfix(self.shown, refresh=False)
                 done = int(steps[alive].min(initial=self.end))
