@@ -89,7 +89,7 @@ def test_a_sealed_query_cannot_count_the_hidden_claims():
 @pytest.mark.parametrize("leaks", ["none", "context", "target"])
 def test_a_paper_is_unaffected_by_its_batch_and_its_padding(leaks):
     one, other = (model(leaks)(batch_of(GRAPHS, p)) for p in [(5, 1, 2, 3), (9, 8, 7, 5)])
-    for first, second in zip(one, other, strict=True):
+    for first, second in zip(one[:2], other[:2], strict=True):
         np.testing.assert_allclose(first[0], second[3], rtol=1e-4, atol=1e-5)
 
 

@@ -35,7 +35,5 @@ def test_position_alone_counts_as_collapse(spread, collapsed):
 
 
 def test_replicas_are_nearer_than_events():
-    images = (
-        Showers(World(cells=8), Viewing(), 30).replicas(64, 8, default_plan()).reshape(64, 8, 1, -1)
-    )
-    assert 0 < movement(images).median < 0.5
+    ((_, images),) = Showers(World(cells=8), Viewing(), 30).replicas(64, 8, default_plan())
+    assert 0 < movement(images.reshape(64, 8, 1, -1)).median < 0.5

@@ -126,14 +126,16 @@ def test_a_measurement_without_its_rows_is_named(study, refusal, damage):
 def test_a_full_disk_names_the_figure_and_keeps_the_old_one(tmp_path):
     figure, (ax,) = drawing.panels(1, size=(0.8, 0.8))
     ax.plot(np.random.default_rng(0).random((2, 1500)))
-    drawing.embed(figure, tmp_path / "plot")
+    files = {}
+    drawing.embed(drawing.Plot("plot", "", "", figure), files)
+    drawing.write_beside(tmp_path, files)
     before, limits = contents(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
     png, pdf = (len(before[tmp_path / f"plot.{kind}"]) for kind in ("png", "pdf"))
     assert 2 * png < pdf
     resource.setrlimit(resource.RLIMIT_FSIZE, (2 * png, limits[1]))
     try:
         with pytest.raises(OSError, match=r"too large.*/plot\.pdf"):
-            drawing.embed(figure, tmp_path / "plot")
+            drawing.write_beside(tmp_path, files)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert contents(tmp_path)[tmp_path / "plot.pdf"] == before[tmp_path / "plot.pdf"]
