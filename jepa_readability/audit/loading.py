@@ -34,6 +34,9 @@ def load(
             chooses a matrix.
         control: a file with the frozen inputs' `query` and `candidate`, or one matrix's source.
         **sources: for any other argument, a key of `file`, a file of its own, or `FILE:KEY`.
+
+    Returns:
+        Arrays by the name of their argument, for `audit(**load(file))`.
     """
     for role in sources:
         require_choice("A source's name", role, ROLES)

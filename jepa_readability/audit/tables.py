@@ -43,7 +43,14 @@ def headline(result: _Result) -> str:
 
 
 def describe(result: _Result) -> str:
-    """The verdict, its reasons and its figures, as the command prints them."""
+    """An audit in words, as the command prints it.
+
+    Args:
+        result: what `audit` returned, or its JSON holds.
+
+    Returns:
+        The verdict, the figures that led to it, what to try, and then every measure.
+    """
     blocks = [textwrap.fill(f"{headline(result).upper()}. {result['finding']}", 100)]
     for key, title in NOTES.items():
         notes = [

@@ -88,7 +88,18 @@ def simulate(
     world: World = World(),  # noqa: B008
     plan: Plan | None = None,
 ) -> Events:
-    """Events as host arrays. Event i's particles and shapes depend on `seed` and i alone."""
+    """Simulates labelled showers. Event i's particles and shapes depend on `seed` and i alone.
+
+    Args:
+      events: how many.
+      spots: the graininess: how many spots carry each particle's energy in each layer.
+      seed: chooses the events.
+      world: the calorimeter and its jets.
+      plan: how to render; by default, as suits the device.
+
+    Returns:
+      `Events` of NumPy arrays, with images (events, cells, cells, layers).
+    """
     check_size(events, spots, world)
     require_range("The seed", seed, 0, MAX_SEED)
     plan = plan or default_plan()

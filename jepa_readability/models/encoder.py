@@ -45,6 +45,13 @@ class Encoder(nn.Module):
     """Images (batch, x, y, layer) to tokens (batch, tokens, width). The defaults are Kakati's.
 
     With `index` (batch, n), it sees only those tokens; `valid` (n,) is false on their padding.
+
+    Attributes:
+      patch: the side of a token's patch, in pixels. Tokens are in row-major order.
+      width: of a token.
+      depth: the number of Transformer blocks.
+      heads: of attention.
+      mlp_ratio: an MLP's hidden width over `width`.
     """
 
     patch: int = 4

@@ -13,7 +13,13 @@ from jepa_readability.simulator import Views
 
 
 class BYOL(Objective):
-    """2 − 2 cos between prediction and target, averaged over both directions."""
+    """2 − 2 cos between prediction and target, averaged over both directions.
+
+    Attributes:
+      encoder: what is trained. It and the projector of its mean token have EMA copies.
+      projector_width: the projector's hidden width.
+      predictor_width: the predictor's hidden width.
+    """
 
     encoder: Encoder
     projector_width: int = 384

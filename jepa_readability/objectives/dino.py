@@ -30,7 +30,17 @@ class PrototypeHead(nn.Module):
 
 
 class DINO(Objective):
-    """Cross-entropy from softmax((teacher − centre) / τ_t) to softmax(student / τ_s), both ways."""
+    """Cross-entropy from softmax((teacher − centre) / τ_t) to softmax(student / τ_s), both ways.
+
+    Attributes:
+      encoder: from images to tokens (batch, tokens, width), whose mean the head reads.
+      head_width: the head's hidden width.
+      bottleneck: the width of its output, and of a prototype.
+      prototypes: how many; the softmax is over them.
+      teacher_temperature: τ_t.
+      student_temperature: τ_s.
+      center_momentum: the decay of the centre, a moving average of the teacher's scores.
+    """
 
     encoder: nn.Module
     head_width: int = 384

@@ -27,7 +27,17 @@ def _to_bucket(lengths: tuple[int, int], batch: MaskedViews) -> MaskedViews:
 
 
 class IJEPA(Objective):
-    """Huber loss between predictions from view 1's context and view 2's normalised EMA tokens."""
+    """Huber loss between predictions from view 1's context and view 2's normalised EMA tokens.
+
+    loss = mean Huber(predictor(encoder(view 1's context)) − LayerNorm(EMA encoder(view 2))), with
+    δ = 1, over the tokens of the target blocks and their dimensions.
+
+    Attributes:
+      encoder: what is trained. The predictor takes its number of heads.
+      predictor_width: of the predictor's tokens.
+      predictor_depth: the predictor's number of blocks.
+      masking: how the context and target blocks are drawn.
+    """
 
     encoder: Encoder
     predictor_width: int = 48

@@ -28,7 +28,18 @@ def sigreg(z: jax.Array, key: jax.Array, directions: int) -> jax.Array:
 
 
 class LeJEPA(Objective):
-    """(1 − λ) · invariance + λ · SIGReg, with λ = `sigreg_weight`. No EMA and no stop-gradient."""
+    """(1 − λ) · invariance + λ · SIGReg, with λ = `sigreg_weight`. No EMA and no stop-gradient.
+
+    Invariance is the mean squared difference between a view's embedding and the views' mean.
+    SIGReg is the Epps–Pulley distance from a standard normal, averaged over random projections.
+
+    Attributes:
+      encoder: from images to tokens (batch, tokens, width), whose mean the projector reads.
+      projector_width: the projector's hidden width.
+      dimensions: of an embedding.
+      sigreg_weight: λ.
+      directions: how many projections are drawn at each step.
+    """
 
     encoder: nn.Module
     projector_width: int = 384

@@ -20,7 +20,14 @@ class MaskedImages(NamedTuple):
 
 
 class MAE(Objective):
-    """Squared error on the first view's hidden patches, each standardised by itself."""
+    """Squared error on the first view's hidden patches, each standardised by itself.
+
+    Attributes:
+      encoder: what is trained. The decoder takes its number of heads.
+      decoder_width: of the decoder's tokens.
+      decoder_depth: the decoder's number of blocks.
+      mask_ratio: the share of patches that are hidden.
+    """
 
     encoder: Encoder
     decoder_width: int = 48

@@ -22,6 +22,14 @@ class Masking:
     `original` keeps the quirks of the original sampler, on which the published scores depend: one
     number sets both area and aspect, the last row and column are never used, and contexts are cut
     in row-major order. `unbiased` has none of them.
+
+    Attributes:
+      sampler: `original` or `unbiased`.
+      targets: the number of target blocks.
+      target_area: the range (low, high) of a target block's area.
+      target_aspect: the range of its height over its width.
+      context_area: the range of the square context block's area, before the targets are cut out.
+      context_min: the fewest tokens that a context may keep.
     """
 
     sampler: str = "original"

@@ -14,7 +14,16 @@ from jepa_readability.simulator import Views
 
 
 class SimCLR(Objective):
-    """NT-Xent over the projected mean tokens of both views."""
+    """NT-Xent over the projected mean tokens of both views.
+
+    loss = mean over i of −log(exp(cos(zᵢ, zⱼ) / τ) / Σ_{k≠i} exp(cos(zᵢ, zₖ) / τ)), where z
+    is an embedding, j is the other view of i, and k runs over both views of the batch.
+
+    Attributes:
+      encoder: what is trained.
+      projector_width: the projector's hidden width.
+      temperature: τ.
+    """
 
     encoder: Encoder
     projector_width: int = 384

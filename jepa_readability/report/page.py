@@ -16,6 +16,13 @@ def kind_of(workdir: str | os.PathLike) -> str | None:
 
 
 def write_report(workdir: str | os.PathLike) -> Path:
-    """Rewrites `results.csv`, `report.html` and `figures/` from what the folder holds."""
+    """Rewrites a study's `results.csv`, page, figures and tables from what its folder holds.
+
+    Args:
+      workdir: a folder of `run`, `run_graph` or `run_tu`.
+
+    Returns:
+      The path of `report.html`.
+    """
     package = kind if (kind := kind_of(workdir)) in ("graph", "patches") else "factors"
     return importlib.import_module(f"{__package__}.{package}.page").write(workdir)

@@ -20,7 +20,11 @@ CONDITIONS = ("shared", "redrawn", "constant", "singleview")
 class Viewing:
     """How the two views of an event relate, and how grainy they are.
 
-    With `spots_max`, each batch draws its graininess log-uniformly from `spots` to `spots_max`.
+    Attributes:
+      condition: shower shapes are `shared` by the views, `redrawn` for the second, or `constant`
+        for all particles. Under `singleview`, one image is both views.
+      spots: how many spots carry each particle's energy in each layer. Fewer are grainier.
+      spots_max: unless 0, each batch draws its spots log-uniformly from `spots` to this.
     """
 
     condition: str = "shared"
@@ -53,7 +57,17 @@ class Views(NamedTuple):
 
 
 class Events(NamedTuple):
-    """Images and the truth behind them. Per-particle arrays are (events, slots, ...)."""
+    """Images and the truth behind them. An event's particles fill its first slots; the rest are 0.
+
+    Attributes:
+      image: (events, x, y, layer), ln(1 + E) / ln(1 + `World.unit_energy`) of each cell's energy.
+      mask: (events, slots), true for a particle.
+      xy: (events, slots, 2), where it enters, from the centre of the face.
+      energy: (events, slots), in MeV.
+      z: (events, slots, 2), the standard normal shape factors z₁ and z₂.
+      alpha: (events, slots), the shape parameter of its gamma profile in depth.
+      t_max: (events, slots), the depth of that profile's maximum.
+    """
 
     image: jax.Array
     mask: jax.Array
@@ -65,7 +79,15 @@ class Events(NamedTuple):
 
 
 def streams(key: jax.Array, numbers: jax.Array) -> Streams:
-    """The streams of the events with these numbers, whatever else is in the batch."""
+    """The streams of the events with these numbers, whatever else is in the batch.
+
+    Args:
+      key: one key for the whole set of events.
+      numbers: (events,) integers.
+
+    Returns:
+      `Streams` of (events,) keys.
+    """
     keys = jax.vmap(lambda number: jax.random.split(jax.random.fold_in(key, number), 3))(numbers)
     return Streams(keys[:, 0], keys[:, 1], keys[:, 2])
 
@@ -86,7 +108,19 @@ def sample_events(
     constant: bool = False,
     renderer: str | None = None,
 ) -> Events:
-    """One image per event. `chunk` images are rendered at a time, or all at once if it is 0."""
+    """Renders one image of each event.
+
+    Args:
+      keys: from `streams`.
+      spots: how many spots carry each particle's energy in each layer. It may be traced.
+      world: the calorimeter and its jets.
+      chunk: how many images are rendered at a time; 0 is all.
+      constant: gives every particle the world's constant shape.
+      renderer: a value of `plan.renderer`. All count the same spots.
+
+    Returns:
+      `Events`, with images (events, cells, cells, layers).
+    """
     jets, shapes = jax.vmap(lambda k: sample_truth(k, world, constant))(keys)
     deposits = jax.vmap(lambda e, s: profiles.deposits(e, s, world))(jets.energy, shapes)
 
@@ -119,7 +153,19 @@ def sample_views(
     chunk: int = 0,
     renderer: str | None = None,
 ) -> Views:
-    """A batch of view pairs, which share particles and never share spots (unless single-view)."""
+    """A batch of view pairs, which share particles and never share spots (unless single-view).
+
+    Args:
+      key: decides the whole batch.
+      events: the batch size.
+      viewing: how the views relate, and their graininess.
+      world: the calorimeter and its jets.
+      chunk: as in `sample_events`.
+      renderer: likewise.
+
+    Returns:
+      `Views` of two arrays (events, cells, cells, layers).
+    """
     events_key, grain_key = jax.random.split(key)
     spots = sample_graininess(grain_key, viewing)
     first = streams(events_key, jnp.arange(events))

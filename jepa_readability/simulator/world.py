@@ -36,7 +36,26 @@ class Material:
 
 @dataclasses.dataclass(frozen=True)
 class World:
-    """The calorimeter block and the jets that enter it. The defaults are Kakati's."""
+    """The calorimeter block and the jets that enter it. The defaults are Kakati's.
+
+    Attributes:
+      face: the side of the square front face, in the same unit as a shower's radius.
+      depth: the block's depth, in radiation lengths.
+      cells: cells along each side of the face.
+      layers: layers in depth, which are the image's channels.
+      axis_range: a jet's axis is uniform within ± this of the centre, in x and in y.
+      spread: the standard deviation of its particles' positions about the axis.
+      energy_min: the least total energy of a jet, in MeV.
+      energy_max: the greatest.
+      energy_index: the total's density falls as E^−index between them.
+      particles_min: the fewest particles in a jet; their number is uniform.
+      particles_max: the most, and the number of slots in `Events`.
+      concentration: of the symmetric Dirichlet that shares out the energy.
+      unit_energy: the cell energy that reads 1 in an image.
+      constant_alpha: every particle's `Events.alpha` under the `constant` condition.
+      constant_t_max: its `Events.t_max` there.
+      material: what the block is made of.
+    """
 
     face: float = 10.0
     depth: float = 20.0

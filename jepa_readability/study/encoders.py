@@ -92,6 +92,9 @@ def export_encoder(
       out: a `.safetensors` file, which must not exist.
       step: a saved step; the latest by default.
       copy: `ema`, `online`, or `default` for the EMA copy where there is one.
+
+    Returns:
+      The path of `out`.
     """
     path = local_path(out)
     require(
@@ -156,6 +159,9 @@ def load_encoder(
       step: a saved step; the latest by default.
       copy: `ema`, `online`, or `default` for the EMA copy where there is one.
       trust_code: allows running the source of a user's own encoder, which the folder keeps.
+
+    Returns:
+      A function from NumPy images to NumPy tokens (images, tokens, width).
     """
     source = local_path(path)
     if source.is_file() and not is_exported(source):

@@ -140,6 +140,9 @@ def run_graph(
       settings: what to train. By default `baseline`, `repaired` and `sealed`.
       seeds: the training seeds. By default 1, 2 and 3, or 1 on the synthetic corpus.
       overrides: config values by dotted key, for all of these settings.
+
+    Returns:
+      The content of `graph.json`, whose keys `docs/graph.md` describes.
     """
     devices.set_up()
     synthetic = corpus is None

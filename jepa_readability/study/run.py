@@ -54,6 +54,9 @@ def run(
       stages: any of `train`, `measure` and `report`.
       shard: (i, n) makes this the i-th, from 0, of n processes that share out the runs.
       data: your own images as an `.npz` or `.h5`, or simulator as `FILE.py:Class`; else showers.
+
+    Returns:
+      The rows of `results.csv`, one per score. `docs/folders.md` describes the columns.
     """
     sweep, stages = prepare(preset, settings, seeds, config, overrides, stop_at, stages, data)
     try:

@@ -20,9 +20,15 @@ _TONES = {"informative": "good", "collapsed": "bad", "unmatched": "bad", "undeci
 def write_audit_page(
     result: dict[str, Any], path: str | os.PathLike, *, title: str = "embeddings"
 ) -> Path:
-    """Draws what `audit` returned, or its JSON holds, and returns the page's path.
+    """Draws an audit as one page, with its figures as PDFs and its tables as LaTeX beside it.
 
-    Beside `NAME.html`, the folder `NAME_files` gets the figures as PDFs and the tables as LaTeX.
+    Args:
+        result: what `audit` returned, or its JSON holds.
+        path: the page, `NAME.html`. The folder `NAME_files` gets the figures and tables.
+        title: what the page calls the embeddings.
+
+    Returns:
+        The page's path.
     """
     colours = figures.category_colours(result["scatter_categories"])
     report = drawing.render(
