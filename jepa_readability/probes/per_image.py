@@ -21,6 +21,7 @@ PENALTIES = tuple(10.0**power for power in range(-6, 4))
 _RESAMPLES = 400
 _ROUNDING = 1e-6  # Relative differences that float32 arithmetic alone can make.
 _MOST_OUTPUTS = 4096
+_STRONG_DIRECTIONS = 256
 _DISTANCES_AT_ONCE = 2**24
 
 
@@ -135,8 +136,10 @@ def ridge(x: jax.Array, y: jax.Array, queries: jax.Array) -> jax.Array:
     rows, width = x.shape
     with jax.default_matmul_precision("highest"):
         if width > rows:  # The dual problem is the smaller.
+            x, y = (each.T for each in _strongest_apart(x.T, y.T))
             gram, left, right = x @ x.T / rows, queries @ x.T / rows, y
         else:
+            x, queries = _strongest_apart(x, queries)
             gram, left, right = x.T @ x / rows, queries, x.T @ y / rows
 
         def solve(penalty: jax.Array) -> jax.Array:
@@ -144,6 +147,17 @@ def ridge(x: jax.Array, y: jax.Array, queries: jax.Array) -> jax.Array:
             return left @ jax.scipy.linalg.cho_solve(factor, right)
 
         return jax.lax.map(solve, jnp.array(PENALTIES))
+
+
+def _strongest_apart(x: jax.Array, other: jax.Array) -> list[jax.Array]:
+    """Both arrays, with x's strongest directions moved into columns of their own.
+
+    Inner products stay, and so do ridge's predictions. Without this, a float32 Gram matrix rounds
+    away the directions under about 1% of the features' size.
+    """
+    draws = jax.random.normal(jax.random.key(0), (x.shape[1], min(*x.shape, _STRONG_DIRECTIONS)))
+    axes = jnp.linalg.qr(x.T @ (x @ draws))[0]
+    return [jnp.hstack([each @ axes, each - each @ axes @ axes.T]) for each in (x, other)]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -31,6 +31,19 @@ def test_ridge_is_scikit_learn_s(width, offset):
     np.testing.assert_array_equal(ours["class"], theirs(np.eye(3)[factors["class"]]).argmax(1))
 
 
+@pytest.mark.parametrize("width", [150, 400])
+def test_ridge_reads_a_direction_a_thousandth_of_the_strongest(width):
+    rng, (train, validation, test) = np.random.default_rng(0), SPLITS
+    y, strong = rng.standard_normal(300), rng.standard_normal((300, 2))
+    faint = np.outer(y, rng.standard_normal(width)) / 3 + rng.standard_normal((300, width))
+    features = (strong @ rng.standard_normal((2, width)) + faint / 1000).astype(np.float32)
+    x = preprocessing.StandardScaler().fit(features[train]).transform(features.astype(float))
+    fits = [linear_model.Ridge(200 * p).fit(x[train], y[train]).predict(x) for p in PENALTIES]
+    theirs = min(fits, key=lambda fit: np.square(fit - y)[validation].mean())[test]
+    ours = Ridge().predict(features, {"y": y}, SPLITS)["y"]
+    np.testing.assert_allclose(ours, theirs, rtol=0, atol=0.02)
+
+
 @pytest.mark.parametrize("offset", [0, 1000])
 def test_knn_is_scikit_learn_s(offset):
     features, factors = planted(20, offset)
