@@ -1,7 +1,7 @@
 """Does predictor width change how readable a faint factor stays, outside the calorimeter?
 
 command: jepa-readability run --config=experiments/sprites_width.py --workdir=runs/sprites_width
-cost: about 20 core-minutes
+cost: about 25 core-minutes
 
 This design was fixed before any score in the sprites world was seen:
 
