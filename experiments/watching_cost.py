@@ -1,7 +1,7 @@
 """The share of training time that the collapse audit takes, with two seeds. Compiling is left out.
 
 command: python experiments/watching_cost.py
-cost: about 2 minutes on 2 cores, which must be idle
+cost: about 4 minutes on 2 cores, which must be idle
 """
 
 import time
