@@ -1,7 +1,7 @@
 """Ridge regression on the four tokens around a particle, with one fit per bin of position."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -16,6 +16,7 @@ from jepa_readability.data.showers import TARGETS
 from jepa_readability.data.source import Labels
 from jepa_readability.encoders.tokens import LARGEST_VALUE, check_shape, checked, spans
 from jepa_readability.models.transformer import normalise
+from jepa_readability.probes.ridge import apart, solve, strongest_axes
 from jepa_readability.probes.score import Score, median_error, scores_by_target
 from jepa_readability.runtime.devices import on_threads
 
@@ -24,6 +25,7 @@ PENALTIES = (1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1.0)
 _BINS = 4  # Per side. A shower's core is about one cell wide, so one fit can't serve a whole patch.
 _EPSILON = 1e-5
 _ROWS = 1024
+_STRONG_DIRECTIONS = 64
 
 Levels = tuple[float | None, ...]  # Noise on normalised tokens, or None for tokens as they are.
 
@@ -34,23 +36,20 @@ class LinearResult(NamedTuple):
     curve: dict[float, dict[str, Score]]  # The same, but normalised at noise 0 too.
 
 
-class _Rows(NamedTuple):
-    """A block of particles; padding has weight 0."""
+class _Block(NamedTuple):
+    """Some particles. Padding repeats them, with weight 0."""
 
-    tokens: np.ndarray  # (rows, 4, width)
-    event: np.ndarray  # (rows,)
-    place: np.ndarray  # (rows, 4): token index, or −1 off the grid
-    targets: np.ndarray  # (rows, targets)
+    features: jax.Array  # (levels, rows, 4 · width)
     weight: np.ndarray  # (rows,)
+    particles: np.ndarray  # (rows,)
 
 
-class _Sums(NamedTuple):
-    """Sufficient statistics of [features − shift, targets], for one noise level."""
+class _Frame(NamedTuple):
+    """How one bin's features are standardised, for each noise level."""
 
-    n: jax.Array
-    shift: jax.Array
-    first: jax.Array
-    second: jax.Array
+    mean: jax.Array
+    scale: jax.Array
+    axes: jax.Array  # The strongest directions, once standardised.
 
 
 def linear_probe(
@@ -68,28 +67,30 @@ def linear_probe(
     levels = _levels(noise)
     event, slot = np.nonzero(labels.mask)
     place, bins = _neighbourhoods(labels.position[event, slot], grid)
+    targets, placed = labels.targets[event, slot], jnp.asarray(means)
 
-    def batches(particles: np.ndarray) -> Iterator[tuple[np.ndarray, _Rows]]:
+    def blocks(chosen: np.ndarray) -> Iterator[_Block]:
+        particles = np.flatnonzero(chosen)
         for start in range(0, len(particles), _ROWS):
-            chosen = particles[start : start + _ROWS]
-            i = np.resize(chosen, _ROWS)
+            i = np.resize(particles[start : start + _ROWS], _ROWS)
             near = np.asarray(tokens[event[i, None], place[i]], np.float32)
-            weight = np.arange(_ROWS) < len(chosen)
-            rows = _Rows(near, event[i], place[i], labels.targets[event[i], slot[i]], weight)
-            yield chosen, rows
+            x = _features(levels, near, event[i], place[i], placed)
+            yield _Block(x, start + np.arange(_ROWS) < len(particles), i)
 
     held_out = labels.targets[train.stop :]
     predictions = np.zeros((len(levels), len(PENALTIES), *held_out.shape), np.float32)
 
     def fit_bin(number: int) -> None:
-        sums, placed = _no_sums(len(levels), tokens.shape[-1]), jnp.asarray(means)
-        for _, rows in batches(np.flatnonzero((bins == number) & (event < train.stop))):
+        fitted = (bins == number) & (event < train.stop)
+        frame, centre = _frame(blocks(fitted)), targets[fitted].mean(0)
+        sums = _no_sums(frame)
+        for x, weight, i in blocks(fitted):
             # Waiting keeps blocks from piling up in memory.
-            sums = _accumulate(levels, jax.block_until_ready(sums), rows, placed)
-        model = _solve(sums)
-        for i, rows in batches(np.flatnonzero((bins == number) & (event >= train.stop))):
-            predicted = np.asarray(_predict(levels, model, rows, placed))
-            predictions[:, :, event[i] - train.stop, slot[i]] = predicted[:, :, : len(i)]
+            sums = _accumulate(jax.block_until_ready(sums), frame, x, targets[i] - centre, weight)
+        coefficients = _solve(sums, fitted.sum())
+        for x, weight, i in blocks((bins == number) & (event >= train.stop)):
+            predicted, live = np.asarray(_predict(coefficients, frame, x)) + centre, i[weight]
+            predictions[:, :, event[live] - train.stop, slot[live]] = predicted[:, :, weight]
 
     used = np.unique(bins[event < train.stop]).tolist()
     # The bins already share out the cores, and LAPACK's own threads would spin beside them.
@@ -165,87 +166,106 @@ def _position_means(tokens: np.ndarray, train_size: int) -> tuple[np.ndarray, fl
     return means.astype(np.float32), float(min(share, 1))
 
 
-def _features(levels: Levels, rows: _Rows, means: jax.Array) -> jax.Array:
-    """(levels, rows, 4 · width). A token has the same noise in every particle that it serves."""
+@functools.partial(jax.jit, static_argnums=0)
+def _features(
+    levels: Levels, tokens: jax.Array, event: jax.Array, place: jax.Array, means: jax.Array
+) -> jax.Array:
+    """(levels, rows, 4 · width), from tokens (rows, 4, width). A place of −1 is off the grid."""
 
+    # A token has the same noise in every particle that it serves.
     def noise(event: ArrayLike, place: ArrayLike) -> jax.Array:
         key = jax.random.fold_in(jax.random.fold_in(jax.random.key(0), event), place)
-        return jax.random.normal(key, rows.tokens.shape[-1:])
+        return jax.random.normal(key, tokens.shape[-1:])
 
-    draws = jax.vmap(jax.vmap(noise, (None, 0)))(rows.event, rows.place)
-    plain = rows.tokens - means[0, rows.place]
-    normalised = normalise(rows.tokens, _EPSILON) - means[1, rows.place]  # type: ignore[arg-type]
+    draws = jax.vmap(jax.vmap(noise, (None, 0)))(event, place)
+    plain, normalised = tokens - means[0, place], normalise(tokens, _EPSILON) - means[1, place]
     x = jnp.stack([plain if level is None else normalised + level * draws for level in levels])
-    return (x * (rows.place >= 0)[..., None]).reshape(*x.shape[:2], -1)
-
-
-def _no_sums(levels: int, width: int) -> _Sums:
-    size = 4 * width + len(TARGETS)
-    shapes = (), (size,), (size,), (size, size)
-    return _Sums(*(np.zeros((levels, *shape), np.float32) for shape in shapes))  # type: ignore[arg-type]
-
-
-def _column_sums(x: jax.Array) -> jax.Array:
-    return jnp.matmul(jnp.ones(len(x)), x, precision="highest")
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _accumulate(levels: Levels, sums: _Sums, rows: _Rows, means: jax.Array) -> _Sums:
-    def add(sums: _Sums, x: jax.Array) -> _Sums:
-        both = jnp.concatenate([x, rows.targets], axis=1)
-        # Centring on the first block keeps a large mean from swamping faint directions.
-        shift = jnp.where(sums.n > 0, sums.shift, _column_sums(both) / len(both))
-        both = (both - shift) * rows.weight[:, None]
-        second = jnp.matmul(both.T, both, precision="highest")
-        n = sums.n + rows.weight.sum()
-        return _Sums(n, shift, sums.first + _column_sums(both), sums.second + second)
-
-    return jax.lax.map(lambda pair: add(*pair), (sums, _features(levels, rows, means)))
+    return (x * (place >= 0)[..., None]).reshape(*x.shape[:2], -1)
 
 
 @jax.jit
-def _solve(sums: _Sums) -> tuple[jax.Array, jax.Array]:
-    """Per level, means (features + targets) and coefficients (penalties, features, targets)."""
+def _moments(x: jax.Array, weight: jax.Array) -> jax.Array:
+    share = weight / weight.sum()
+    # About the first row, so that a constant feature has no variance at all.
+    mean = x[:, 0] + jnp.matmul(share, x - x[:, :1], precision="highest")
+    return jnp.stack([mean, jnp.matmul(share, jnp.square(x - mean[:, None]), precision="highest")])
 
-    def level(sums: _Sums) -> tuple[jax.Array, jax.Array]:
-        mean = sums.first / sums.n
-        covariance = sums.second / sums.n - jnp.outer(mean, mean)
-        d = len(mean) - len(TARGETS)
-        variance = jnp.diag(covariance)[:d]
-        scale = jnp.where(variance > 1e-30, jax.lax.rsqrt(variance), 0)[:, None]
-        gram, cross = covariance[:d, :d] * scale * scale.T, covariance[:d, d:] * scale
 
-        def ridge(penalty: jax.Array) -> jax.Array:
-            factor = jax.scipy.linalg.cho_factor(gram + penalty * jnp.eye(d), lower=True)
-            return scale * jax.scipy.linalg.cho_solve(factor, cross)
+@jax.jit
+def _axes(x: jax.Array, mean: jax.Array, scale: jax.Array) -> jax.Array:
+    standardised = (x - mean[:, None]) * scale[:, None]
+    with jax.default_matmul_precision("highest"):
+        return jax.lax.map(lambda x: strongest_axes(x, _STRONG_DIRECTIONS), standardised)
 
-        return sums.shift + mean, jax.lax.map(ridge, jnp.array(PENALTIES))
+
+def _frame(blocks: Iterable[_Block]) -> _Frame:
+    first, counts, moments = None, [], []
+    for x, weight, _ in blocks:
+        first = x if first is None else first
+        counts.append(weight.sum())
+        moments.append(np.asarray(_moments(x, weight), np.float64))
+    means, variances = np.stack(moments, axis=1)
+    mean = np.average(means, 0, counts)
+    variance = np.average(variances + np.square(means - mean), 0, counts)
+    scale = np.where(variance > 1e-30, variance, np.inf) ** -0.5
+    placed = jnp.asarray(mean, jnp.float32), jnp.asarray(scale, jnp.float32)
+    return _Frame(*placed, _axes(first, *placed))
+
+
+def _in_frame(frame: _Frame, x: jax.Array) -> jax.Array:
+    return apart((x - frame.mean) * frame.scale, frame.axes)
+
+
+def _no_sums(frame: _Frame) -> np.ndarray:
+    levels, size = len(frame.axes), sum(frame.axes.shape[1:])
+    return np.zeros((levels, size, size + len(TARGETS)), np.float32)
+
+
+@jax.jit
+def _accumulate(
+    sums: jax.Array, frame: _Frame, x: jax.Array, y: jax.Array, weight: jax.Array
+) -> jax.Array:
+    """Adds each level's xᵀ [x, y]."""
+
+    def add(sums: jax.Array, frame: _Frame, x: jax.Array) -> jax.Array:
+        x = _in_frame(frame, x) * weight[:, None]
+        return sums + x.T @ jnp.hstack([x, y])
 
     with jax.default_matmul_precision("highest"):
-        return jax.lax.map(level, sums)
+        return jax.lax.map(lambda level: add(*level), (sums, frame, x))
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _predict(levels: Levels, model: tuple, rows: _Rows, means: jax.Array) -> jax.Array:
+@jax.jit
+def _solve(sums: jax.Array, rows: jax.Array) -> jax.Array:
+    """Coefficients (levels, penalties, features, targets)."""
+    gram, cross = jnp.split(sums / rows, [sums.shape[1]], axis=-1)
+    with jax.default_matmul_precision("highest"):
+        return jax.lax.map(lambda level: solve(level[0], level[1], PENALTIES), (gram, cross))
+
+
+@jax.jit
+def _predict(coefficients: jax.Array, frame: _Frame, x: jax.Array) -> jax.Array:
     """(levels, penalties, rows, targets)."""
-    (mean, coefficients), x = model, _features(levels, rows, means)
-    d = x.shape[-1]
-    predicted = jnp.einsum(
-        "lrd,lpdt->lprt", x - mean[:, None, :d], coefficients, precision="highest"
-    )
-    return predicted + mean[:, None, None, d:]
+    with jax.default_matmul_precision("highest"):
+        return jnp.einsum("lrd,lpdt->lprt", jax.vmap(_in_frame)(frame, x), coefficients)
 
 
 def programs(shape: tuple[int, int], noise: Sequence[float]) -> list[tuple]:
     """Each compiled part as (name, function, *arguments), for inspecting it on any platform."""
-    levels, width = _levels(noise), shape[1]
-    sums, means = _no_sums(len(levels), width), np.zeros((2, *shape), np.float32)
-    parts = (((4, width), "f"), ((), "i"), ((4,), "i"), ((len(TARGETS),), "f"), ((), "?"))
-    rows = _Rows(*(np.zeros((_ROWS, *sizes), dtype) for sizes, dtype in parts))
-    model = jax.eval_shape(_solve, sums)
+    features = jax.jit(functools.partial(_features, _levels(noise)))
+    parts = ((4, shape[1]), "f"), ((), "i"), ((4,), "i"), ((len(TARGETS),), "f"), ((), "?")
+    *rows, y, weight = (np.zeros((_ROWS, *sizes), dtype) for sizes, dtype in parts)
+    means = np.zeros((2, *shape), np.float32)
+    x = jax.eval_shape(features, *rows, means)
+    mean = jax.ShapeDtypeStruct(x.shape[::2], x.dtype)
+    frame = _Frame(mean, mean, jax.eval_shape(_axes, x, mean, mean))  # type: ignore[arg-type]
+    sums, count = _no_sums(frame), np.int32(1)
     return [
         ("means", _block_sums, np.zeros((64, *shape), np.float32), np.ones(64, bool)),
-        ("sums", jax.jit(functools.partial(_accumulate, levels)), sums, rows, means),
-        ("solve", _solve, sums),
-        ("predict", jax.jit(functools.partial(_predict, levels)), model, rows, means),
+        ("features", features, *rows, means),
+        ("moments", _moments, x, weight),
+        ("axes", _axes, x, mean, mean),
+        ("sums", _accumulate, sums, frame, x, y, weight),
+        ("solve", _solve, sums, count),
+        ("predict", _predict, jax.eval_shape(_solve, sums, count), frame, x),
     ]

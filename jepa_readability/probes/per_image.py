@@ -14,6 +14,7 @@ from jepa_readability.data.source import Source, Splits
 from jepa_readability.encoders.pooling import POOLINGS
 from jepa_readability.encoders.tokens import Model
 from jepa_readability.probes.protocol import Evaluator
+from jepa_readability.probes.ridge import apart, solve, strongest_axes
 from jepa_readability.probes.score import Score
 from jepa_readability.runtime.errors import require, require_choice, require_range
 
@@ -136,28 +137,14 @@ def ridge(x: jax.Array, y: jax.Array, queries: jax.Array) -> jax.Array:
     rows, width = x.shape
     with jax.default_matmul_precision("highest"):
         if width > rows:  # The dual problem is the smaller.
-            x, y = (each.T for each in _strongest_apart(x.T, y.T))
+            axes = strongest_axes(x.T, _STRONG_DIRECTIONS)
+            x, y = apart(x.T, axes).T, apart(y.T, axes).T
             gram, left, right = x @ x.T / rows, queries @ x.T / rows, y
         else:
-            x, queries = _strongest_apart(x, queries)
+            axes = strongest_axes(x, _STRONG_DIRECTIONS)
+            x, queries = apart(x, axes), apart(queries, axes)
             gram, left, right = x.T @ x / rows, queries, x.T @ y / rows
-
-        def solve(penalty: jax.Array) -> jax.Array:
-            factor = jax.scipy.linalg.cho_factor(gram + penalty * jnp.eye(len(gram)), lower=True)
-            return left @ jax.scipy.linalg.cho_solve(factor, right)
-
-        return jax.lax.map(solve, jnp.array(PENALTIES))
-
-
-def _strongest_apart(x: jax.Array, other: jax.Array) -> list[jax.Array]:
-    """Both arrays, with x's strongest directions moved into columns of their own.
-
-    Inner products stay, and so do ridge's predictions. Without this, a float32 Gram matrix rounds
-    away the directions under about 1% of the features' size.
-    """
-    draws = jax.random.normal(jax.random.key(0), (x.shape[1], min(*x.shape, _STRONG_DIRECTIONS)))
-    axes = jnp.linalg.qr(x.T @ (x @ draws))[0]
-    return [jnp.hstack([each @ axes, each - each @ axes @ axes.T]) for each in (x, other)]
+        return jax.lax.map(lambda weights: left @ weights, solve(gram, right, PENALTIES))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

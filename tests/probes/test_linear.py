@@ -38,13 +38,30 @@ def planted():
     return tokens, Labels(rng.random((4800, 4)) < 0.8, position, targets.repeat(4, 1))
 
 
+def in_float64(tokens, truth):
+    data = (torch.tensor(x, dtype=torch.float64) for x in (tokens, truth.position, truth.targets))
+    return torch_probes.linear_probe(*data, torch.tensor(truth.mask))
+
+
 def test_it_matches_a_plain_float64_ridge(planted):
     tokens, truth = planted
     tokens = tokens + 100 + 1e-3 * np.random.default_rng(1).standard_normal(tokens.shape, "f")
-    data = (torch.tensor(x, dtype=torch.float64) for x in (tokens, truth.position, truth.targets))
-    expected = torch_probes.linear_probe(*data, torch.tensor(truth.mask))
     found = [s.score for s in linear_probe(tokens, truth, [0, 0.1]).scores[0].values()]
-    np.testing.assert_allclose(found, expected, atol=2e-3)
+    np.testing.assert_allclose(found, in_float64(tokens, truth), atol=2e-3)
+
+
+@pytest.mark.parametrize("strong", [2, 24])
+def test_it_reads_a_direction_that_a_float32_gram_matrix_rounds_away(planted, strong):
+    _, truth = planted
+    rng = np.random.default_rng(2)
+    loud = rng.standard_normal((4800, 16, strong)) @ rng.standard_normal((strong, 96)) / strong**0.5
+    faint = (truth.targets[:, :1, :1] + 0.3 * rng.standard_normal((4800, 16, 1))) * rng.normal(
+        size=96
+    )
+    tokens = np.float32(loud + 3e-4 * faint)
+    found = [s.score for s in linear_probe(tokens, truth, [0]).scores[0].values()]
+    np.testing.assert_allclose(found, in_float64(tokens, truth), atol=2e-3)
+    assert found[0] > 0.4
 
 
 def test_noise_tells_a_faint_factor_from_a_loud_one(planted):
