@@ -4,7 +4,7 @@ command: jepa-readability run --config=experiments/trajectory.py --stop_at=14500
 cost: about 17 hours on 2 cores, as one process per core with --shard=0/2 and --shard=1/2
 
 Afterwards, add --config.measure.probes=attention --config.measure.steps=14500 for the attention
-probe. These criteria were fixed before any score was seen:
+probe. These criteria were fixed before any score past step 2,000 was seen:
 
 - A score agrees with the paper if it is within 0.02 of the published range at epoch 29.
 - The gap has opened if the wider predictor's attention d(z₁), averaged over both probe seeds, leads
