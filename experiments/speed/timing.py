@@ -9,6 +9,9 @@ import numpy as np
 import torch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# Where oneDNN lacks bfloat16, PyTorch emulates it, over ten times as slowly as float32.
+_BFLOAT16 = DEVICE == "cuda" or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+DTYPES = ("float32", "bfloat16") if _BFLOAT16 else ("float32",)
 
 
 def seconds(work: Callable[[], Any]) -> float:
@@ -33,7 +36,7 @@ def peak_flops() -> float:
     """The best rate of a large matrix product, in either library and either precision."""
     size, best = (2048 if jax.default_backend() == "cpu" else 8192), np.inf
     product = jax.jit(lambda x: jax.numpy.matmul(x, x, preferred_element_type="float32"))
-    for dtype in ("float32", "bfloat16"):
+    for dtype in DTYPES:
         ours = jax.random.normal(jax.random.key(0), (size, size), dtype)
         theirs = torch.randn(size, size, dtype=getattr(torch, dtype), device=DEVICE)
         for _ in range(4):

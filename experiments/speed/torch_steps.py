@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from experiments.speed import torch_objectives, torch_simulator
-from experiments.speed.timing import DEVICE, seconds
+from experiments.speed.timing import DEVICE, DTYPES, seconds
 from jepa_readability.simulator import World
 
 
@@ -52,7 +52,7 @@ def fastest(
     make: Callable[[], torch.nn.Module],
     trials: list[tuple],
     compiled: bool,
-    dtypes: Sequence[str] = ("float32", "bfloat16"),
+    dtypes: Sequence[str] = DTYPES,
 ) -> tuple[Variant, dict[str, float]]:
     """The quickest variant on the last trial batch, and every time. The others warm it up."""
     torch.compiler.reset()
