@@ -14,9 +14,10 @@ from jepa_readability.models import cpu_kernels
 from jepa_readability.runtime.plan import arithmetic
 
 
-def _product(a: jax.Array, b: jax.Array, dtype: str) -> jax.Array:
+def _product(a: jax.Array, b: jax.Array, dtype: str, result: str | None = None) -> jax.Array:
     precision = "highest" if dtype == "float32" else "default"
-    return jnp.matmul(a.astype(dtype), b.astype(dtype), precision=precision)
+    a, b = a.astype(dtype), b.astype(dtype)
+    return jnp.matmul(a, b, precision=precision, preferred_element_type=result)
 
 
 def _project(x: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -36,14 +37,15 @@ def dense(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
     return y + bias.astype(y.dtype)
 
 
-def attend(q: jax.Array, k: jax.Array, v: jax.Array, keys: jax.Array | None = None) -> jax.Array:
-    """Attention over (batch, tokens, heads, size), to the first `keys` tokens or else to all."""
+def attend(q: jax.Array, k: jax.Array, v: jax.Array, valid: jax.Array | None = None) -> jax.Array:
+    """Attention over (batch, tokens, heads, size), to the `valid` tokens: the first, if fused."""
     _, dtype, fused, _ = arithmetic.value
     # cuDNN takes only 16-bit heads of these sizes.
     if fused and dtype == "bfloat16" and q.shape[-1] in range(8, 129, 8):
+        keys = None if valid is None else valid.sum()
         return _fused_attention(*(x.astype(dtype) for x in (q, k, v)), keys=keys)
     q, k, v = (x.swapaxes(1, 2) for x in (q * q.shape[-1] ** -0.5, k, v))
-    bias = None if keys is None else jnp.where(jnp.arange(k.shape[2]) < keys, 0.0, -1e9)
+    bias = None if valid is None else jnp.where(valid, 0.0, -1e9)
     return softmax_pool(q, k, v, bias, dtype).swapaxes(1, 2)
 
 
@@ -65,7 +67,7 @@ def softmax_pool(q: jax.Array, k: jax.Array, v: jax.Array, bias: Any, dtype: str
     """softmax(q kᵀ + bias) v over (..., tokens, size). `bias` is None, or may lack leading axes."""
     if arithmetic.value.cpu:
         return cpu_kernels.softmax_pool(q, k, v, bias, dtype)
-    logits = cpu_kernels.product(q, k.mT, dtype)
+    logits = _product(q, k.mT, dtype, "float32")
     return _product(jax.nn.softmax(logits if bias is None else logits + bias), v, dtype)
 
 

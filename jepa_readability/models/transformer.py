@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jepa_readability.models.kernels import add, attend, dense, permute, project, standardise
+from jepa_readability.runtime.plan import arithmetic
 
 _EPSILON = 1e-6
 weight_init = nn.initializers.normal(0.02)
@@ -72,20 +73,20 @@ class _Linear(nn.Module):
 
 
 class Block(nn.Module):
-    """Self-attention to the first `keys` tokens, and an MLP. Returns the first `outputs` tokens."""
+    """Self-attention to the `valid` tokens, and an MLP. Returns the first `outputs` tokens."""
 
     heads: int
     mlp_ratio: int = 4
     outputs: int | None = None
 
     @nn.compact
-    def __call__(self, x: jax.Array, keys: jax.Array | None = None) -> jax.Array:
+    def __call__(self, x: jax.Array, valid: jax.Array | None = None) -> jax.Array:
         chex.assert_rank(x, 3)
         batch, tokens, width = x.shape
         qkv = _Linear(3 * width, name="qkv")(x, Affine(name="norm1"))
         q, k, v = (part.reshape(batch, tokens, self.heads, -1) for part in jnp.split(qkv, 3, -1))
         x, q = x[:, : self.outputs], q[:, : self.outputs]
-        x = add(x, _Linear(width, name="proj")(attend(q, k, v, keys).reshape(x.shape)))
+        x = add(x, _Linear(width, name="proj")(attend(q, k, v, valid).reshape(x.shape)))
         hidden = _Linear(self.mlp_ratio * width, name="fc1")(x, Affine(name="norm2"))
         return add(x, _Linear(width, name="fc2")(gelu(hidden)))
 
@@ -97,8 +98,8 @@ def _init_block(block: Block, width: int, key: jax.Array) -> dict:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _apply_block(block: Block, params: dict, x: jax.Array, keys: jax.Array | None) -> jax.Array:
-    return block.apply({"params": params}, x, keys)  # type: ignore[return-value]
+def _apply_block(block: Block, params: dict, x: jax.Array, valid: jax.Array | None) -> jax.Array:
+    return block.apply({"params": params}, x, valid)  # type: ignore[return-value]
 
 
 class Transformer(nn.Module):
@@ -115,17 +116,17 @@ class Transformer(nn.Module):
     def __call__(self, x: jax.Array, valid: jax.Array | None = None, skip: int = 0) -> jax.Array:
         # Attention ignores order. The wanted tokens go first, and the padding last for cuDNN.
         _, tokens, width = x.shape
-        if valid is None:
-            x, keys = jnp.roll(x, -skip, axis=1), None
-        else:
-            rank = jnp.where(valid, jnp.arange(tokens) < skip, 2)
-            x, keys = permute(x, jnp.argsort(rank)), valid.sum()
+        back = None
+        if valid is not None and arithmetic.value.fused:
+            order = jnp.argsort(jnp.where(valid, jnp.arange(tokens) < skip, 2))
+            back = jnp.argsort(jnp.argsort(jnp.logical_not(valid[skip:])))
+            x, valid = permute(x, order), jnp.arange(tokens) < valid.sum()
+        elif skip:
+            x, valid = jnp.roll(x, -skip, axis=1), None if valid is None else jnp.roll(valid, -skip)
         block = Block(self.heads, self.mlp_ratio, parent=None)
         for layer in range(self.depth):
             params = self.param(f"block{layer}", functools.partial(_init_block, block, width))
             outputs = tokens - skip if skip and layer == self.depth - 1 else None
-            x = _apply_block(block.clone(outputs=outputs), params, x, keys)
+            x = _apply_block(block.clone(outputs=outputs), params, x, valid)
             self.sow("intermediates", "blocks", x)  # Nothing, unless a caller asks for them.
-        if valid is not None:
-            x = permute(x, jnp.argsort(jnp.argsort(jnp.logical_not(valid[skip:]))))
-        return layer_norm("norm")(x)
+        return layer_norm("norm")(x if back is None else permute(x, back))

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jepa_readability.models import cpu_kernels
 from jepa_readability.models.kernels import attend, permute, project
 from jepa_readability.models.transformer import Transformer
 from jepa_readability.runtime.plan import Arithmetic, arithmetic
@@ -45,7 +46,7 @@ def test_attention_ignores_padding(dtype, fused, keys, tolerance, cpu):
         return jnp.einsum("bhqk,bkhd->bqhd", weights, v[:, :keys])
 
     def ours(q, k, v):
-        return attend(q, k, v, keys).astype("float32")
+        return attend(q, k, v, keys and np.arange(9) < keys).astype("float32")
 
     with arithmetic(Arithmetic(attention=dtype, fused=fused, cpu=cpu)):
         assert_same_function(ours, plain, [(2, 5, 3, 8), (2, 9, 3, 8), (2, 9, 3, 8)], tolerance)
@@ -56,11 +57,23 @@ def test_permute():
     assert_same_function(lambda x: permute(x, order), lambda x: x[:, order], [(2, 5, 3)], 0)
 
 
+def test_rounding_is_that_of_bfloat16():
+    words = np.random.default_rng(0).integers(2**32, size=10_000, dtype=np.uint32)
+    # Ties both ways, the largest number, infinity, and NaNs that a carry would turn into zeros.
+    special = [0x3F808000, 0x3F818000, 0x7F7FFFFF, 0xFF800000, 0x7FFFFFFF, 0xFFFFFFFF]
+    x = np.append(words, np.uint32(special)).view(np.float32)
+    ours = jax.jit(cpu_kernels._rounded, static_argnums=1)(x, "bfloat16")
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(np.float32(ours), np.float32(x.astype(jnp.bfloat16)))
+
+
+@pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("skip", [0, 4])
-def test_padding_may_lie_anywhere(skip):
+def test_padding_may_lie_anywhere(skip, fused):
     model, valid = Transformer(2, 2), np.array([1, 0, 1, 0, 0, 1, 1, 0, 1], bool)
     x = np.random.default_rng(0).standard_normal((2, 9, 8), np.float32)
     params = jax.tree.map(lambda p: 20 * p, jax.jit(model.init)(jax.random.key(0), x))
     unpadded = jax.jit(model.apply)(params, x[:, valid])[:, valid[:skip].sum() :]
-    padded = jax.jit(model.apply, static_argnums=3)(params, x, valid, skip)[:, valid[skip:]]
-    np.testing.assert_allclose(padded, unpadded, atol=2e-3)
+    with arithmetic(Arithmetic(fused=fused)):
+        padded = jax.jit(model.apply, static_argnums=3)(params, x, valid, skip)
+    np.testing.assert_allclose(padded[:, valid[skip:]], unpadded, atol=2e-3)
