@@ -32,7 +32,6 @@ from jepa_readability.simulator import sample_views
 from jepa_readability.study.showers import ShowerSetting
 from jepa_readability.study.sweep import make_sweep
 from jepa_readability.training import Plan, RunFolder, default_plan
-from jepa_readability.training.checks import fit_memory
 
 Check = tuple[str, float, float]  # Its name, the error found, and the error allowed.
 
@@ -86,9 +85,11 @@ def measures(setting: ShowerSetting) -> Iterator[Check]:
 
 
 def repeats(preset: str, name: str) -> Check:
-    """Two processes that each compile for themselves, with no cache between them."""
+    """Two processes that each compile for themselves, and must get the same weights and scores."""
     flags = [f"--preset={preset}", f"--settings={name}", "--seeds=1,2", "--stop_at=10"]
-    flags += ["--stages=train", "--config.plan.deterministic=true", "--config.audit.every=0"]
+    flags += ["--stages=train,measure", "--config.plan.deterministic=true"]
+    flags += ["--config.measure.probes=linear", "--config.measure.references="]
+    flags += ["--config.probe.events=600", "--config.probe.noise=0", "--config.audit.every=0"]
     environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
     with tempfile.TemporaryDirectory() as home:
         for folder in "ab":
@@ -101,8 +102,13 @@ def repeats(preset: str, name: str) -> Check:
             ]
             subprocess.run(command + flags, env=environment, check=True, stdout=subprocess.DEVNULL)
         devices.set_up()  # Only now, since this process then holds the accelerator.
-        runs = (RunFolder(Path(home, folder, "settings", name, "seed1")) for folder in "ab")
-        found = [run.restore(10)["params"] for run in runs]
+        found = [
+            (
+                RunFolder(Path(home, folder, "settings", name, "seed1")).restore(10)["params"],
+                pd.read_csv(Path(home, folder, "results.csv")).score.to_numpy(),
+            )
+            for folder in "ab"
+        ]
     return f"{name}: two deterministic processes", error(*found), 0
 
 
@@ -110,7 +116,7 @@ def step_milliseconds(setting: ShowerSetting, seeds: int = 3, rounds: int = 4) -
     """Per seed and step, with simulation and update."""
     from experiments.speed.our_steps import STEPS, our_steps
 
-    work = our_steps(fit_memory(setting.trainer, seeds), seeds)
+    work = our_steps(setting.trainer, seeds)
     work()
     return 1000 * timeit.timeit(work, number=rounds) / (rounds * seeds * STEPS)
 
@@ -123,7 +129,7 @@ def platform_of_a_new_process() -> str:
 def main(_: Sequence[str]) -> None:
     logging.set_verbosity(logging.WARNING)
     accelerated = platform_of_a_new_process() != "cpu"
-    preset = "paper" if accelerated else "quick"
+    preset = flags.FLAGS.preset or ("paper" if accelerated else "quick")
     names = ["ijepa_shared_default", "simclr_shared"]  # With padding, and without.
     found = [repeats(preset, names[1])]
     plan = default_plan() if accelerated else Plan(attention="fused")
@@ -148,4 +154,5 @@ def main(_: Sequence[str]) -> None:
 
 if __name__ == "__main__":
     flags.DEFINE_string("out", "accelerator.json", "Where the JSON goes.")
+    flags.DEFINE_string("preset", None, "The scale. By default paper, or quick on a CPU.")
     app.run(main)

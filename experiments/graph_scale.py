@@ -23,7 +23,8 @@ from jepa_readability.runtime import devices
 from jepa_readability.study.paper_presets import DEFAULTS, resolve
 from jepa_readability.study.papers import PaperSetting
 from jepa_readability.training import default_plan
-from jepa_readability.training.trainer import stack
+from jepa_readability.training.stack import Stack
+from jepa_readability.training.trainer import Layout
 
 PAPERS, WIDTH = 57_903, 384
 
@@ -46,13 +47,13 @@ def step() -> dict:
     for papers in (1000, PAPERS):
         data = EmbeddedCorpus(*Synthetic(papers=papers, width=WIDTH).generate(), "synthetic")
         trainer = dataclasses.replace(PaperSetting.create("repaired", keys), data=data).trainer
-        runs[papers] = [trainer, stack([jax.device_get(trainer.init(1))], (1, 1)), []]
+        runs[papers] = Stack(trainer, Layout(1, 1)).load([jax.device_get(trainer.init(1))]), []
     for _ in range(11):
-        for run in runs.values():
+        for stack, times in runs.values():
             start, count = time.process_time(), plan.steps_per_dispatch
-            run[1], _ = jax.block_until_ready(run[0].advance(run[1], np.int32([[count]])))
-            run[2].append(1000 * (time.process_time() - start) / count)
-    return {f"cpu_ms_at_{n}_papers": round(np.median(run[2][1:])) for n, run in runs.items()}
+            stack.advance([count])
+            times.append(1000 * (time.process_time() - start) / count)
+    return {f"cpu_ms_at_{n}_papers": round(np.median(run[1][1:])) for n, run in runs.items()}
 
 
 if __name__ == "__main__":

@@ -20,7 +20,8 @@ import numpy as np
 
 from jepa_readability import run
 from jepa_readability.study.run import prepare
-from jepa_readability.training.trainer import stack
+from jepa_readability.training.stack import Stack
+from jepa_readability.training.trainer import Layout
 
 SETTING = "ijepa_shared_default"
 
@@ -80,12 +81,11 @@ def measure(path: Path) -> dict:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
     keys, draw = iter(jax.random.split(jax.random.key(0), 100)), jax.jit(operator.call)
-    source, steps = jax.device_put(trainer.source), np.int32([[5]])
+    source = jax.device_put(trainer.source)
     loading = cpu_seconds(lambda: draw(source, next(keys)), 40)
-    states = [stack([jax.device_get(trainer.init(1))], (1, 1))]
-    step = (
-        cpu_seconds(lambda: states.append(trainer.advance(states.pop(), steps)[0]) or states, 4) / 5
-    )
+    stack = Stack(trainer, Layout(1, 1)).load([jax.device_get(trainer.init(1))])
+    steps = stack.reach(0)
+    step = cpu_seconds(lambda: stack.advance([steps]), 4) / steps
     return {"opening_s": opening, "peak_gb": peak, "loading_s": loading, "step_s": step}
 
 

@@ -12,7 +12,7 @@ import pandas as pd
 
 from jepa_readability.runtime import devices
 from jepa_readability.study.sweep import make_sweep
-from jepa_readability.training.trainer import stack, unstack
+from jepa_readability.training.stack import Stack
 
 CASES = (
     ("quick", "ijepa_shared_default"),
@@ -27,13 +27,13 @@ def cost(preset: str, name: str) -> dict:
     setting = make_sweep(preset, [name]).settings[0]
     trainer, (audit,) = setting.trainer, setting.callbacks()
     layout, steps = trainer.layout(2), 1 if preset == "paper" else 5
-    states = stack([jax.device_get(trainer.init(seed)) for seed in (1, 2)], layout)
+    stack = Stack(trainer, layout).load([jax.device_get(trainer.init(seed)) for seed in (1, 2)])
     times = []
     for _ in range(4 if preset == "paper" else 12):
         start = time.perf_counter()
-        states, _ = jax.block_until_ready(trainer.advance(states, np.full(layout, steps, "int32")))
+        stack.advance([steps] * 2)
         trained = time.perf_counter()
-        for state in unstack(states, 2):
+        for state in stack.states():
             audit.measure(state)
         times.append(((trained - start) / steps, time.perf_counter() - trained))
     step, look = np.median(times[1:], axis=0)

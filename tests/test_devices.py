@@ -3,13 +3,11 @@ import os
 import subprocess
 import sys
 
+import jax
 import pytest
 
 from jepa_readability import InputError
 from jepa_readability.runtime import devices
-
-TPU = {"sys/bus/pci/devices/a/vendor": "0x1ae0\n", "sys/bus/pci/devices/a/device": "0x0063\n"}
-NETWORK_CARD = TPU | {"sys/bus/pci/devices/a/device": "0x0042\n"}
 
 
 @pytest.fixture
@@ -24,7 +22,7 @@ def machine(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("files", "extra"), [({"dev/nvidia0": ""}, "[cuda]"), (TPU, "[tpu]"), (NETWORK_CARD, None)]
+    ("files", "extra"), [({"dev/nvidia0": ""}, "[cuda]"), ({"dev/kfd": ""}, "ROCm"), ({}, None)]
 )
 def test_an_idle_accelerator_gets_a_warning(machine, capsys, files, extra):
     machine(files)
@@ -44,14 +42,38 @@ def test_two_copies_of_cudnn_get_a_warning(machine, tmp_path, monkeypatch, capsy
         assert ("[cuda13]" in capsys.readouterr().err) == (cuda == 13)
 
 
-def test_a_host_of_a_slice_is_stopped_before_it_would_hang(machine, monkeypatch):
-    machine(TPU)
+def test_a_host_of_a_slice_is_stopped_before_it_would_hang(machine, tmp_path, monkeypatch):
+    machine({"libtpu.py": ""})
+    monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("TPU_WORKER_HOSTNAMES", "first,second")
     monkeypatch.setenv("TPU_PROCESS_BOUNDS", "1,1,1")
-    with pytest.raises(InputError, match="TPU_CHIPS_PER_PROCESS_BOUNDS"):
+    with pytest.raises(InputError, match=r"--hosts=auto.*TPU_CHIPS_PER_PROCESS_BOUNDS"):
         devices.set_up()
     monkeypatch.setenv("TPU_CHIPS_PER_PROCESS_BOUNDS", "2,2,1")
     devices.set_up()
+
+
+def test_determinism_reaches_every_program():
+    code = """
+import jax.extend
+from jepa_readability.study.sweep import make_sweep
+make_sweep(config={"plan": {"deterministic": %s}})
+print(jax.extend.backend.get_compile_options(1, 1).SerializeAsString().hex())
+"""
+    flags = "--xla_gpu_deterministic_ops=true --xla_gpu_autotune_level=0"
+
+    def options(asked, flags=""):
+        environment = os.environ | {"XLA_FLAGS": flags}
+        return subprocess.check_output([sys.executable, "-c", code % asked], env=environment)
+
+    assert options(False) != options(True) == options(False, flags)
+
+
+def test_determinism_is_refused_once_a_gpu_has_started(monkeypatch):
+    jax.devices()
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    with pytest.raises(InputError, match="before JAX starts"):
+        devices.make_deterministic()
 
 
 def compile_in_a_new_process(cache):

@@ -29,7 +29,7 @@ class Padded(Toy):
         return jnp.square(self.encoder(batch) * batch - batch).sum()
 
 
-def normal_batch(key):
+def normal_batch(key, share=None):
     return jax.random.normal(key, (8, 3))
 
 

@@ -12,6 +12,8 @@ import numpy as np
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jepa_readability.runtime.devices import AXIS
+
 # NVIDIA's figures for the H100 SXM, under the names of XLA's GpuTargetConfigProto.
 _FIGURES = {
     "core_count": 132,
@@ -37,34 +39,37 @@ _seconds: list[float] = []
 
 
 @functools.cache
-def device() -> Any:
+def devices() -> list:
+    """The eight cards of a node."""
     figures = " ".join(f"{name}: {value}" for name, value in _FIGURES.items())
     target = (
         f'gpu_device_info {{ {figures} }} platform_name: "CUDA" '
         'dnn_version_info { major: 9 minor: 10 } device_description_str: "NVIDIA H100 80GB HBM3"'
     )
-    found = topologies.get_topology_desc("h100", "cuda", target_config=target, topology="1x1x1")
-    return found.devices[0]
+    found = topologies.get_topology_desc("h100", "cuda", target_config=target, topology="1x1x8")
+    return found.devices
 
 
 @contextlib.contextmanager
-def pretended() -> Iterator[None]:
-    """Inside, the package chooses its plan and kernels, and maps its functions, for the H100."""
+def pretended(count: int = 1) -> Iterator[None]:
+    """Inside, the package chooses its plan, kernels and layout for `count` H100s."""
     with mock.patch.multiple(
         jax,
         default_backend=lambda: "gpu",
-        local_devices=lambda: [device()],
-        pmap=functools.partial(jax.pmap, devices=[device()]),
+        local_devices=lambda: devices()[:count],
+        local_device_count=lambda: count,
     ):
         yield
 
 
-def compile_for(function: Any, *arguments: Any, mapped: bool | tuple[bool, ...] = False) -> Any:
+def compile_for(
+    function: Any, *arguments: Any, mapped: bool | tuple[bool, ...] = False, count: int = 1
+) -> Any:
     """A jitted or pmapped `function`, compiled for these shapes. `mapped` is by argument."""
-    mesh = Mesh(np.array([device()]), "device")
+    mesh = Mesh(np.array(devices()[:count]), AXIS)
 
     def shaped(tree: Any, mapped: bool) -> Any:
-        on = NamedSharding(mesh, PartitionSpec("device") if mapped else PartitionSpec())
+        on = NamedSharding(mesh, PartitionSpec(AXIS) if mapped else PartitionSpec())
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on), tree)
 
     lowered = function.lower(*map(shaped, arguments, np.broadcast_to(mapped, len(arguments))))

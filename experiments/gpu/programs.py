@@ -37,7 +37,8 @@ def bucket_shares(setting: ShowerSetting, seeds: int) -> np.ndarray:
     trainer = setting.trainer
 
     def fits(seed: jax.Array, step: jax.Array) -> jax.Array:
-        return trainer.objective.buckets(trainer.batch(seed, step))[0]
+        with trainer.plan.applied():
+            return trainer.objective.buckets(trainer.batch(seed, step))[0]
 
     def choice(step: jax.Array) -> jax.Array:
         return jax.vmap(fits, (0, None))(np.arange(1, seeds + 1), step).all(0).argmax()
@@ -47,12 +48,15 @@ def bucket_shares(setting: ShowerSetting, seeds: int) -> np.ndarray:
 
 
 def step(setting: ShowerSetting, seeds: int) -> list[Program]:
-    """A training step of all the seeds on one device, from the simulator to the update."""
+    """A training step of the seeds, from the simulator to the update, as each device runs it."""
     trainer = setting.trainer
-    states = _stacked(jax.eval_shape(lambda: trainer.init(0)), 1, seeds)
-    steps = _array(1, seeds, dtype="int32")
-    compiled = h100.compile_for(trainer.mapped, states, steps, trainer.source, mapped=True)
-    return [Program("step", compiled, seeds, bucket_shares(setting, seeds))]
+    layout = trainer.layout(seeds)
+    print(layout)
+    count = layout.groups * layout.shards
+    states = _stacked(trainer.shapes, count, layout.seeds)
+    arguments = states, states.step, trainer.source
+    compiled = h100.compile_for(trainer.mapped(layout), *arguments, mapped=True, count=count)
+    return [Program("step", compiled, layout.seeds, bucket_shares(setting, layout.seeds))]
 
 
 def _token_shape(setting: ShowerSetting) -> tuple[int, int]:
@@ -63,7 +67,7 @@ def probes(setting: ShowerSetting, seeds: int) -> list[Program]:
     """What simulates and encodes the probes' events, the linear probe, and each attention probe."""
     shape, number = _token_shape(setting), _array(dtype="int32")
     images = _array(1, tokens.CHUNK, *setting.world.image_shape)
-    params = jax.eval_shape(lambda: setting.trainer.init(0)).params["encoder"]
+    params = setting.trainer.shapes.params["encoder"]
     found = [
         Program(name, h100.compile_for(function, *arguments, mapped=mapped))
         for name, function, mapped, *arguments in [
@@ -98,7 +102,7 @@ def probes(setting: ShowerSetting, seeds: int) -> list[Program]:
 def audit(setting: ShowerSetting, _: int) -> list[Program]:
     """The pairs that are audited during training, and one tile of retrieval."""
     trainer = setting.trainer
-    state, batch = jax.eval_shape(lambda: (trainer.init(0), trainer.batch(np.int32(0), 0)))
+    state, batch = trainer.shapes, trainer.batch_shapes
     pairs = jax.jit(functools.partial(apply, setting.objective, method="pairs"))
     query, candidate = (
         similarity.Side(_array(n, setting.encoder.width), _array(n), _array(n, dtype="int32"))

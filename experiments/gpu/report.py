@@ -59,17 +59,21 @@ def main(arguments: Sequence[str]) -> None:
     options = flags.FLAGS
     if arguments[1:] or not all("=" in text for text in options.set):
         raise app.UsageError("Give only flags, and write each --set as KEY=VALUE.")
+    if options.devices > 1 and options.work != "step":
+        raise app.UsageError("--devices is for --work=step.")
     if options.hlo:
         Path(options.hlo).write_text("")  # Fails now, rather than after compiling.
     jax.config.update("jax_platforms", "cpu")
     overrides = dict(text.split("=", 1) for text in options.set)
-    with h100.pretended():
+    with h100.pretended(options.devices):
         try:
             setting = make_sweep(options.preset, [options.setting], overrides=overrides).settings[0]
             setting.check()
         except InputError as error:
             sys.exit(f"error: {error}")
-        print(f"Compiled, not run, for {h100.device().device_kind}. Plan: {setting.trainer.plan}.")
+        print(
+            f"Compiled, not run, for {h100.devices()[0].device_kind}. Plan: {setting.trainer.plan}."
+        )
         found = programs.WORK[options.work](setting, options.seeds)
     if options.hlo:
         Path(options.hlo).write_text("\n".join(program.compiled.as_text() for program in found))
@@ -78,8 +82,9 @@ def main(arguments: Sequence[str]) -> None:
     if options.work == "step":
         median = int((table.share.cumsum() >= 0.5).argmax())
         print(
-            f"\nTraffic per seed and step: {table.traffic_gb[median]:.2f} GB in the median bucket, "
-            f"and {table.traffic_gb @ table.share:.2f} GB on average. The former by layer:"
+            f"\nTraffic per seed, step and card: {table.traffic_gb[median]:.2f} GB in the median "
+            f"bucket, and {table.traffic_gb @ table.share:.2f} GB on average. The former by "
+            "layer:"
         )
         print(profile(found[0], median).to_string(float_format="{:.2f}".format))
     print(f"\nCompiling took {h100.compile_seconds():.0f} s of CPU time.")
@@ -88,7 +93,8 @@ def main(arguments: Sequence[str]) -> None:
 if __name__ == "__main__":
     flags.DEFINE_string("setting", "ijepa_shared_default", "What to compile for.")
     flags.DEFINE_string("preset", "paper", "Its scale.")
-    flags.DEFINE_integer("seeds", 3, "Seeds on the device.", lower_bound=1, upper_bound=1024)
+    flags.DEFINE_integer("seeds", 3, "Seeds to train.", lower_bound=1, upper_bound=1024)
+    flags.DEFINE_integer("devices", 1, "Cards, for the step.", lower_bound=1, upper_bound=8)
     flags.DEFINE_enum("work", "step", list(programs.WORK), "Which programs.")
     flags.DEFINE_multi_string("set", [], "KEY=VALUE of a config key, such as plan.microbatch=32.")
     flags.DEFINE_string("hlo", None, "A file for the optimised modules' text.")

@@ -1,5 +1,6 @@
 """Finds the command, parses its flags, and turns a user's mistake into one line."""
 
+import gc
 import importlib
 import io
 import sys
@@ -25,6 +26,7 @@ COMMANDS = {
 _KINDS = {str: "string", int: "integer", bool: "bool", list: "list", tuple: "multi_string"}
 _HELP = {"-h", "-help", "--help", "--helpfull", "--helpshort"}
 _OVERRIDE = "--config."
+_GC_THRESHOLD = 100_000
 _LESS_MEMORY = {
     "run": "In training, lower plan.seeds_per_device or set plan.microbatch. In measuring, lower "
     "probe.events or probe.seeds.",
@@ -34,6 +36,8 @@ _LESS_MEMORY = {
 
 def main(argv: Sequence[str] | None = None) -> None:
     words = list(sys.argv[1:] if argv is None else argv)
+    # Importing and tracing make millions of objects that stay, and Python would keep scanning them.
+    gc.set_threshold(_GC_THRESHOLD)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every encoding has σ or ₁.
     try:

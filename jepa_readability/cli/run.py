@@ -31,6 +31,7 @@ FLAGS: options.Flags = {
     "list": (False, "List the settings and config keys, and exit."),
     "dry_run": (False, "List the work that is left, and exit."),
     "shard": ("0/1", "I/N: do the I-th, from 0, of N shares of the runs."),
+    "hosts": (str, "Train across hosts: auto on Slurm or a TPU slice, or I/N@ADDRESS:PORT."),
     "executor": (str, "Submit as jobs: slurm, or local to try them here."),
     "jobs": (int, "How many; one per setting if unset."),
     "minutes": (24 * 60, "Each job's time limit."),
@@ -45,6 +46,8 @@ def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -
     shard = _shard(values.shard)
     require(shard == (0, 1) or not values.executor, "Give --shard or --executor, not both.")
     arguments: dict = {name: values[name].value for name in _PASSED_ON} | {"overrides": overrides}
+    import jax
+
     from jepa_readability.cli.report import print_results
     from jepa_readability.study import launch, run, status
 
@@ -58,13 +61,20 @@ def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -
             print(f"\n{values.executor} would get {jobs_text}, each with {', '.join(asks)}.")
     elif values.executor:
         jobs = launch.launch(
-            values.workdir, values.executor, values.jobs, values.minutes, sbatch, **arguments
+            values.workdir,
+            values.executor,
+            values.jobs,
+            values.minutes,
+            sbatch,
+            values.hosts,
+            **arguments,
         )
         print(f"Submitted jobs {' '.join(jobs)}. `jepa-readability status` shows how they fare.")
     else:
-        run.run(values.workdir, shard=shard, **arguments)
-        failures = print_results(values.workdir, "report" in values.stages)
-        require(not failures, f"{failures} of the runs failed. {_RETRY}")
+        run.run(values.workdir, shard=shard, hosts=values.hosts, **arguments)
+        if jax.process_index() == 0:
+            failures = print_results(values.workdir, "report" in values.stages)
+            require(not failures, f"{failures} of the runs failed. {_RETRY}")
 
 
 def _refuse_idle_flags(values: flags.FlagValues) -> None:
@@ -80,6 +90,7 @@ def _refuse_idle_flags(values: flags.FlagValues) -> None:
         "sbatch": (values.executor == "slurm", "--executor=slurm"),
         "stop_at": (works, "the train or measure stage"),
         "shard": (works, "the train or measure stage"),
+        "hosts": ("train" in values.stages, "the train stage"),
     }
     for name in options.given(values):
         met, need = needs.get(name, (True, ""))

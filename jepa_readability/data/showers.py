@@ -24,6 +24,7 @@ from jepa_readability.formats.arrays import read_npz
 from jepa_readability.runtime.devices import across_devices
 from jepa_readability.runtime.errors import require, require_range
 from jepa_readability.runtime.plan import Plan, default_plan
+from jepa_readability.runtime.share import WHOLE
 from jepa_readability.simulator import Events, Viewing, World, sample_events, sample_views, streams
 from jepa_readability.simulator.render import MAX_SPOTS
 
@@ -57,7 +58,9 @@ class Showers(Source):
     def batches(self, size: int, plan: Plan) -> BatchFunction:
         world, viewing = self.world, self.viewing
         require_range("train.batch", size, 2, _MAX_BATCH_CELLS // int(np.prod(world.image_shape)))
-        return lambda key: sample_views(key, size, viewing, world, plan.render_chunk, plan.renderer)
+        return lambda key, share=WHOLE: sample_views(
+            key, size, viewing, world, plan.render_chunk, plan.renderer, share
+        )
 
     def probe_set(self, size: int, plan: Plan) -> ProbeSet:
         return self.stored or fixed_events(self.world, size, self.spots, plan)

@@ -16,6 +16,7 @@ from jepa_readability.data.pixels import Scale, image_shape
 from jepa_readability.data.source import BatchFunction, ProbeSet, Source, Splits, evaluation_key
 from jepa_readability.runtime.errors import InputError, require, require_range
 from jepa_readability.runtime.plan import Plan
+from jepa_readability.runtime.share import WHOLE, Share
 from jepa_readability.simulator import Views
 
 _CHUNK = 128
@@ -167,13 +168,14 @@ class Simulated(Source):
         data = self.data
         require_range("train.batch", size, 2, _MOST_VALUES // 16 // math.prod(data.image_shape))
 
-        def views(key: jax.Array) -> Views:
-            keys = jax.random.split(key, (4, size))
+        def views(key: jax.Array, share: Share = WHOLE) -> Views:
+            keys = share.own(list(jax.random.split(key, (4, size))))
             first, other = data.sample(keys[0]), data.sample(keys[1])
             first |= {k: jnp.broadcast_to(data.typical[k], first[k].shape) for k in self.constant}
             view = self.scale(data.render(keys[2], first))
             second = first | {name: other[name] for name in self.redrawn}
-            return Views(view, view if self.single else self.scale(data.render(keys[3], second)))
+            partner = view if self.single else self.scale(data.render(keys[3], second))
+            return share.whole(Views(view, partner))
 
         return views
 

@@ -7,13 +7,16 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jepa_readability.formats.stored_images import RowStore
 from jepa_readability.runtime.errors import InputError
 from jepa_readability.runtime.plan import Plan
 
 MAX_SEED = 2**31 - 1
 _PURPOSE = 1000  # Apart from the trainer's purposes, so that no probe meets a training example.
 
-BatchFunction = Callable[[jax.Array], Any]
+# From a key to a batch. Where devices split the batch, it also gets their `share`: it then makes
+# only that part, and returns `share.whole` of it.
+BatchFunction = Callable[..., Any]
 
 
 def evaluation_key(seed: int | jax.Array = 0) -> jax.Array:
@@ -56,6 +59,13 @@ class ProbeSet(NamedTuple):
     objects: Labels | None = None
 
 
+class Stream(NamedTuple):
+    """Stored rows that stay on the host. A batch function takes its share of them as `fetched`."""
+
+    rows: jax.tree_util.Partial  # From a batch's key to the numbers (examples, ...) of its rows.
+    store: RowStore
+
+
 class Source(abc.ABC):
     """Data to train on, with known factors to probe."""
 
@@ -67,6 +77,10 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def batches(self, size: int, plan: Plan) -> BatchFunction:
         """A pure function from a key to `size` examples, which runs inside the training step."""
+
+    def stream(self, size: int, plan: Plan) -> Stream | None:
+        """What the trainer must read ahead for `batches`, if anything."""
+        return None
 
     @abc.abstractmethod
     def probe_set(self, size: int, plan: Plan) -> ProbeSet:

@@ -9,14 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+from jax.tree_util import Partial
 
 from jepa_readability.data.dataset import Dataset
 from jepa_readability.data.factors import select
 from jepa_readability.data.pixels import Augmentation, Scale
-from jepa_readability.data.source import BatchFunction, ProbeSet, Source, Splits
+from jepa_readability.data.source import BatchFunction, ProbeSet, Source, Splits, Stream
 from jepa_readability.formats.stored_images import RowStore
 from jepa_readability.runtime.errors import require, require_range
 from jepa_readability.runtime.plan import Plan
+from jepa_readability.runtime.share import WHOLE, Share
 from jepa_readability.simulator import Views
 
 
@@ -55,16 +57,23 @@ class StoredImages(Source):
         return {"data.digest": self.data.digest, "data.shape": self.data.image_shape}
 
     def batches(self, size: int, plan: Plan) -> BatchFunction:
+        images = None if self.stream(size, plan) else _whole(self.data.images)
+        return Partial(functools.partial(self._views, size), images, self._sampler(size))
+
+    def stream(self, size: int, plan: Plan) -> Stream | None:
+        store = self.data.images
+        return (
+            Stream(self._sampler(size), store) if store.nbytes > plan.resident_mb * 2**20 else None
+        )
+
+    def _sampler(self, size: int) -> Partial:
         rows, *groups = training_rows(self.data, self.match)
         require_range("A batch, on these training images,", size, 2, len(rows))
-        store = self.data.images
-        images = _whole(store) if store.nbytes <= plan.resident_mb * 2**20 else None
-        return jax.tree_util.Partial(functools.partial(self._views, size), images, rows, *groups)
+        return Partial(functools.partial(self._rows, size), rows, *groups)
 
-    def _views(
-        self, size: int, images: Any, rows: Any, first: Any, count: Any, key: jax.Array
-    ) -> Views:
-        turn, pick, partner, geometry, tone = jax.random.split(key, 5)
+    def _rows(self, size: int, rows: Any, first: Any, count: Any, key: jax.Array) -> jax.Array:
+        """(size, 1) rows of the store, or (size, 2) with `match`."""
+        turn, pick, partner, _, _ = jax.random.split(key, 5)
         # One row from each arc of a ring that is turned at random: distinct, with no sort.
         bounds = np.arange(size + 1) * len(rows) // size
         at = jax.random.randint(pick, (size,), bounds[:-1], bounds[1:])
@@ -73,18 +82,29 @@ class StoredImages(Source):
             start, members = jnp.asarray(first)[at], jnp.asarray(count)[at]
             other = (at - start + jax.random.randint(partner, at.shape, 1, members)) % members
             at = jnp.concatenate([at, start + other])
-        pair = self.scale(self._fetch(images, jnp.asarray(rows)[at]))
-        places, tones = (jax.random.split(k, (2, size)) for k in (geometry, tone))
+        return jnp.asarray(rows)[at.T]
+
+    def _views(
+        self,
+        size: int,
+        images: Any,
+        rows: Partial,
+        key: jax.Array,
+        share: Share = WHOLE,
+        fetched: jax.Array | None = None,
+    ) -> Views:
+        pair = self.scale(self._fetch(images, share.own(rows(key))) if fetched is None else fetched)
+        keys = jax.random.split(key, 5)[3:]
+        places, tones = (share.own(list(jax.random.split(k, (2, size)))) for k in keys)
         augment = jax.vmap(self.augmentation)
-        view = augment(places[0], tones[0], pair[0])
-        return Views(
-            view, view if self.single else augment(places[1 - self.aligned], tones[1], pair[-1])
-        )
+        view = augment(places[0], tones[0], pair[:, 0])
+        other = view if self.single else augment(places[1 - self.aligned], tones[1], pair[:, -1])
+        return share.whole(Views(view, other))
 
     def _fetch(self, images: Any, index: jax.Array) -> jax.Array:
         if images is not None:
             return jnp.asarray(images)[index]
-        # The step asks the host for its rows, so that streaming draws what a resident copy would.
+        # For a batch outside training, such as the audit's, which nothing has read ahead.
         store = self.data.images
         result = jax.ShapeDtypeStruct((*index.shape, *store.shape[1:]), store.dtype)
         return jax.pure_callback(store.__getitem__, result, index, vmap_method="expand_dims")

@@ -264,11 +264,19 @@ def _placement(module: nn.Module) -> tuple[torch.device, torch.dtype]:
 @contextlib.contextmanager
 def _evaluating(module: nn.Module) -> Iterator[None]:
     modes = {part: part.training for part in module.modules()}
+    # A GPU's convolutions default to TF32, which rounds faint directions away.
+    cudnn = torch.backends.cudnn
+    owner, name, exact = (cudnn, "allow_tf32", False)
+    if hasattr(cudnn, "conv"):  # Since PyTorch 2.9, which refuses a mix of the two switches.
+        owner, name, exact = (cudnn.conv, "fp32_precision", "ieee")  # type: ignore[assignment]
+    before = getattr(owner, name)
     try:
+        setattr(owner, name, exact)
         with torch.no_grad():
             module.eval()
             yield
     finally:
+        setattr(owner, name, before)
         for part, mode in modes.items():
             part.training = mode
 

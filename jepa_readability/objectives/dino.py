@@ -51,6 +51,7 @@ class DINO(Objective):
     center_momentum: float = 0.9
 
     ema = ("encoder", "head")
+    microbatching = "mean"  # The mean of the parts' new centres is the whole batch's.
 
     def setup(self) -> None:
         for name in ("head_width", "bottleneck", "prototypes"):

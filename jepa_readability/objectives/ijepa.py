@@ -14,6 +14,7 @@ from jepa_readability.models.encoder import check_size, take_tokens
 from jepa_readability.models.transformer import normalise
 from jepa_readability.objectives.masks import Masking, Masks, bucket_lengths, sample_masks
 from jepa_readability.objectives.protocol import Objective, Pairs
+from jepa_readability.runtime.plan import arithmetic
 from jepa_readability.simulator import Views
 
 
@@ -60,7 +61,8 @@ class IJEPA(Objective):
     @nn.nowrap
     def buckets(self, batch: MaskedViews) -> tuple[jax.Array, Sequence[Callable]]:
         events, cells = batch.views.first.shape[:2]
-        options = bucket_lengths(self.masking, self.encoder.grid(cells), events)
+        shared = not arithmetic.value.cpu  # A CPU gives each seed a device of its own.
+        options = bucket_lengths(self.masking, self.encoder.grid(cells), events, shared)
         lengths = jnp.array([batch.masks.context_length[0], batch.masks.target_length[0]])
         fits = (lengths <= jnp.array(options)).all(1)
         return fits, [functools.partial(_to_bucket, option) for option in options]

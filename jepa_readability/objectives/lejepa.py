@@ -47,25 +47,39 @@ class LeJEPA(Objective):
     sigreg_weight: float = 0.02
     directions: int = 256
 
+    microbatching = "coupled"
+
+    def embed(self, batch: Views) -> jax.Array:
+        """Mean tokens (batch, 2 views, width), each from its own event alone."""
+        return jnp.stack(jnp.split(self.encoder(jnp.concatenate(batch)).mean(1), 2), axis=1)
+
     @nn.compact
-    def project(self, batch: Views) -> jax.Array:
-        """(2 views, batch, dimensions)."""
+    def _projector(self, pooled: jax.Array) -> jax.Array:
         for name in ("projector_width", "dimensions", "directions"):
             require_range(f"lejepa.{name}", getattr(self, name), 1, 65536)
         require_range("lejepa.sigreg_weight", self.sigreg_weight, 0, 1)
-        x = self.encoder(jnp.concatenate(batch)).mean(1)
+        x = pooled.swapaxes(0, 1)
         for _ in range(2):
             x = nn.Dense(self.projector_width, use_bias=False, precision="highest")(x)
             x = nn.relu(nn.BatchNorm(use_running_average=False, use_fast_variance=False)(x))
-        return nn.Dense(self.dimensions, precision="highest")(x).reshape(2, -1, self.dimensions)
+        return nn.Dense(self.dimensions, precision="highest")(x)
 
-    def __call__(self, batch: Views, target: Self) -> jax.Array:
-        z = self.project(batch)
+    def project(self, batch: Views) -> jax.Array:
+        """(2 views, batch, dimensions)."""
+        return self._projector(self.embed(batch))
+
+    def _loss(self, z: jax.Array) -> jax.Array:
         invariance = jnp.square(z - z.mean(0)).mean()
         regulariser = sigreg(z, self.make_rng("directions"), self.directions)
         self.log_metric("invariance", invariance)
         self.log_metric("sigreg", regulariser)
         return (1 - self.sigreg_weight) * invariance + self.sigreg_weight * regulariser
+
+    def couple(self, pooled: jax.Array) -> jax.Array:
+        return self._loss(self._projector(pooled))
+
+    def __call__(self, batch: Views, target: Self) -> jax.Array:
+        return self._loss(self.project(batch))
 
     def pairs(self, batch: Views, target: Self) -> Pairs:
         return Pairs(*jnp.unstack(self.project(batch)))

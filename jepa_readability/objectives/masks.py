@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-import math
+import itertools
 from typing import NamedTuple
 
 import jax
@@ -87,8 +87,8 @@ def _sizes(u: np.ndarray, masking: Masking, grid: int) -> np.ndarray:
 def longest(masking: Masking, grid: int) -> tuple[int, int]:
     """Upper bounds on the lengths of a context and of a target block."""
     u = np.linspace(0, 1, 1001)
-    dense = np.stack(np.broadcast_arrays(u[:, None], u[None, :], u[:, None]), axis=-1)
-    sizes = _sizes(dense, masking, grid)
+    aspect = u[:1] if masking.sampler == "original" else u
+    sizes = _sizes(np.stack(np.broadcast_arrays(u[:, None], aspect, u[:, None]), -1), masking, grid)
     target, context = sizes[..., 0] * sizes[..., 1], sizes[..., 2] ** 2
     require(
         context.min() - target.max() >= masking.context_min,
@@ -140,28 +140,34 @@ def sample_masks(key: jax.Array, batch: int, masking: Masking, grid: int) -> Mas
 
 
 @functools.cache
-def bucket_lengths(masking: Masking, grid: int, batch: int) -> tuple[tuple[int, int], ...]:
-    """A few (context, target) lengths that hold typical masks with little padding.
+def bucket_lengths(
+    masking: Masking, grid: int, batch: int, shared: bool = True
+) -> tuple[tuple[int, int], ...]:
+    """Up to three (context, target) lengths that hold typical masks with little padding.
 
-    They are chosen on a pilot sample, and change only the speed: the last holds any mask.
+    They are chosen on a pilot sample, and change only the speed: the last holds any mask. Seeds
+    on one device take the same bucket, so with `shared` some must hold the longest of three.
     """
-    alone = _pilot_lengths(masking, grid, batch)
-    # Seeds that share a device share a bucket, which must hold the longest of each length.
-    shared = np.max([np.roll(alone, seed, axis=0) for seed in range(3)], axis=0)
-    pilot = np.concatenate([alone, shared])
-    chosen = [longest(masking, grid)]
-
-    def cost(options: list[tuple[int, int]]) -> float:
-        fits = (pilot[:, None] <= np.array(options)).all(-1)
-        # Attention's work grows as the square of a length.
-        return np.where(fits, np.sum(options, axis=1) ** 2, math.inf).min(1).mean()
-
-    even = np.minimum(pilot + pilot % 2, chosen[0])  # cuDNN would have to pad an odd length.
-    candidates = [(int(c), int(t)) for c in set(even[:, 0]) for t in set(even[:, 1])]
+    pilot, top = _pilot_lengths(masking, grid, batch), longest(masking, grid)
+    if shared:
+        together = np.max([np.roll(pilot, seed, axis=0) for seed in range(3)], axis=0)
+        pilot = np.concatenate([pilot, together])
+    even = np.minimum(pilot + pilot % 2, top)  # cuDNN would have to pad an odd length.
+    contexts, targets = (
+        np.unique(np.quantile(lengths, np.linspace(0, 1, count), method="higher"))
+        for lengths, count in zip(even.T, (40, 8), strict=True)
+    )
+    options = np.array(list(itertools.product(contexts, targets)))
+    # Attention's work grows as the square of a length.
+    fits = (pilot <= options[:, None]).all(-1)
+    work = np.where(fits, options.sum(1, keepdims=True), sum(top)) ** 2
+    one, two = work.mean(1), np.minimum(work[:, None], work).mean(2)
     # Each bucket costs a compilation, so it has to save a tenth of that work.
-    while cost(more := min(([*chosen, c] for c in candidates), key=cost)) < 0.9 * cost(chosen):
-        chosen = more
-    return (*sorted(chosen[1:], key=sum), chosen[0])
+    chosen: tuple = ()
+    if one.min() < 0.9 * sum(top) ** 2:
+        both = np.unravel_index(two.argmin(), two.shape)
+        chosen = both if two.min() < 0.9 * one.min() else (one.argmin(),)
+    return (*sorted((tuple(options[i].tolist()) for i in chosen), key=sum), top)
 
 
 def _pilot_lengths(masking: Masking, grid: int, batch: int) -> np.ndarray:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict
 
-from jepa_readability.runtime.errors import require
+from jepa_readability.runtime.errors import require, require_choice
 from jepa_readability.simulator import Views
 
 Batch = Any
@@ -45,6 +45,15 @@ class Pairs(NamedTuple):
         return cls(query, candidate, index.ravel(), events, mask)
 
 
+def claimant(cls: type) -> type:
+    """The class that set an objective's `microbatching`."""
+    return next(base for base in cls.__mro__ if "microbatching" in vars(base))
+
+
+def is_built_in(cls: type) -> bool:
+    return cls.__module__.startswith("jepa_readability.")
+
+
 class Objective(nn.Module):
     """A self-supervised loss over a submodule named `encoder`.
 
@@ -54,11 +63,12 @@ class Objective(nn.Module):
 
     Attributes:
       ema: the submodules that have an EMA copy. If `encoder` is one, its copy is what is probed.
-      microbatching: whether the trainer may split a batch, all of whose arrays must then have the
-        example as their first axis. `"mean"`: the loss is a mean over examples. `"coupled"`: it is
-        `self.couple(self.embed(batch))`, where `embed` treats each example alone (GradCache). The
-        default is `"off"`, as it is for any objective with state. A subclass that replaces a part
-        of the loss must make the claim again, which the trainer checks against an unsplit batch.
+      microbatching: whether the trainer may split a batch, into microbatches and among devices.
+        Its arrays must then all have the example as their first axis. `"mean"`: the loss is a mean
+        over examples. `"coupled"`: it is `self.couple(self.embed(batch))`, where `embed` treats
+        each example alone. The default is `"off"`, as it is for a user's objective or encoder that
+        has state. A subclass that replaces a part of the loss must make the claim again, which the
+        trainer checks against an unsplit batch.
     """
 
     ema: ClassVar[tuple[str, ...]] = ()
@@ -69,10 +79,10 @@ class Objective(nn.Module):
             if new in vars(cls) and old not in vars(cls):
                 setattr(cls, old, vars(cls)[new])
         # A claim is about one loss, so it lapses if any method that it covered is replaced.
-        claimant = next(base for base in cls.__mro__ if "microbatching" in vars(base))
-        later = cls.__mro__[: cls.__mro__.index(claimant)]
+        origin = claimant(cls)
+        later = cls.__mro__[: cls.__mro__.index(origin)]
         replaced = {name for base in later for name in vars(base)} - {"pairs"}
-        methods = {n for n in replaced if n[0] != "_" and callable(getattr(claimant, n, None))}
+        methods = {n for n in replaced if n[0] != "_" and callable(getattr(origin, n, None))}
         if methods or "__call__" in replaced:
             cls.microbatching = "off"
         super().__init_subclass__(**options)
@@ -114,6 +124,18 @@ class Objective(nn.Module):
         if not isinstance(batch, Views):
             return None
         return Pairs(self.encoder(batch.first).mean(1), target.encoder(batch.second).mean(1))
+
+
+def splitting(objective: Objective, variables: dict) -> str:
+    """The objective's `microbatching`, or `off` if that may not cover the state in `variables`.
+
+    A built-in objective's own state is updated in `couple`, or else linearly in a mean.
+    """
+    claim = objective.microbatching
+    require_choice("An objective's microbatching", claim, ("off", "mean", "coupled"))
+    owners = {owner for name, state in variables.items() if name != METRICS for owner in state}
+    covered = is_built_in(claimant(type(objective))) and "encoder" not in owners
+    return claim if covered or not owners else "off"
 
 
 class Context(NamedTuple):

@@ -30,7 +30,6 @@ from jepa_readability.runtime.devices import across_devices, place
 from jepa_readability.runtime.errors import require, require_range
 from jepa_readability.runtime.plan import Plan, default_plan
 from jepa_readability.training.gradients import accumulate
-from jepa_readability.training.trainer import stack
 
 Network = AttentionNetwork | SmallNetwork
 
@@ -109,7 +108,7 @@ def _split(rows: Rows, size: int) -> Rows:
 
 
 @functools.cache
-def programs(network: Network, microbatch: int) -> tuple[Callable, Callable]:
+def programs(network: Network, microbatch: int, devices: int = 1) -> tuple[Callable, Callable]:
     """`advance` and `predict`, over (devices, seeds per device)."""
 
     def advance(state: Any, pool: jax.Array, rows: Rows, steps: jax.Array) -> Any:
@@ -139,7 +138,7 @@ def programs(network: Network, microbatch: int) -> tuple[Callable, Callable]:
                     jax.lax.map(one, (state, rows)) if microbatch else jax.vmap(one)((state, rows))
                 )
 
-        return across_devices(on_device)
+        return across_devices(on_device, count=devices)
 
     return over_seeds(advance), over_seeds(predict)
 
@@ -163,9 +162,9 @@ class Fit:
         self._labels, self._count, self.step = labels, len(seeds), 0
         # CPU devices all draw on the same memory.
         self._feed = Batches(tokens, labels, devices, resident_bytes // (devices if cpu else 1))
-        self._advance, self._predict = programs(network, 8 if cpu else 0)
-        states = jax.device_get([init(network, tokens.shape[1:], s) for s in self._seeds.flat])
-        self._state = stack(states, self._layout)
+        self._advance, self._predict = programs(network, 8 if cpu else 0, devices)
+        states = jax.device_get([init(network, tokens.shape[1:], seed) for seed in seeds])
+        self.restore({"step": 0, "states": jax.tree.map(lambda *xs: np.stack(xs), *states)})
 
     def snapshot(self) -> dict:
         """The step and the seeds' states, as host arrays that suit any number of devices."""

@@ -1,1 +1,1 @@
-"""Errors, atomic files, locks, signals, devices and the execution plan."""
+"""Errors, atomic files, locks, signals, devices, hosts and the execution plan."""

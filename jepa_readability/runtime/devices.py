@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.metadata
+import importlib.util
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -11,16 +12,23 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jepa_readability.runtime import compile_cache
 from jepa_readability.runtime.errors import require, warn
 
+AXIS = "devices"  # The name of the axis that `across_devices` maps.
+# Compiler options for a program whose compiling would take far longer than its running.
+RUNS_ONCE: dict[str, Any] = {"xla_backend_optimization_level": 0}
+# Autotuning would pick kernels by their timings, which vary.
+_DETERMINISTIC = "--xla_gpu_deterministic_ops=true --xla_gpu_autotune_level=0"
 _MOST_THREADS = 4
 _ROOT = Path("/")
-_TPU_PCI_IDS = {"0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}  # v2 to 7x.
-_ALONE = (
-    "On a TPU slice, give each host its own --shard, and set TPU_PROCESS_BOUNDS=1,1,1 and "
-    "TPU_CHIPS_PER_PROCESS_BOUNDS to one host's chips, such as 2,2,1."
+_SLICE = (
+    "On a TPU slice, give `run` --hosts=auto on every host. Or let each work alone: give it its "
+    "own --shard, and set TPU_PROCESS_BOUNDS=1,1,1 and TPU_CHIPS_PER_PROCESS_BOUNDS to one host's "
+    "chips, such as 2,2,1."
 )
 
 
@@ -29,25 +37,54 @@ def set_up() -> None:
 
     Once JAX has run anything, as it may have in a notebook, the devices stay as they are.
     """
-    forced = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    # JAX would take 75% of a GPU at once, and leave a PyTorch model too little.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    flags = os.environ.get("XLA_FLAGS", "")
+    if "xla_cpu_prefer_vector_width" not in flags:  # XLA would use only half of AVX-512's.
+        os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_prefer_vector_width=512".strip()
+    forced = "xla_force_host_platform_device_count" in flags
     if not forced and jax.config.values["jax_num_cpu_devices"] < 0:
         with contextlib.suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", _cores())
     compile_cache.set_up()
-    _work_alone()
+    if not jax.distributed.is_initialized():
+        _check_slice()
 
 
-def _work_alone() -> None:
+def _check_slice() -> None:
+    """JAX would wait for a slice's other hosts, so this comes before it starts."""
     wanted = "tpu" in (jax.config.values["jax_platforms"] or "tpu")
     bounds = {"TPU_PROCESS_BOUNDS", "TPU_CHIPS_PER_PROCESS_BOUNDS"}
-    if wanted and _accelerator() == "TPU" and not bounds <= os.environ.keys():
-        # JAX would wait for the slice's other hosts, so this comes before it starts.
+    if wanted and importlib.util.find_spec("libtpu") and not bounds <= os.environ.keys():
         several = "," in os.environ.get("TPU_WORKER_HOSTNAMES", "")
-        require(not several, f"This host must work alone. {_ALONE}")
-        _say_once(f"Starting the TPU. If nothing follows, it is waiting for other hosts. {_ALONE}")
+        require(not several, f"This host is one of several. {_SLICE}")
+        _say_once(f"Starting the TPU. If nothing follows, it is waiting for other hosts. {_SLICE}")
+
+
+def make_deterministic() -> None:
+    """Makes a GPU repeat every result of this process bit for bit. XLA reads its flags once."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    if _DETERMINISTIC in flags:
+        return
+    if not _has_started():
+        os.environ["XLA_FLAGS"] = f"{flags} {_DETERMINISTIC}".strip()
+        return
     require(
-        jax.process_count() == 1, f"JAX has joined several hosts, which must work alone. {_ALONE}"
+        jax.default_backend() != "gpu",
+        "plan.deterministic must be known before JAX starts. Restart Python and make this the "
+        f"first call, or set XLA_FLAGS='{_DETERMINISTIC}'.",
     )
+
+
+def _has_started() -> bool:
+    """JAX shows it only by refusing to change the number of CPU devices."""
+    count = jax.config.values["jax_num_cpu_devices"]
+    try:
+        jax.config.update("jax_num_cpu_devices", abs(count) + 1)
+    except RuntimeError:
+        return True
+    jax.config.update("jax_num_cpu_devices", count)
+    return False
 
 
 def describe() -> str:
@@ -55,18 +92,18 @@ def describe() -> str:
     return f"{jax.local_device_count()} × {jax.local_devices()[0].device_kind}"
 
 
-def announce(plan: object) -> None:
-    """Says where and how the work runs, and warns if that leaves an accelerator idle."""
-    _work_alone()
-    print(f"Device: {describe()}. Plan: {plan}.", file=sys.stderr)
-    if jax.default_backend() == "cpu" and (kind := _accelerator()):
-        extra = {"NVIDIA GPU": '".[cuda]"', "TPU": '".[tpu]"'}.get(kind, "JAX's ROCm plugin")
+def announce(plan: object, hosts: int = 1) -> None:
+    """Says where and how the work runs, and warns if that leaves a GPU idle."""
+    each = f", on each of {hosts} hosts" if hosts > 1 else ""
+    print(f"Device: {describe()}{each}. Plan: {plan}.", file=sys.stderr)
+    if jax.default_backend() == "cpu" and (kind := _gpu()):
+        extra = '".[cuda]"' if kind == "NVIDIA GPU" else "JAX's ROCm plugin"
         warn(
             f"JAX is using the CPU, and not this machine's {kind}. Install {extra}, and "
             "check the driver and JAX_PLATFORMS."
         )
     cudnn = (list(importlib.metadata.distributions(name=f"nvidia-cudnn-cu{n}")) for n in (12, 13))
-    if _accelerator() == "NVIDIA GPU" and all(cudnn):
+    if _gpu() == "NVIDIA GPU" and all(cudnn):
         warn(
             "The cuDNN of CUDA 12 and that of CUDA 13 are installed over each other. Beside PyPI's "
             'torch, install ".[cuda13]" in a new environment.'
@@ -78,12 +115,8 @@ def _say_once(text: str) -> None:
     print(text, file=sys.stderr)
 
 
-def _accelerator() -> str | None:
-    """What the machine has, whether or not JAX can use it."""
-    for vendor in _ROOT.glob("sys/bus/pci/devices/*/vendor"):
-        google = vendor.read_text().strip() == "0x1ae0"
-        if google and vendor.with_name("device").read_text().strip() in _TPU_PCI_IDS:
-            return "TPU"
+def _gpu() -> str | None:
+    """The machine's GPU, whether or not JAX can use it. JAX itself warns of an idle TPU."""
     files = {"dev/nvidia[0-9]*": "NVIDIA GPU", "usr/lib/wsl/lib/libcuda.so*": "NVIDIA GPU"}
     files["dev/kfd"] = "AMD GPU"
     return next((kind for pattern, kind in files.items() if any(_ROOT.glob(pattern))), None)
@@ -94,16 +127,28 @@ def _cores() -> int:
 
 
 def across_devices(
-    function: Callable, in_axes: Any = 0, donate: int | tuple = (), deterministic: bool = False
+    function: Callable,
+    in_axes: Any = 0,
+    donate: int | tuple = (),
+    count: int | None = None,
+    all_hosts: bool = False,
 ) -> Callable:
-    """Maps `function` over a leading axis that has at most one entry per local device."""
-    if not deterministic:
-        return jax.pmap(function, in_axes=in_axes, donate_argnums=donate)
-    # Only `jit` takes options for the compiler. Autotuning would pick by timings, which vary.
-    options = {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
-    return jax.jit(
-        jax.pmap(function, in_axes=in_axes), donate_argnums=donate, compiler_options=options
-    )
+    """Maps `function` over a leading axis with an entry for each local device, or for `count`.
+
+    With `all_hosts`, every host must make each call, and `AXIS` runs over all their devices.
+    """
+    devices = None if all_hosts else jax.local_devices()[:count]
+    return jax.pmap(function, AXIS, in_axes=in_axes, devices=devices, donate_argnums=donate)
+
+
+def place(tree: Any) -> Any:
+    """Moves host arrays to the devices, a row to each, as a mapped function would return them."""
+
+    def put(x: np.ndarray) -> jax.Array:
+        mesh = Mesh(jax.local_devices()[: len(x)], (AXIS,))
+        return jax.device_put(x, NamedSharding(mesh, PartitionSpec(AXIS)))
+
+    return jax.tree.map(put, tree)
 
 
 def on_threads(function: Callable, items: Sequence) -> Iterator:
@@ -119,7 +164,3 @@ def on_threads(function: Callable, items: Sequence) -> Iterator:
         yield from pool.map(work, items)
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-place = across_devices(lambda tree: tree)
-"""Moves host arrays to the devices. A mapped function compiles anew for each kind of input."""

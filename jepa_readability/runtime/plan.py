@@ -36,6 +36,7 @@ class Plan:
       render_chunk: images rendered at a time.
       microbatch: the most examples per gradient pass, if the objective allows splitting.
       seeds_per_device: the most seeds that one device trains at once.
+      devices_per_seed: the most devices that split a seed's batch; 0 is any number.
       steps_per_dispatch: the most steps between two visits of the host.
       deterministic: makes a GPU repeat its results bit for bit, as other devices do anyway.
       kernels: `accelerator`, which passes activations on in `precision`, or `cpu`.
@@ -53,6 +54,7 @@ class Plan:
     kernels: str = "accelerator"
     renderer: str = "scatter"
     resident_mb: int = 2048
+    devices_per_seed: int = 0
 
     def __post_init__(self) -> None:
         require_choice("plan.precision", self.precision, ("bfloat16", "float32"))
@@ -60,6 +62,7 @@ class Plan:
         require_range("plan.render_chunk", self.render_chunk, 0, 65536)
         require_range("plan.microbatch", self.microbatch, 0, 65536)
         require_range("plan.seeds_per_device", self.seeds_per_device, 1, 1024)
+        require_range("plan.devices_per_seed", self.devices_per_seed, 0, 65536)
         require_range("plan.steps_per_dispatch", self.steps_per_dispatch, 1, 100_000)
         require_range("plan.resident_mb", self.resident_mb, 0, 2**20)
         require_choice("plan.kernels", self.kernels, ("accelerator", "cpu"))

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jepa_readability.runtime.errors import require, require_choice, require_range
+from jepa_readability.runtime.share import WHOLE, Share
 from jepa_readability.simulator import profiles
 from jepa_readability.simulator.jets import Jet, sample_jet
 from jepa_readability.simulator.render import MAX_SPOTS, render, to_input
@@ -152,6 +153,7 @@ def sample_views(
     world: World,
     chunk: int = 0,
     renderer: str | None = None,
+    share: Share = WHOLE,
 ) -> Views:
     """A batch of view pairs, which share particles and never share spots (unless single-view).
 
@@ -162,16 +164,17 @@ def sample_views(
       world: the calorimeter and its jets.
       chunk: as in `sample_events`.
       renderer: likewise.
+      share: the events that this device renders, if several split the batch.
 
     Returns:
       `Views` of two arrays (events, cells, cells, layers).
     """
     events_key, grain_key = jax.random.split(key)
     spots = sample_graininess(grain_key, viewing)
-    first = streams(events_key, jnp.arange(events))
+    first = streams(events_key, share.own(jnp.arange(events)))
     if viewing.condition == "singleview":
         image = sample_events(first, spots, world, chunk, renderer=renderer).image
-        return Views(image, image)
+        return share.whole(Views(image, image))
 
     redraw = jax.vmap(lambda k: jax.random.fold_in(k, 2**31))
     shape = redraw(first.shape) if viewing.condition == "redrawn" else first.shape
@@ -179,4 +182,4 @@ def sample_views(
     both = jax.tree.map(lambda a, b: jnp.concatenate([a, b]), first, second)
     constant = viewing.condition == "constant"
     images = sample_events(both, spots, world, chunk, constant, renderer).image
-    return Views(images[:events], images[events:])
+    return share.whole(Views(*jnp.split(images, 2)))

@@ -19,7 +19,7 @@ EVENT_KEYS = tuple(
     for key in flatten({"world": dataclasses.asdict(World())})
     if not key.startswith("world.constant_")
 )
-_PROBES_OBEY = ("kernels", "render_chunk", "renderer")
+_PROBES_OBEY = ("deterministic", "kernels", "render_chunk", "renderer")
 
 
 @dataclasses.dataclass

@@ -9,6 +9,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from jepa_readability.runtime import devices
 from jepa_readability.runtime.errors import InputError, require
 
 Keys = dict[str, Any]  # Config values by dotted key, as flags name them.
@@ -23,6 +24,14 @@ def flatten(nested: Any, prefix: str = "") -> Keys:
         else:
             flat[f"{prefix}{key}"] = value
     return flat
+
+
+def set_up(*chosen: Any) -> None:
+    """Sets up the devices, with whatever in the user's own configs must come before JAX starts."""
+    devices.set_up()
+    for key, value in (item for config in chosen for item in flatten(config or {}).items()):
+        if key.endswith("plan.deterministic") and any(coerce(key, value, (False,))):
+            devices.make_deterministic()
 
 
 def nest(keys: Keys) -> ConfigDict:

@@ -246,9 +246,7 @@ class FactorSetting(Setting):
             Masking(**self.config.masks),
         )
         if self.trains:
-            # Tracing meets every check of sizes in the modules, and computes nothing.
-            state = jax.eval_shape(lambda: self.trainer.init(0))
             require(
-                "encoder" in state.params,
+                "encoder" in self.trainer.shapes.params,
                 f"{self.config.objective} never calls self.encoder, which is what is probed.",
             )

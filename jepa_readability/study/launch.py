@@ -16,6 +16,7 @@ _REQUEUES = 100
 # A signal waits for any compilation under way, which takes minutes for a GPU.
 _WARNING_SECONDS = 300
 _REPORT_MINUTES = 60
+_TASK_OPTION = re.compile(r"nodes|ntasks.*")
 _GPU_OPTION = re.compile(r"gres.*|.*gpu.*")
 
 
@@ -34,11 +35,13 @@ def launch(
     jobs: int | None = None,
     minutes: int = 24 * 60,
     sbatch: Mapping[str, str | bool] | None = None,
+    hosts: str | None = None,
     **arguments: Any,
 ) -> list[str]:
     """Submits `run(workdir, **arguments)` as `jobs` shards, and returns the ids of the jobs.
 
-    The `local` executor runs the same jobs as processes here, and waits for them.
+    The `local` executor runs the same jobs as processes here, and waits for them. With
+    `hosts="auto"`, each job trains across the tasks that `sbatch` asks for.
     """
     require_choice("The executor", executor, ("slurm", "local"))
     try:
@@ -47,6 +50,10 @@ def launch(
         raise InputError("Launching jobs needs submitit: pip install submitit.") from error
     on_slurm = executor == "slurm"
     require(not on_slurm or submitit.SlurmExecutor.affinity() > 0, "Slurm is not on this machine.")
+    require(
+        hosts is None or (on_slurm and hosts == "auto"),
+        "Jobs take only --hosts=auto, and only on Slurm, which chooses their addresses.",
+    )
     # submitit tells a time limit from a pre-emption only by the limit that it was given.
     options = dict(sbatch or {})
     require("time" not in options, "Give the time limit as --minutes, not through --sbatch.")
@@ -82,11 +89,12 @@ def launch(
 
     submitted, work = [], [stage for stage in stages if stage != "report"]
     if work:
-        shards = [{"stages": work, "shard": (i, jobs)} for i in range(jobs)]
+        shards = [{"stages": work, "shard": (i, jobs), "hosts": hosts} for i in range(jobs)]
         submitted += submit([_Job(run, path, **arguments | s) for s in shards], minutes, options)
     if "report" in stages:
         after = {"dependency": f"afterany:{submitted[0].job_id.partition('_')[0]}"} if work else {}
-        # Drawing needs no GPU, and a short job leaves the queue sooner.
+        # Drawing needs one task and no GPU, and a short job leaves the queue sooner.
+        options = {k: v for k, v in options.items() if not _TASK_OPTION.fullmatch(k)}
         modest = {k: v for k, v in options.items() if not _GPU_OPTION.fullmatch(k)}
         report = [_Job(run, path, **arguments | {"stages": ["report"]})]
         try:

@@ -11,6 +11,7 @@ from jepa_readability.audit.glance import glance
 from jepa_readability.data.source import Source, evaluation_key
 from jepa_readability.objectives.protocol import Batch, Pairs, apply_with_state
 from jepa_readability.report.factors.curves import verdict_word
+from jepa_readability.runtime.devices import RUNS_ONCE
 from jepa_readability.runtime.errors import warn
 from jepa_readability.runtime.plan import Plan
 from jepa_readability.study.setting import Setting
@@ -22,7 +23,7 @@ def examples(source: Source, size: int, plan: Plan) -> Batch:
     # As an argument, stored data stays out of the compiled program.
     draw = source.batches(size, plan)
     draw = draw if isinstance(draw, Partial) else Partial(draw)
-    return jax.jit(operator.call)(draw, evaluation_key())
+    return jax.jit(operator.call, compiler_options=RUNS_ONCE)(draw, evaluation_key())
 
 
 def audit(setting: Setting) -> Callback:

@@ -26,7 +26,7 @@ from jepa_readability.runtime.errors import require, require_choice, require_ran
 from jepa_readability.runtime.files import local_path
 from jepa_readability.study.choices import EVENT_KEYS, Choices, partial_setting
 from jepa_readability.study.comparison import compare
-from jepa_readability.study.config import coerce
+from jepa_readability.study.config import coerce, set_up
 from jepa_readability.study.embeddings import ROWS, Inputs, embeddings_probe_set, without_frames
 from jepa_readability.study.images import open_data
 from jepa_readability.study.request import KINDS, PYTORCH, Loaded, Request, kind_of
@@ -100,7 +100,7 @@ def probe(
     Raises:
       InputError: for unusable input, and for an argument or a key that would have no effect.
     """
-    devices.set_up()
+    set_up(overrides)
     sources = {"tokens": tokens, "embeddings": embeddings, "encoder": encoder}
     given = [name for name, source in sources.items() if source is not None]
     require(len(given) == 1, "Give either an encoder or tokens or embeddings.")

@@ -1,7 +1,11 @@
 """The one runner of every study: train, measure, report."""
 
+import dataclasses
+import functools
 import gc
+import hashlib
 import itertools
+import json
 import os
 import sys
 from collections.abc import Collection, Iterable, Mapping
@@ -16,13 +20,15 @@ from jepa_readability.report.factors.results import write_results
 from jepa_readability.report.page import write_report
 from jepa_readability.runtime import devices
 from jepa_readability.runtime.errors import require, require_choice, require_range, warn
+from jepa_readability.runtime.hosts import ALONE, Hosts, joined
 from jepa_readability.study.config import coerce, flatten
 from jepa_readability.study.evaluate import evaluate, pending
 from jepa_readability.study.factors import FactorSetting
 from jepa_readability.study.register import guarded_run, register
 from jepa_readability.study.setting import Setting
 from jepa_readability.study.sweep import ConfigSource, Sweep, check_idle_keys, make_sweep
-from jepa_readability.training import train
+from jepa_readability.training import Trainer, train
+from jepa_readability.training.stack import follow
 from jepa_readability.training.workdir import Workdir
 
 STAGES = ("train", "measure", "report")
@@ -40,6 +46,7 @@ def run(
     stages: Iterable[str] = STAGES,
     shard: tuple[int, int] = (0, 1),
     data: str | os.PathLike | None = None,
+    hosts: str | None = None,
 ) -> pd.DataFrame:
     """Does whatever part of a study `workdir` doesn't hold yet, and returns all its results.
 
@@ -54,13 +61,23 @@ def run(
       stages: any of `train`, `measure` and `report`.
       shard: (i, n) makes this the i-th, from 0, of n processes that share out the runs.
       data: your own images as an `.npz` or `.h5`, or simulator as `FILE.py:Class`; else showers.
+      hosts: trains on the devices of several hosts, which all make this call. `auto` finds those of
+        a Slurm step or a TPU slice, and `I/N@ADDRESS:PORT` is the I-th of N, whose first is there.
 
     Returns:
       The rows of `results.csv`, one per score. `docs/folders.md` describes the columns.
+      Hosts after the first get none.
     """
-    sweep, stages = prepare(preset, settings, seeds, config, overrides, stop_at, stages, data)
     try:
-        return write_results(execute(workdir, sweep, stages, stop_at, shard))
+        with joined(hosts) as team:
+            arguments = preset, settings, seeds, config, overrides, stop_at, stages, data
+            sweep, stages = prepare(*arguments)
+            if not team.leads:
+                follow(team, functools.partial(_same_trainer, sweep, team))
+                return pd.DataFrame()
+            with team.leading():
+                folder = _train_all(workdir, sweep, stages, stop_at, shard, team)
+        return write_results(_finish(folder, sweep, stages, stop_at, shard))
     finally:
         fixed_events.cache_clear()
 
@@ -73,17 +90,39 @@ def execute(
     shard: tuple[int, int] = (0, 1),
 ) -> Workdir:
     """Does this shard's part of `stages`, for any kind of setting."""
+    folder = _train_all(workdir, sweep, stages, stop_at, shard, ALONE)
+    return _finish(folder, sweep, stages, stop_at, shard)
+
+
+def _train_all(
+    workdir: str | os.PathLike,
+    sweep: Sweep,
+    stages: Collection[str],
+    stop_at: int | None,
+    shard: tuple[int, int],
+    hosts: Hosts,
+) -> Workdir:
     mine = sweep.share(*shard)
     folder = register(workdir, sweep, "measure" in stages, stop_at)
     if set(stages) != {"report"}:
-        devices.announce(sweep.settings[0].plan)
+        devices.announce(sweep.settings[0].plan, hosts.count)
     for setting, seeds in mine if "train" in stages else ():
-        if _train(folder, setting, seeds, stop_at):
+        if _train(folder, setting, seeds, stop_at, hosts):
             # JAX's caches, and a reference cycle, hold each device's copy of the stored data.
             jax.clear_caches()
             gc.collect()
+    return folder
+
+
+def _finish(
+    folder: Workdir,
+    sweep: Sweep,
+    stages: Collection[str],
+    stop_at: int | None,
+    shard: tuple[int, int],
+) -> Workdir:
     if "measure" in stages:
-        _measure(folder, mine, stop_at)
+        _measure(folder, sweep.share(*shard), stop_at)
     if "report" in stages:
         sweep.settings[0].prepare_report(folder)
         write_report(folder.path)
@@ -103,7 +142,6 @@ def prepare(
     data: str | os.PathLike | None = None,
 ) -> tuple[Sweep[FactorSetting], tuple[str, ...]]:
     """The sweep and the stages, once every argument has been checked."""
-    devices.set_up()
     chosen = coerce("A stage", stages, STAGES)
     require(chosen, f"Name at least one stage of {', '.join(STAGES)}.")
     for stage in chosen:
@@ -126,14 +164,30 @@ def prepare(
     return sweep, chosen
 
 
-def _train(folder: Workdir, setting: Setting, seeds: list[int], stop_at: int | None) -> bool:
+def _train(
+    folder: Workdir, setting: Setting, seeds: list[int], stop_at: int | None, hosts: Hosts
+) -> bool:
     """Returns whether that put stored data on the devices."""
     runs = {seed: guarded_run(folder, setting, seed) for seed in seeds}
     if not any(map(setting.wants_training, runs.values())):
         return False
-    trainer, keep = setting.trainer, setting.config.measure.steps
+    hosts.order("train", name=setting.name, digest=_digest(setting))
+    trainer, keep = dataclasses.replace(setting.trainer, hosts=hosts), setting.config.measure.steps
     train(trainer, runs, stop_at, keep, setting.callbacks(), setting.recording, setting.name)
     return bool(jax.tree.leaves(trainer.source))
+
+
+def _digest(setting: Setting) -> str:
+    return hashlib.sha256(json.dumps(setting.identity, sort_keys=True).encode()).hexdigest()
+
+
+def _same_trainer(sweep: Sweep, hosts: Hosts, name: str, digest: str) -> Trainer:
+    """This host's trainer for the setting that the first host trains next."""
+    same = [s for s in sweep.settings if s.name == name and _digest(s) == digest]
+    require(
+        same, f"The first host trains another {name}. Give every host the same command and files."
+    )
+    return dataclasses.replace(same[0].trainer, hosts=hosts)
 
 
 def _measure(folder: Workdir, mine: list[tuple[Setting, list[int]]], stop_at: int | None) -> None:

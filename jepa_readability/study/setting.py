@@ -98,8 +98,9 @@ class Setting(abc.ABC):
     @property
     def trainer(self) -> Trainer:
         """A new one each time, so that its compiled step is freed with it."""
-        batches = self.source.batches(self.config.train.batch, self.plan)
-        return Trainer(self.objective, batches, self.optimizer, self.plan)
+        source, size, plan = self.source, self.config.train.batch, self.plan
+        batches, stream = source.batches(size, plan), source.stream(size, plan)
+        return Trainer(self.objective, batches, self.optimizer, plan, stream)
 
     def last_step(self, stop_at: int | None) -> int:
         return min(stop_at or 10**9, self.config.train.steps) if self.trains else 0

@@ -14,7 +14,7 @@ from jepa_readability.probes.per_image import ImageProbe
 from jepa_readability.runtime.errors import InputError, require, require_choice, require_range, warn
 from jepa_readability.runtime.files import local_path
 from jepa_readability.study import custom, images
-from jepa_readability.study.config import Keys, coerce, flatten, nest, require_known
+from jepa_readability.study.config import Keys, coerce, flatten, nest, require_known, set_up
 from jepa_readability.study.defaults import OBJECTIVES, resolve
 from jepa_readability.study.factors import FactorSetting
 from jepa_readability.study.presets import (
@@ -105,6 +105,7 @@ def make_sweep(
 ) -> Sweep[FactorSetting]:
     """Arguments beat the config, which beats the setting, which beats the preset."""
     file, flags = read_config(config), _located(flatten(overrides or {}), Path())
+    set_up(file, flags)
     preset = file.get("preset", "quick") if preset is None else preset
     require_choice("The preset", preset, tuple(PRESETS))
     scale = flatten(PRESETS[preset])

@@ -1,4 +1,4 @@
-"""The loss and gradient of a whole batch, computed whole or by gradient accumulation."""
+"""The loss and gradient of a whole batch, computed at once, in turns, or by several devices."""
 
 import functools
 from collections.abc import Callable
@@ -13,8 +13,9 @@ from jepa_readability.objectives.protocol import (
     Context,
     Objective,
     apply_with_state,
+    splitting,
 )
-from jepa_readability.runtime.errors import require_choice
+from jepa_readability.runtime.share import WHOLE, Share
 
 
 class Gradients(NamedTuple):
@@ -31,24 +32,33 @@ def loss_and_gradients(
     microbatch: int = 0,
     seeds_axis: str | None = None,
     context: Context = Context({}),  # noqa: B008
+    share: Share = WHOLE,
 ) -> Gradients:
-    """The same for any `microbatch`, to rounding. `seeds_axis` names an enclosing `vmap`."""
-    require_choice("An objective's microbatching", objective.microbatching, tuple(_STRATEGIES))
-    splits = microbatch and context.variables.keys() <= {METRICS}
-    strategy = _STRATEGIES[objective.microbatching if splits else "off"]
+    """The same for any `microbatch` and `share`, to rounding.
+
+    `batch` is whole, and `seeds_axis` names an enclosing `vmap`.
+    """
+    kind = splitting(objective, context.variables)
     fits, buckets = objective.buckets(batch)
     if seeds_axis:
         # If seeds chose apart, `vmap` would run every branch for all of them.
         fits = jax.lax.pmin(fits.astype(jnp.int32), seeds_axis)
 
     def branch(bucket: Callable[[Batch], Batch]) -> Gradients:
-        return strategy(objective, params, ema, bucket(batch), context, microbatch)
+        own = share.own(bucket(batch))
+        in_turns = kind != "off" and 0 < microbatch < len(jax.tree.leaves(own)[0])
+        if kind == "coupled" and (in_turns or share.count > 1):
+            return _coupled(objective, params, own, context, microbatch if in_turns else 0, share)
+        if in_turns:
+            return _mean(objective, params, ema, own, context, microbatch)
+        return _whole(objective, params, ema, own, context)
 
-    return jax.lax.switch(fits.argmax(), [functools.partial(branch, bucket) for bucket in buckets])
+    branches = [functools.partial(branch, bucket) for bucket in buckets]
+    return share.mean(jax.lax.switch(fits.argmax(), branches))
 
 
 def _whole(
-    objective: Objective, params: dict, ema: dict, batch: Batch, context: Context, _: int
+    objective: Objective, params: dict, ema: dict, batch: Batch, context: Context
 ) -> Gradients:
     differentiate = jax.value_and_grad(apply_with_state, argnums=1, has_aux=True)
     (loss, variables), gradients = differentiate(objective, params, ema, batch, context)
@@ -59,39 +69,51 @@ def _mean(
     objective: Objective, params: dict, ema: dict, batch: Batch, context: Context, size: int
 ) -> Gradients:
     microbatches, count = _split(batch, size)
-    *totals, metrics = accumulate(
-        lambda microbatch: _whole(objective, params, ema, microbatch, context, 0),
+    *totals, variables = accumulate(
+        lambda microbatch: _whole(objective, params, ema, microbatch, context),
         microbatches,
         params,
     )
-    return Gradients(*jax.tree.map(lambda x: x / count, totals), jax.tree.map(jnp.mean, metrics))  # type: ignore[call-arg]
+    return Gradients(*jax.tree.map(lambda x: x / count, totals), _average(variables))  # type: ignore[call-arg]
 
 
-def _grad_cache(
-    objective: Objective, params: dict, ema: dict, batch: Batch, context: Context, size: int
+def _coupled(
+    objective: Objective, params: dict, batch: Batch, context: Context, size: int, share: Share
 ) -> Gradients:
-    """GradCache: embeds all, differentiates the coupling, then embeds each again to go backward."""
+    """Embeds this share, differentiates the coupling of all, and goes back through this share.
 
-    def embed(params: dict, microbatch: Batch) -> tuple[jax.Array, dict]:
-        return context.call(objective, params, "embed", microbatch)
+    With microbatches of `size`, that is GradCache: each is embedded again on the way back.
+    """
 
-    def couple(params: dict, embeddings: jax.Array) -> tuple[jax.Array, dict]:
-        whole = embeddings.reshape(-1, *embeddings.shape[2:])
-        after = context._replace(variables=jax.tree.map(jnp.mean, metrics))
-        return after.call(objective, params, "couple", whole)
+    def embed(params: dict, examples: Batch) -> tuple[jax.Array, dict]:
+        embeddings, variables = context.call(objective, params, "embed", examples)
+        return embeddings, {name: variables[name] for name in variables.keys() & {METRICS}}
+
+    def couple(params: dict, own: jax.Array) -> tuple[jax.Array, dict]:
+        after = context._replace(variables=context.variables | metrics)
+        return after.call(objective, params, "couple", share.whole(own))
 
     def backward(pair: tuple[Batch, jax.Array]) -> tuple:
         return jax.value_and_grad(lambda p: jnp.vdot(embed(p, pair[0])[0], pair[1]))(params)
 
-    microbatches, _ = _split(batch, size)
-    embeddings, metrics = jax.lax.map(functools.partial(embed, params), microbatches)
+    if size:
+        microbatches, _ = _split(batch, size)
+        embeddings, metrics = jax.lax.map(functools.partial(embed, params), microbatches)
+        embeddings, metrics = embeddings.reshape(-1, *embeddings.shape[2:]), _average(metrics)
+    else:
+        embeddings, pull, metrics = jax.vjp(lambda p: embed(p, batch), params, has_aux=True)
+    # Every device has the same loss. The gather's gradient sums theirs, which `Share.mean` undoes.
     differentiate = jax.value_and_grad(couple, argnums=(0, 1), has_aux=True)
     (loss, variables), (direct, cotangents) = differentiate(params, embeddings)
-    _, through_embeddings = accumulate(backward, (microbatches, cotangents), params)
-    return Gradients(loss, jax.tree.map(jnp.add, direct, through_embeddings), variables)
+    if size:
+        _, through = accumulate(backward, (microbatches, _split(cotangents, size)[0]), params)
+    else:
+        (through,) = pull(cotangents)
+    return Gradients(loss, jax.tree.map(jnp.add, direct, through), variables)
 
 
-_STRATEGIES = {"off": _whole, "mean": _mean, "coupled": _grad_cache}
+def _average(variables: dict) -> dict:
+    return jax.tree.map(lambda x: x.mean(0), variables)
 
 
 def _split(batch: Batch, most: int) -> tuple[Batch, int]:

@@ -13,10 +13,11 @@ from tqdm.auto import tqdm
 
 from jepa_readability.runtime import signals
 from jepa_readability.runtime.errors import require, require_range
-from jepa_readability.training.checks import check_microbatching, fit_memory
+from jepa_readability.training.checks import check_splitting, fit_memory
 from jepa_readability.training.run_folder import RunFolder
+from jepa_readability.training.stack import Stack
 from jepa_readability.training.tensorboard import TensorBoard
-from jepa_readability.training.trainer import State, Trainer, stack, unstack
+from jepa_readability.training.trainer import State, Trainer
 
 # The longest that a held signal should wait for a dispatch to end.
 _DISPATCH_SECONDS = 10.0
@@ -74,15 +75,13 @@ def train(
     with contextlib.ExitStack() as locks:
         for run in left.values():
             locks.enter_context(run.locked())
-        trainer = fit_memory(trainer, len(runs))
-        check_microbatching(trainer)
-        seeds, layout = list(runs), trainer.layout(len(runs))
-        size = layout[0] * layout[1]
+        stack = fit_memory(check_splitting(trainer), len(runs))
+        seeds, size = list(runs), stack.layout.places
         for first in range(0, len(seeds), size):
             places = seeds[first : first + size]
             if wave := {seed: left[seed] for seed in places if seed in left}:
                 keep = {*keep, end}
-                _Wave(trainer, places, wave, layout, end, keep, callbacks, recording).train(name)
+                _Wave(stack, places, wave, end, keep, callbacks, recording).train(name)
 
 
 def _has_work(run: RunFolder, end: int) -> bool:
@@ -93,10 +92,9 @@ def _has_work(run: RunFolder, end: int) -> bool:
 class _Wave:
     """Seeds that train side by side. Each resumes on its own, and those ahead wait for the rest."""
 
-    trainer: Trainer
+    stack: Stack
     seeds: Sequence[int]
     runs: Mapping[int, RunFolder]  # Of the seeds that have work left. The others hold a place.
-    layout: tuple[int, int]
     end: int
     keep: Collection[int]
     callbacks: Sequence[Callback]
@@ -105,19 +103,7 @@ class _Wave:
     tensorboard: TensorBoard = dataclasses.field(default_factory=TensorBoard)
 
     def train(self, name: str) -> None:
-        resumed = {seed: self._resume(seed, run) for seed, run in self.runs.items()}
-        spare = next(iter(resumed.values()))
-        starts = [resumed.get(s) or spare._replace(seed=np.int32(s)) for s in self.seeds]  # type: ignore[arg-type]
-        steps = np.array([int(state.step) for state in starts])
-        alive = np.isin(self.seeds, list(self.runs))
-        # Compiling runs beside the first audit, and before any signal is held.
-        with ThreadPoolExecutor(1) as pool:
-            compiled = pool.submit(self._advance, stack(starts, self.layout), np.zeros_like(steps))
-            for seed, run in self.runs.items():
-                if not run.steps():
-                    self._begin(run, resumed[seed])
-        states, _ = compiled.result()
-        del resumed, spare, starts, compiled  # Each holds a copy of the weights.
+        steps, alive = self._start(), np.isin(self.seeds, list(self.runs))
         saved, stride = time.monotonic(), 1
         title = f"{name}, seeds {','.join(map(str, self.runs))}"
         done = int(steps[alive].min())
@@ -126,15 +112,17 @@ class _Wave:
             while done < self.end:
                 counts = alive * np.maximum(self._next_stop(done, stride) - steps, 0)
                 began = time.monotonic()
-                states, logs = self._advance(states, counts)
+                logs = self.stack.advance(counts)
                 taken = max(time.monotonic() - began, 1e-6)
                 stride = max(int(_DISPATCH_SECONDS * counts.max() / taken), 1)
                 steps += counts
 
+                if self.stack.signal and not interrupted:
+                    interrupted.numbers.append(self.stack.signal)
                 stop = bool(interrupted)
                 due = stop or time.monotonic() - saved >= self.recording.save_seconds
                 wanted = due or any(self._needs_state(step) for step in steps[counts > 0])
-                hosted = unstack(states, len(steps)) if wanted else [None] * len(steps)
+                hosted = self.stack.states() if wanted else [None] * len(steps)
                 for i in np.flatnonzero(counts).tolist():
                     run = self.runs[self.seeds[i]]
                     own = {name: values[i, : counts[i]] for name, values in logs.items()}
@@ -149,21 +137,29 @@ class _Wave:
                 if stop:
                     interrupted.release()
 
-    def _advance(self, states: State, counts: np.ndarray) -> tuple[State, dict]:
-        padded = np.zeros(self.layout, np.int32)
-        padded.flat[: len(counts)] = counts
-        states, logs = self.trainer.advance(states, padded)
-        return states, {name: np.asarray(x).reshape(padded.size, -1) for name, x in logs.items()}
+    def _start(self) -> np.ndarray:
+        """Loads the stack, and returns each seed's step."""
+        # Compiling runs beside all this, and before any signal is held.
+        with ThreadPoolExecutor(1) as pool:
+            compiling = pool.submit(lambda: self.stack.compiled)
+            resumed = {seed: self._resume(seed, run) for seed, run in self.runs.items()}
+            for seed, run in self.runs.items():
+                if not run.steps():
+                    self._begin(run, resumed[seed])
+        compiling.result()
+        spare = next(iter(resumed.values()))
+        starts = [resumed.get(s) or spare._replace(seed=np.int32(s)) for s in self.seeds]  # type: ignore[arg-type]
+        self.stack.load(starts)
+        return np.array([int(state.step) for state in starts])
 
     def _resume(self, seed: int, run: RunFolder) -> State:
         run.keep(self.keep)
         if saved := run.steps():
-            template = jax.eval_shape(lambda: self.trainer.init(seed))
-            state = run.restore_like(saved[-1], template)
+            state = run.restore_like(saved[-1], self.stack.trainer.shapes)
             run.rewind_metrics(saved[-1])
             return state
         run.rewind_metrics(-1)
-        return jax.device_get(self.trainer.init(seed))
+        return jax.device_get(self.stack.trainer.init(seed))
 
     def _begin(self, run: RunFolder, state: State) -> None:
         if measured := self._measure(0, state):
@@ -174,7 +170,8 @@ class _Wave:
     def _next_stop(self, step: int, stride: int) -> int:
         return min(
             self.end,
-            step + min(stride, self.trainer.plan.steps_per_dispatch),
+            step + stride,
+            self.stack.reach(step),
             *(kept for kept in self.keep if kept > step),
             *((step // c.every + 1) * c.every for c in self.callbacks),
         )
@@ -207,7 +204,7 @@ class _Wave:
             | (measured if at == step else {})
             for at, loss in enumerate(losses[:finite], first)
             if at % self.recording.log_every == 0
-            or at in (1, self.trainer.optimizer_config.steps)
+            or at in (1, self.stack.trainer.optimizer_config.steps)
             or (at == step and measured)
         ]
         self._write(run, rows)

@@ -85,7 +85,7 @@ class RunFolder:
         # On a full disk Orbax's threads print pages of tracebacks. It stores small arrays twice.
         require_room(self.path, sum(2 * np.asarray(x).nbytes + 2048 for x in flat.values()) + 2**16)
         try:
-            with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as writer:
+            with _checkpointer() as writer:
                 writer.save(partial, traverse_util.unflatten_dict(flat))
         except ValueError as error:  # How TensorStore reports a failed write.
             raise OSError(f"Can't write {self._checkpoint(step)}: {_gist(error)}") from error
@@ -104,7 +104,7 @@ class RunFolder:
             f"{self.path} to train that seed anew.",
         )
         try:
-            with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as reader:
+            with _checkpointer() as reader:
                 return reader.restore(self._checkpoint(step))
         except Exception as error:  # Orbax and TensorStore raise many kinds, the base one too.
             raise InputError(
@@ -152,6 +152,14 @@ class RunFolder:
 
     def mark_failed(self, step: int) -> None:
         write_json(self.path / "failed.json", {"step": step, "cause": "The loss is not finite."})
+
+
+def _checkpointer() -> ocp.Checkpointer:
+    """For this host alone. By default Orbax waits for all of them."""
+    host = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
+    handler = ocp.StandardCheckpointHandler(multiprocessing_options=alone)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
 
 def _names(path: tuple) -> tuple[str, ...]:

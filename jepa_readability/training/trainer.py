@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,16 +11,28 @@ import numpy as np
 import optax
 from jax.tree_util import Partial
 
-from jepa_readability.data.source import BatchFunction
-from jepa_readability.objectives.protocol import METRICS, Context, Objective, init_variables
-from jepa_readability.runtime.devices import across_devices, place
+from jepa_readability.data.source import BatchFunction, Stream
+from jepa_readability.objectives.protocol import (
+    METRICS,
+    Batch,
+    Context,
+    Objective,
+    init_variables,
+    splitting,
+)
+from jepa_readability.runtime.devices import AXIS, RUNS_ONCE, across_devices
+from jepa_readability.runtime.hosts import ALONE, Hosts
 from jepa_readability.runtime.plan import Plan
+from jepa_readability.runtime.share import WHOLE, Share
 from jepa_readability.training.gradients import loss_and_gradients
 from jepa_readability.training.optimizer import OptimizerConfig
 
 # Keys depend on seed, purpose and step alone, never on the device or on other seeds.
 _INIT, _DATA, _MASKS, _OBJECTIVE = range(4)
 _SEEDS_AXIS = "seeds"
+_NEVER = 2**31 - 1
+# The update and the exchange of gradients, which more devices don't shrink, as a share of a step.
+_UNSPLIT_WORK = 0.1
 
 
 class State(NamedTuple):
@@ -47,18 +59,41 @@ def _key(seed: jax.Array, purpose: int, step: jax.Array | int = 0) -> jax.Array:
     return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), purpose), step)
 
 
+def data_key(seed: jax.Array, step: jax.Array | int) -> jax.Array:
+    return _key(seed, _DATA, step)
+
+
+class Layout(NamedTuple):
+    """Seeds × data. Each group of `shards` devices splits the batches of its `seeds` seeds."""
+
+    groups: int
+    seeds: int
+    shards: int = 1
+
+    @property
+    def places(self) -> int:
+        return self.groups * self.seeds
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Trainer:
     """Trains `objective` on `batch_function(key)`, which runs inside the compiled step.
 
     A batch function that draws from stored arrays should hold them in a `jax.tree_util.Partial`.
     They then go to each device once, rather than into the compiled program.
+
+    Attributes:
+      stream: the stored rows that the batch function needs, if they don't fit on a device.
+      splittable: false once a check has shown that batches must stay whole.
     """
 
     objective: Objective
     batch_function: BatchFunction
     optimizer_config: OptimizerConfig
     plan: Plan
+    stream: Stream | None = None
+    hosts: Hosts = ALONE
+    splittable: bool = True
 
     @functools.cached_property
     def _optimizer(self) -> optax.GradientTransformation:
@@ -72,109 +107,133 @@ class Trainer:
 
     def batch(
         self, seed: jax.Array, step: jax.Array | int, source: BatchFunction | None = None
-    ) -> Any:
+    ) -> Batch:
         """The prepared batch that `seed` meets after `step` updates."""
-        data = (source or self.batch_function)(_key(seed, _DATA, step))
+        data = (source or self.batch_function)(data_key(seed, step))
         return self.objective.prepare(_key(seed, _MASKS, step), data)
+
+    @functools.cached_property
+    def _start(self) -> tuple[jax.stages.Traced, Batch]:
+        batches = []
+
+        def init(seed: jax.Array, source: Partial) -> State:
+            batch = self.batch(seed, 0, source)
+            batches.append(jax.tree.map(jax.typeof, batch))
+            params, variables = init_variables(self.objective, _key(seed, _INIT), batch)
+            return State(seed, jnp.int32(0), params, self._optimizer.init(params), variables)
+
+        return jax.jit(init, compiler_options=RUNS_ONCE).trace(np.int32(0), self.source), batches[0]
 
     @functools.cached_property
     def init(self) -> Callable[[int], State]:
         """From a seed to its state before the first update."""
-
-        def init(seed: jax.Array, source: Partial) -> State:
-            batch = self.batch(seed, 0, source)
-            params, variables = init_variables(self.objective, _key(seed, _INIT), batch)
-            return State(seed, jnp.int32(0), params, self._optimizer.init(params), variables)
-
-        compiled = jax.jit(init)
+        compiled = self._start[0].lower().compile()
         return lambda seed: compiled(np.int32(seed), self.source)
 
+    @property
+    def shapes(self) -> State:
+        """Those of a state. Finding them meets every check of sizes, and computes nothing."""
+        return self._start[0].out_info
+
+    @property
+    def batch_shapes(self) -> Batch:
+        return self._start[1]
+
+    @property
+    def batch_size(self) -> int:
+        return jax.tree.leaves(self.batch_shapes)[0].shape[0]
+
+    @property
+    def splits(self) -> bool:
+        """Whether a batch may be worked on in parts."""
+        return self.splittable and splitting(self.objective, self.shapes.variables) != "off"
+
     def update(
-        self, state: State, batch: Any, seeds_axis: str | None = None
+        self, state: State, batch: Batch, seeds_axis: str | None = None, share: Share = WHOLE
     ) -> tuple[State, jax.Array]:
-        """One optimiser step, and the loss before it."""
+        """One optimiser step on a whole batch, and the loss before it."""
         inputs = self.objective, state.params, state.ema, batch, self.plan.microbatch, seeds_axis
         with self.plan.applied():
-            loss, gradients, variables = loss_and_gradients(*inputs, state.context(training=True))
+            loss, gradients, variables = loss_and_gradients(*inputs, state.context(True), share)
         updates, opt_state = self._optimizer.update(gradients, state.opt_state, state.params)
         params = optax.apply_updates(state.params, updates)
         return State(state.seed, state.step + 1, params, opt_state, variables), loss  # type: ignore[arg-type]
 
-    def on_device(self, states: State, steps: jax.Array, source: Partial) -> tuple[State, dict]:
+    def on_device(
+        self,
+        states: State,
+        steps: jax.Array,
+        source: Partial,
+        rows: jax.Array | None = None,
+        shards: int = 1,
+    ) -> tuple[State, dict]:
         """What one device runs for its seeds between two visits of the host.
 
         Seeds on a device share a bucket, which changes their rounding. So all draw their batches
         for the same step, even those that sit it out, and none depends on how far another has come.
+        `rows` is a window of the stream. Metrics are padded to `plan.steps_per_dispatch`.
         """
         starts, stops = states.step, states.step + steps
         axis = _SEEDS_AXIS if len(steps) > 1 else None
 
-        def one(at: jax.Array, state: State, moves: jax.Array) -> tuple[State, jax.Array]:
-            new, loss = self.update(state, self.batch(state.seed, at, source), axis)
+        def one(at: jax.Array, state: State, moves: jax.Array, rows: jax.Array | None) -> tuple:
+            share = Share(shards)
+            options: dict = {"share": share} if shards > 1 else {}
+            if rows is not None:
+                options["fetched"] = rows[at % len(rows)]
+            batch = self.batch(state.seed, at, functools.partial(source, **options))
+            new, loss = self.update(state, batch, axis, share)
             return jax.tree.map(functools.partial(jnp.where, moves), new, state), loss
 
-        def alone(at: jax.Array, states: State, _: jax.Array) -> tuple[State, jax.Array]:
-            state = jax.tree.map(lambda x: x[0], states)
-            return jax.tree.map(lambda x: x[None], one(at, state, jnp.array(True)))
+        def alone(at: jax.Array, *stacked: Any) -> tuple[State, jax.Array]:
+            state, moves, rows = jax.tree.map(lambda x: x[0], stacked)
+            return jax.tree.map(lambda x: x[None], one(at, state, moves, rows))
 
-        each = jax.vmap(one, (None, 0, 0), axis_name=axis) if axis else alone
+        each = jax.vmap(one, (None, 0, 0, 0), axis_name=axis) if axis else alone
         slots = jnp.arange(self.plan.steps_per_dispatch)
 
         def step(at: jax.Array, carry: tuple[State, dict]) -> tuple[State, dict]:
-            states, loss = each(at, carry[0], (starts <= at) & (at < stops))
+            states, loss = each(at, carry[0], (starts <= at) & (at < stops), rows)
             now, metrics = starts[:, None] + slots == at, states.metrics(loss)
             return states, {k: jnp.where(now, metrics[k][:, None], v) for k, v in carry[1].items()}
 
+        first = jnp.where(steps > 0, starts, _NEVER).min()
         last = jnp.where(steps > 0, stops, 0).max()
-        first = jnp.where(steps > 0, starts, last).min()
+        if shards > 1:  # Every device must then meet every collective.
+            first, last = jax.lax.pmin(first, AXIS), jax.lax.pmax(last, AXIS)
         logs = dict.fromkeys(states.metrics(0), jnp.zeros((len(steps), len(slots))))
         return jax.lax.fori_loop(first, last, step, (states, logs))
 
     @functools.cached_property
-    def mapped(self) -> Any:
-        """`on_device`, over the devices."""
-        return across_devices(self.on_device, donate=0, deterministic=self.plan.deterministic)
-
-    @functools.cached_property
-    def _sources(self) -> Callable[[int], Partial]:
-        source = self.source
+    def mapped(self) -> Callable[[Layout], Any]:
+        """From a layout to `on_device` over its devices. It donates the states."""
 
         @functools.cache
-        def sources(devices: int) -> Partial:
-            copies = jax.tree.map(lambda x: np.broadcast_to(x, (devices, *np.shape(x))), source)
-            return place(copies) if jax.tree.leaves(copies) else copies
+        def mapped(layout: Layout) -> Any:
+            step = functools.partial(self.on_device, shards=layout.shards)
+            count = layout.groups * layout.shards
+            return across_devices(step, donate=0, count=count, all_hosts=self.hosts.count > 1)
 
-        return sources
+        return mapped
 
-    def advance(self, states: State, steps: np.ndarray) -> tuple[State, dict]:
-        """Gives each seed of a `stack` its own number of steps, (devices, seeds per device).
+    def layout(self, seeds: int) -> Layout:
+        """The layout that trains these seeds soonest, in the fewest and evenest waves."""
+        local, hosts = jax.local_device_count(), self.hosts.count
 
-        Returns the new stack, and each step's metrics, padded to `plan.steps_per_dispatch`.
-        The old stack is donated. Any number of steps up to that limit runs the same program.
-        """
-        return self.mapped(states, steps, self._sources(len(steps)))
+        def layout(shards: int) -> Layout:
+            groups = local * hosts // shards
+            groups = groups if hosts > 1 else min(groups, seeds)  # No host may stay out.
+            waves = -(-seeds // (groups * self.plan.seeds_per_device))
+            return Layout(groups, -(-seeds // (groups * waves)), shards)
 
-    def memory(self, layout: tuple[int, int]) -> int:
-        """The bytes that `advance` needs on each device. It reuses the compilation."""
-        states = stack([jax.device_get(self.init(0))], layout)
-        lowered = self.mapped.lower(states, np.zeros(layout, np.int32), self._sources(layout[0]))
-        used = lowered.compile().memory_analysis()
-        return used.temp_size_in_bytes + used.argument_size_in_bytes
+        def time(layout: Layout) -> float:
+            turns = -(-seeds // layout.places) * layout.seeds
+            return turns * (1 / layout.shards + _UNSPLIT_WORK)
 
-    def layout(self, seeds: int) -> tuple[int, int]:
-        """Devices, and seeds on each, that train these seeds in the fewest and evenest waves."""
-        devices = min(seeds, jax.local_device_count())
-        waves = -(-seeds // (devices * self.plan.seeds_per_device))
-        return devices, -(-seeds // (devices * waves))
+        def suits(shards: int) -> bool:
+            whole_hosts = shards % local == 0 and local * hosts % shards == 0
+            even = hosts == 1 or local % shards == 0 or whole_hosts
+            return even and self.splits and self.batch_size % shards == 0
 
-
-def stack(states: Sequence[State], layout: tuple[int, int]) -> State:
-    """States side by side, with leading axes `layout`. Copies of the last fill spare places."""
-    filled = [*states, *[states[-1]] * (layout[0] * layout[1] - len(states))]
-    return place(jax.tree.map(lambda *xs: np.stack(xs).reshape(*layout, *xs[0].shape), *filled))
-
-
-def unstack(states: State, count: int) -> list[State]:
-    """The first `count` states of a stack, as host arrays."""
-    flat = jax.tree.map(lambda x: np.array(x).reshape(-1, *x.shape[2:]), states)
-    return [jax.tree.map(lambda x, i=i: x[i, ...], flat) for i in range(count)]
+        most = min(self.plan.devices_per_seed or local * hosts, local * hosts)
+        return min(map(layout, [1, *filter(suits, range(2, most + 1))]), key=time)

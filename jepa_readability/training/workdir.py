@@ -153,12 +153,19 @@ class Workdir:
         """Adds this software and hardware, with `details`, to `versions`."""
         entry = {
             "python": platform.python_version(),
-            **{name: importlib.metadata.version(name) for name in _LIBRARIES},
+            **{name: _version(name) for name in _LIBRARIES},
             "devices": devices.describe(),
             **details,
         }
         if entry not in (entries := self.versions()):
             write_json(self.path / "versions.json", [*entries, entry])
+
+
+def _version(name: str) -> str:
+    try:
+        return importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:  # As when a clone is run in place.
+        return "not installed"
 
 
 def _has_runs(folder: Path) -> bool:

@@ -22,7 +22,7 @@ class Linear(nn.Module):
         return nn.Dense(6)(x)
 
 
-def views(key):
+def views(key, share=None):
     x = jax.random.normal(key, (3, 8, 1, 5))
     return Views(x[0] + 0.1 * x[1], x[0] + 0.1 * x[2])
 

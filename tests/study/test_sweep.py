@@ -19,7 +19,7 @@ def first(*arguments, **keywords):
 )
 def test_parameter_counts_are_the_papers(name, predictor):
     trainer = first("paper", [f"ijepa_shared_{name}"]).trainer
-    params = jax.eval_shape(lambda: trainer.init(0)).params
+    params = trainer.shapes.params
     counts = {part: sum(x.size for x in jax.tree.leaves(tree)) for part, tree in params.items()}
     assert counts == {"encoder": 677_472, "predictor": predictor}
 

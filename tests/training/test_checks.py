@@ -1,5 +1,6 @@
 import dataclasses
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,12 +8,13 @@ import pytest
 
 from jepa_readability import InputError
 from jepa_readability.models import Encoder
-from jepa_readability.objectives import BYOL, SimCLR
-from jepa_readability.objectives.protocol import init_params
+from jepa_readability.objectives import BYOL, DINO, SimCLR
+from jepa_readability.objectives.protocol import apply_with_state, init_params
 from jepa_readability.simulator import Views
 from jepa_readability.training import RunFolder, checks, train
 from jepa_readability.training.gradients import loss_and_gradients
-from jepa_readability.training.trainer import stack
+from jepa_readability.training.stack import Stack
+from jepa_readability.training.trainer import Layout
 from tests import toy
 
 
@@ -73,7 +75,40 @@ def test_a_false_claim_is_refused_before_training(wrong, tmp_path):
     with pytest.raises(InputError, match=f"{wrong.__name__} claims microbatching"):
         train(dataclasses.replace(trainer, objective=wrong()), {1: run})
     assert not run.steps() and not run.metrics()
-    checks.check_microbatching(dataclasses.replace(trainer, objective=Mean()))
+    assert (
+        checks.check_splitting(dataclasses.replace(trainer, objective=Mean())).layout(1).shards == 4
+    )
+
+
+def test_a_false_claim_keeps_a_batch_on_one_device():
+    trainer = dataclasses.replace(toy.trainer(), objective=Spread())
+    assert checks.check_splitting(trainer).layout(1) == (1, 1, 1)
+
+
+class Dropping(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dropout(0.5, deterministic=False)(nn.Dense(6)(x))
+
+
+class Normalising(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return nn.BatchNorm(use_running_average=False)(nn.Dense(6)(x))
+
+
+@pytest.mark.parametrize("encoder", [Dropping, Normalising])
+def test_a_built_in_objective_stays_whole_around_an_encoder_that_needs_it(encoder):
+    trainer = toy.trainer(lambda key: Views(*jax.random.normal(key, (2, 8, 1, 5))), microbatch=2)
+    checked = checks.check_splitting(
+        dataclasses.replace(trainer, objective=DINO(encoder(), 7, 4, 9))
+    )
+    state, batch = checked.init(1), checked.batch(1, 0)
+    whole, _ = apply_with_state(
+        checked.objective, state.params, state.ema, batch, state.context(True)
+    )
+    assert checked.layout(1) == (1, 1, 1)
+    assert jax.jit(checked.update)(state, batch)[1] == pytest.approx(float(whole), rel=1e-5)
 
 
 class Wide(Mean):
@@ -90,12 +125,12 @@ class Wide(Mean):
 def test_the_plan_shrinks_until_it_fits(monkeypatch, caplog, share, together, split):
     monkeypatch.setattr(jax, "local_device_count", lambda: 1)
     trainer = dataclasses.replace(toy.trainer(seeds_per_device=3), objective=Wide())
-    limit = share * trainer.memory((1, 3))
+    limit = share * Stack(trainer, Layout(1, 3)).memory()
     monkeypatch.setattr(checks, "memory_limit", lambda: limit)
     fitted = checks.fit_memory(trainer, 3)
-    assert (fitted.layout(3), bool(fitted.plan.microbatch)) == ((1, together), split)
-    assert fitted.memory((1, together)) <= limit
-    states = stack([jax.device_get(fitted.init(1))], (1, together))
+    assert (fitted.layout, bool(fitted.trainer.plan.microbatch)) == ((1, together, 1), split)
+    assert fitted.memory() <= limit
+    fitted.load([jax.device_get(trainer.init(1))])
     with jax.log_compiles():
-        fitted.advance(states, np.ones((1, together), np.int32))
+        fitted.advance([1] * together)
     assert "XLA compilation" not in caplog.text

@@ -11,6 +11,7 @@ import pytest
 
 from jepa_readability import InputError
 from jepa_readability.training import Callback, Recording, RunFolder, loop, train
+from jepa_readability.training.stack import Stack
 from tests import toy
 
 TRAINER = toy.trainer()
@@ -67,10 +68,10 @@ def test_seeds_that_share_a_device_resume_bit_for_bit(tmp_path, monkeypatch, ahe
 def test_the_layout_does_not_follow_the_seeds_that_are_left(tmp_path, monkeypatch):
     monkeypatch.setattr(jax, "local_device_count", lambda: 2)
     train(TRAINER, runs_in(tmp_path, [1, 2]))
-    layouts, stack = [], loop.stack
-    monkeypatch.setattr(loop, "stack", lambda *a: layouts.append(a[1]) or stack(*a))
+    layouts, load = [], Stack.load
+    monkeypatch.setattr(Stack, "load", lambda *a: layouts.append(a[0].layout) or load(*a))
     train(TRAINER, runs_in(tmp_path, [1, 2, 3]))
-    assert layouts == [(2, 1)]
+    assert layouts == [(2, 1, 1)]
 
 
 @pytest.mark.parametrize(("seconds", "longest"), [(0.001, 19), (100, 1)])
@@ -78,10 +79,8 @@ def test_a_dispatch_is_bounded_by_time(tmp_path, monkeypatch, seconds, longest):
     clock, counts = itertools.count(0, seconds), []
     monkeypatch.setattr(loop, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
     trainer = toy.trainer(steps_per_dispatch=250)
-    advance = type(trainer).advance
-    monkeypatch.setattr(
-        type(trainer), "advance", lambda *a: counts.append(a[2].max()) or advance(*a)
-    )
+    advance = Stack.advance
+    monkeypatch.setattr(Stack, "advance", lambda *a: counts.append(a[1].max()) or advance(*a))
     train(trainer, runs_in(tmp_path, [1]), recording=Recording(save_seconds=10**6))
     assert (max(counts), sum(counts)) == (longest, 20)
 

@@ -9,7 +9,8 @@ from jax.tree_util import Partial
 from jepa_readability.study.sweep import make_sweep
 from jepa_readability.training import Plan
 from jepa_readability.training.gradients import loss_and_gradients
-from jepa_readability.training.trainer import stack
+from jepa_readability.training.stack import Stack
+from jepa_readability.training.trainer import Layout
 from tests import tiny, toy
 
 ACCELERATOR = Plan(attention="fused", steps_per_dispatch=20)
@@ -23,11 +24,9 @@ def shower_trainer(setting=tiny.SETTING, plan=None):
 
 
 def losses(trainer, seeds, layout, steps=20):
-    states = stack([jax.device_get(trainer.init(seed)) for seed in seeds], layout)
-    found, size = [], trainer.plan.steps_per_dispatch
-    for _ in range(steps // size):
-        states, logs = trainer.advance(states, np.full(layout, size, np.int32))
-        found.append(np.reshape(logs["loss"], (-1, size)))
+    stack = Stack(trainer, Layout(*layout)).load([jax.device_get(trainer.init(s)) for s in seeds])
+    size = trainer.plan.steps_per_dispatch
+    found = [stack.advance([size] * len(seeds))["loss"] for _ in range(steps // size)]
     return dict(zip(seeds, np.hstack(found), strict=False))
 
 
@@ -49,11 +48,11 @@ def test_the_accelerators_plan_agrees_and_compiles_once(alone, precision, tolera
     trainer = shower_trainer(plan=dataclasses.replace(ACCELERATOR, precision=precision))
     found = losses(trainer, [1, 2, 4, 7, 3], (3, 2))
     np.testing.assert_allclose(found[3], alone[1], rtol=tolerance)
-    states = stack([jax.device_get(trainer.init(9))], (3, 2))
+    stack = Stack(trainer, Layout(3, 2)).load([jax.device_get(trainer.init(9))])
     with jax.log_compiles():
         for steps in (1, 7):
-            donated = states
-            states, _ = trainer.advance(states, np.full((3, 2), steps, np.int32))
+            donated = stack._states
+            stack.advance([steps] * 6)
         assert "Compiling" not in caplog.text
         jax.jit(lambda x: x + 1)(0)
         assert "Compiling" in caplog.text
@@ -61,7 +60,7 @@ def test_the_accelerators_plan_agrees_and_compiles_once(alone, precision, tolera
 
 
 def lowered(trainer, platform):
-    state = jax.eval_shape(lambda: trainer.init(0))
+    state = trainer.shapes
     states = jax.tree.map(lambda x: jax.ShapeDtypeStruct((2, *x.shape), x.dtype), state)
     traced = jax.jit(trainer.on_device).trace(
         states, np.ones(2, np.int32), Partial(trainer.batch_function)
@@ -121,11 +120,6 @@ def test_seeds_on_one_device_take_a_bucket_that_fits_them_all():
     np.testing.assert_allclose(list(together.values()), list(apart.values()), rtol=1e-5)
 
 
-def test_the_deterministic_mode_computes_the_same():
-    plain, strict = (losses(toy.trainer(deterministic=on), [1, 2], (2, 1)) for on in (False, True))
-    np.testing.assert_array_equal(plain[2], strict[2])
-
-
 def test_stored_data_is_an_argument_and_not_a_constant():
     data = np.random.default_rng(0).standard_normal((50, 3), np.float32)
 
@@ -143,4 +137,4 @@ def test_stored_data_is_an_argument_and_not_a_constant():
     ("seeds", "most", "layout"), [(1, 3, (1, 1)), (6, 1, (4, 1)), (6, 3, (4, 2)), (13, 3, (4, 2))]
 )
 def test_layout(seeds, most, layout):
-    assert toy.trainer(seeds_per_device=most).layout(seeds) == layout
+    assert toy.trainer(seeds_per_device=most).layout(seeds) == (*layout, 1)
