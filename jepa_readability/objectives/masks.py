@@ -13,6 +13,7 @@ from jepa_readability.runtime.errors import require, require_choice, require_ran
 
 # After this many draws leave an image too little context, its targets are stacked on each other.
 _MAX_DRAWS = 20
+_SHORT = 48  # With so few tokens, a bucket takes longer to compile than it saves.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -164,7 +165,7 @@ def bucket_lengths(
     one, two = work.mean(1), np.minimum(work[:, None], work).mean(2)
     # Each bucket costs a compilation, so it has to save a tenth of that work.
     chosen: tuple = ()
-    if one.min() < 0.9 * sum(top) ** 2:
+    if sum(top) > _SHORT and one.min() < 0.9 * sum(top) ** 2:
         both = np.unravel_index(two.argmin(), two.shape)
         chosen = both if two.min() < 0.9 * one.min() else (one.argmin(),)
     return (*sorted((tuple(options[i].tolist()) for i in chosen), key=sum), top)

@@ -98,6 +98,7 @@ def default_plan() -> Plan:
             kernels="cpu",
             renderer="waves",
             resident_mb=128,
+            devices_per_seed=16,  # Each holds a copy of the stored images, in the same memory.
         )
     if device.platform == "tpu":
         return Plan(renderer="product")

@@ -32,7 +32,8 @@ def audit(setting: Setting) -> Callback:
     @functools.cache
     def batch() -> Batch:
         drawn = examples(setting.source, setting.config.audit.events, setting.plan)
-        prepared = jax.device_get(jax.jit(objective.prepare)(jax.random.key(0), drawn))
+        prepare = jax.jit(objective.prepare, compiler_options=RUNS_ONCE)
+        prepared = jax.device_get(prepare(jax.random.key(0), drawn))
         fits, buckets = objective.buckets(prepared)
         return buckets[int(np.argmax(fits))](prepared)
 

@@ -13,6 +13,7 @@ from jepa_readability.data.source import Source
 from jepa_readability.objectives import Masking
 from jepa_readability.objectives.masks import sample_masks
 from jepa_readability.probes.evaluators import EVALUATORS
+from jepa_readability.runtime.devices import RUNS_ONCE
 from jepa_readability.runtime.errors import require
 from jepa_readability.simulator import Material, Streams, Viewing, World, sample_events, streams
 from jepa_readability.study import defaults
@@ -58,7 +59,10 @@ class ShowerSetting(FactorSetting):
         """One event as each condition's second view shows it, and at three graininesses."""
         world, chunk, key = self.world, self.plan.render_chunk, jax.random.key(0)
         base, other = (streams(key, np.array([number])) for number in (0, 1))  # type: ignore[arg-type]
-        draw = jax.jit(lambda keys, spots: sample_events(keys, spots, world, chunk).image[0])
+        draw = jax.jit(
+            lambda keys, spots: sample_events(keys, spots, world, chunk).image[0],
+            compiler_options=RUNS_ONCE,
+        )
         spots = self.config.views.spots
         arrays = {
             "first": draw(base, spots),
@@ -69,7 +73,7 @@ class ShowerSetting(FactorSetting):
         }
         if self.config.objective.startswith("ijepa"):
             masking, grid = Masking(**self.config.masks), self.encoder.grid(world.cells)
-            sample = jax.jit(sample_masks, static_argnums=(1, 2, 3))
+            sample = jax.jit(sample_masks, static_argnums=(1, 2, 3), compiler_options=RUNS_ONCE)
             masks = jax.device_get(sample(key, self.config.train.batch, masking, grid))
             masks = masks.truncate(masks.context_length[0], masks.target_length[0])
             arrays |= {"grid": grid, "context": masks.context[:4], "targets": masks.targets[:4]}

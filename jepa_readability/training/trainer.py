@@ -175,6 +175,8 @@ class Trainer:
         """
         starts, stops = states.step, states.step + steps
         axis = _SEEDS_AXIS if len(steps) > 1 else None
+        # Every device must meet every collective, so groups then loop over the same steps.
+        waits = 1 < shards < jax.lax.axis_size(AXIS)
 
         def one(at: jax.Array, state: State, moves: jax.Array, rows: jax.Array | None) -> tuple:
             share = Share(shards)
@@ -187,6 +189,7 @@ class Trainer:
 
         def alone(at: jax.Array, *stacked: Any) -> tuple[State, jax.Array]:
             state, moves, rows = jax.tree.map(lambda x: x[0], stacked)
+            moves = moves if waits else True  # A constant spares a selection of the whole state.
             return jax.tree.map(lambda x: x[None], one(at, state, moves, rows))
 
         each = jax.vmap(one, (None, 0, 0, 0), axis_name=axis) if axis else alone
@@ -199,7 +202,7 @@ class Trainer:
 
         first = jnp.where(steps > 0, starts, _NEVER).min()
         last = jnp.where(steps > 0, stops, 0).max()
-        if shards > 1:  # Every device must then meet every collective.
+        if waits:
             first, last = jax.lax.pmin(first, AXIS), jax.lax.pmax(last, AXIS)
         logs = dict.fromkeys(states.metrics(0), jnp.zeros((len(steps), len(slots))))
         return jax.lax.fori_loop(first, last, step, (states, logs))

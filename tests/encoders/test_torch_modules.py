@@ -156,3 +156,12 @@ def test_channels_and_units():
     spans = {(0, 1): (0, 1), (3, 250): (0, 255), (0, 16): (0, 16), (-2, 3): (-2, 3)}
     assert {span: black_and_white(span) for span in spans} == spans
     close(Inputs(span=(0, 255))(IMAGES * 255, "cpu"), PIXELS)
+
+
+def test_convolutions_run_in_full_float32_and_the_users_choice_comes_back():
+    seen, switch = [], torch.backends.cudnn.conv
+    module = torch.nn.Conv2d(IMAGES.shape[-1], 2, 1)
+    module.register_forward_hook(lambda *_: seen.append(switch.fp32_precision))
+    model = adapt(module)
+    model.network(model.inputs()).outputs(IMAGES)
+    assert set(seen) == {"ieee"} and switch.fp32_precision == "tf32"
