@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import torch
 
 from experiments.speed import torch_objectives, torch_simulator
-from experiments.speed.timing import DEVICE, DTYPES, seconds
+from experiments.speed.timing import DEVICE, DTYPES, in_turn, seconds
 from jepa_readability.simulator import World
+
+_FINAL_ROUNDS = 10
 
 
 class Variant(NamedTuple):
@@ -57,17 +59,24 @@ def fastest(
     """The quickest variant on the last trial batch, and every time. The others warm it up."""
     torch.compiler.reset()
     times: dict[Variant, float] = {}
+    steps: dict[Variant, Callable] = {}
 
     def attempt(variant: Variant) -> float:
-        step = stepper(make(), variant)
+        step = steps[variant] = stepper(make(), variant)
         taken = [seconds(functools.partial(step, *batch)) for batch in trials + trials[-1:] * 2]
         return times.setdefault(variant, min(taken[-2:]))
 
     eager = itertools.starmap(Variant, itertools.product(dtypes, ("fused", "unfused")))
     best = min(eager, key=attempt)
     if compiled:
-        attempt(best._replace(mode="compiled"))
-    return min(times, key=times.__getitem__), {str(v): time for v, time in times.items()}
+        finalists = best, best._replace(mode="compiled")
+        attempt(finalists[1])
+        # In turns, since the machine's speed can drift by more than they differ.
+        rivals = {str(v): functools.partial(steps[v], *trials[-1]) for v in finalists}
+        final = in_turn(rivals, _FINAL_ROUNDS)
+        times |= {variant: final[str(variant)] for variant in finalists}
+        best = min(finalists, key=times.__getitem__)
+    return best, {str(v): time for v, time in times.items()}
 
 
 def trial_batches(images: torch.Tensor, masks: list) -> list[tuple]:
