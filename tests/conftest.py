@@ -7,7 +7,7 @@ import pytest
 # Before JAX runs anything. More devices than cores shows that nothing depends on their number.
 jax.config.update("jax_num_cpu_devices", 4)
 
-from jepa_readability import devices  # noqa: E402
+from jepa_readability.runtime import devices
 
 devices.set_up()
 

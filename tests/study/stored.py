@@ -1,13 +1,39 @@
-"""The commands that wrote `tests/format1`, as far as step 20, and `tests/format1_graph`."""
+"""The commands that wrote the folders `tests/format1*`. Those of `run` stopped at step 20."""
+
+from pathlib import Path
+
+import numpy as np
 
 from tests import tiny
+from tests.graph.tu_sets import awkward_parts, write_set
 
+TESTS = Path(__file__).parents[1]
 HOME = f"settings/{tiny.SETTING}"
 STUDY = ["run", f"--settings={tiny.SETTING}", "--seeds=1,2"]
 STUDY += tiny.flags(**{"measure.steps": 20, "measure.probes": "linear,movement"})
 GRAPH = ["graph", "--settings=baseline", "--steps=6", "--config.train.batch=8"]
 GRAPH += ["--config.model.depth=0", "--config.model.width=4"]
 GRAPH += ["--config.synthetic.papers=30", "--config.synthetic.width=8"]
+
+
+def images_command(folder):
+    """Writes the images, which are bars of two kinds at any height."""
+    rng = np.random.default_rng(0)
+    kind, height = rng.integers(2, size=240), rng.integers(8, size=240)
+    images = rng.integers(40, size=(240, 8, 8), dtype=np.uint8)
+    images[np.arange(240), height] += np.where(kind, 200, 100).astype(np.uint8)[:, None]
+    np.savez(folder / "bars.npz", images=images, kind=kind, height=height.astype(float))
+    keys = {k: v for k, v in tiny.CONFIG.items() if not k.startswith(("world", "views", "measure"))}
+    del keys["probe.noise"]
+    flags = [f"--config.{key}={value}" for key, value in keys.items()]
+    settings = f"--settings={tiny.SETTING},simclr_shared"
+    return ["run", f"--data={folder / 'bars.npz'}", settings, "--seeds=1", *flags]
+
+
+def patches_command(folder):
+    flags = "train.batch=12", "model.width=8", "model.depth=1", "patches.count=4", "patches.draws=2"
+    graphs = write_set(folder / "TOY", awkward_parts())
+    return ["graph", f"--tu={graphs}", "--steps=10", "--seeds=1", *(f"--config.{x}" for x in flags)]
 
 
 def contents(folder):

@@ -27,7 +27,7 @@ from jepa_readability.study import (
 from jepa_readability.study import run as running
 from jepa_readability.training import Plan, RunFolder, default_plan
 from tests import tiny
-from tests.study.stored import GRAPH, HOME, STUDY
+from tests.study.stored import GRAPH, HOME, STUDY, TESTS, images_command, patches_command
 
 
 @pytest.fixture
@@ -126,3 +126,44 @@ def test_a_stored_graph_study_reports_and_resumes(graph, new_fields, command, re
     shutil.rmtree(graph / "settings/baseline/seed1/checkpoints/6")
     command(*words)
     np.testing.assert_allclose(pd.read_csv(graph / "results.csv").bits, stored.bits, atol=0.05)
+
+
+@pytest.mark.parametrize("kind", ["images", "patches"])
+def test_other_kinds_of_folder_report_as_they_did(tmp_path, command, no_figures, kind):
+    folder = shutil.copytree(TESTS / f"format1_{kind}", tmp_path / kind)
+    stored = pd.read_csv(folder / "results.csv")
+    (folder / "results.csv").unlink()
+    command("report", folder)
+    pd.testing.assert_frame_equal(pd.read_csv(folder / "results.csv")[stored.columns], stored)
+
+
+def test_a_stored_study_of_images_resumes(tmp_path, command):
+    folder = shutil.copytree(TESTS / "format1_images", tmp_path / "study")
+    command(*images_command(tmp_path), f"--workdir={folder}", "--stages=train,measure")
+    expected = pd.read_csv(TESTS / "format1_images_resumed.csv")
+    found = pd.read_csv(folder / "results.csv")[expected.columns]
+    pd.testing.assert_frame_equal(found, expected, atol=2e-3)
+    for name, loss in ((tiny.SETTING, 0.433625), ("simclr_shared", 1.939818)):
+        last = RunFolder(folder / "settings" / name / "seed1").metrics()[-1]
+        assert last["loss"] == pytest.approx(loss, rel=1e-4)
+
+
+def test_a_stored_classification_study_resumes(tmp_path, command, no_figures):
+    folder = shutil.copytree(TESTS / "format1_patches", tmp_path / "study")
+    run, stored = (
+        RunFolder(folder / "settings/graph_jepa/seed1"),
+        pd.read_csv(folder / "results.csv"),
+    )
+    losses = [row["loss"] for row in run.metrics()[1:]]
+    (run.path / "measured.json").unlink()
+    shutil.rmtree(run.path / "checkpoints/10")
+    command(*patches_command(tmp_path), f"--workdir={folder}")
+    pd.testing.assert_frame_equal(pd.read_csv(folder / "results.csv"), stored)
+    assert [row["loss"] for row in run.metrics()[1:]] == pytest.approx(losses, rel=0.02)
+
+
+def test_a_stored_encoder_gives_the_same_tokens(tmp_path):
+    images_command(tmp_path)
+    encoder = jepa_readability.load_encoder(TESTS / "format1_encoder.safetensors")
+    token = encoder(np.load(tmp_path / "bars.npz")["images"][:2])[1, 3, :4]
+    np.testing.assert_allclose(token, [-0.157388, -0.323197, -1.967770, 1.108822], atol=1e-5)
