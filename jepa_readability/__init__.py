@@ -1,16 +1,12 @@
 """Measure what a self-supervised encoder keeps. `docs/python.md` lists the public interface."""
 
 import importlib
-import sys
 from typing import Any
-
-from jepa_readability import moved
-
-sys.meta_path.append(moved.Finder())
 
 # Imported on first use, so that `--help` and a mistyped command answer at once.
 _HOMES = {
     "InputError": "runtime.errors",
+    "InputWarning": "runtime.errors",
     "export_encoder": "study.encoders",
     "load_encoder": "study.encoders",
     "probe": "study.probe",

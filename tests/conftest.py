@@ -1,8 +1,12 @@
 import os
+import sys
+import warnings
 from pathlib import Path
 
 import jax
 import pytest
+
+from jepa_readability.runtime.errors import InputWarning
 
 # Before JAX runs anything. More devices than cores shows that nothing depends on their number.
 jax.config.update("jax_num_cpu_devices", 4)
@@ -25,10 +29,9 @@ def shared():
 @pytest.fixture
 def command(capsys):
     """Runs a command line in this process, and returns what it printed."""
-    from jepa_readability.cli.main import main
 
     def run(*words):
-        main([str(word) for word in words])
+        cli.main([str(word) for word in words])
         return capsys.readouterr().out
 
     return run
@@ -45,3 +48,18 @@ def refusal(command):
         return stopped.value.code
 
     return run
+
+
+@pytest.fixture(autouse=True)
+def warned(monkeypatch):
+    """The warnings so far. They also go to standard error, as a command's do."""
+    messages = []
+
+    def show(message, category, *_):
+        if category is InputWarning:
+            messages.append(str(message))
+            print(f"warning: {message}", file=sys.stderr)
+
+    for module, name in ((warnings, "showwarning"), (cli, "show_warning")):
+        monkeypatch.setattr(module, name, show)
+    return messages

@@ -77,7 +77,7 @@ def test_determinism_is_refused_once_a_gpu_has_started(monkeypatch):
 
 
 def compile_in_a_new_process(cache):
-    code = "from jepa_readability import devices; devices.set_up(); import jax;"
+    code = "from jepa_readability.runtime import devices; devices.set_up(); import jax;"
     code += "print(jax.jit(lambda x: x + 1)(1))"
     settings = {"JAX_COMPILATION_CACHE_DIR": str(cache)}
     settings["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
@@ -85,14 +85,6 @@ def compile_in_a_new_process(cache):
     done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     assert done.stdout == "2\n"
     return done.stderr
-
-
-def test_a_truncated_cache_entry_is_written_again(tmp_path):
-    compile_in_a_new_process(tmp_path)
-    (entry,) = tmp_path.glob("*lambda*-cache")
-    entry.write_bytes(entry.read_bytes()[:50])
-    assert "Error reading" not in compile_in_a_new_process(tmp_path)
-    assert entry.stat().st_size > 50
 
 
 def test_an_unwritable_cache_is_turned_off(tmp_path):

@@ -10,9 +10,6 @@ from pathlib import Path
 
 import pytest
 
-from jepa_readability import moved
-from jepa_readability.objectives import IJEPA
-
 ROOT = Path(__file__).parents[1]
 ORDER = (
     *("runtime", "formats", "simulator", "data", "models", "objectives", "training"),
@@ -50,20 +47,6 @@ def test_every_requirement_is_imported():
     homes = importlib.metadata.packages_distributions()
     used = {d.lower().replace("_", "-") for module in modules for d in homes.get(module, ())}
     assert required <= used
-
-
-@pytest.mark.parametrize(("old", "new"), moved.MOVED.items())
-def test_a_moved_module_is_still_where_it_was(old, new):
-    old, new = (importlib.import_module(f"jepa_readability.{name}") for name in (old, new))
-    assert old is new
-
-
-def test_an_objective_may_define_buckets_under_their_released_name():
-    class Mine(IJEPA):
-        def trims(self, batch):
-            return batch
-
-    assert Mine.buckets(None, 3) == 3 and IJEPA.trims.__name__ == "buckets"
 
 
 def test_the_reference_of_flags_and_keys_is_current(capsys):

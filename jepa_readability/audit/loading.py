@@ -1,6 +1,5 @@
 """Finding the audit's arrays in a user's files."""
 
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +15,11 @@ from jepa_readability.formats.reading import (
     open_saved,
     split_source,
 )
-from jepa_readability.runtime.errors import InputError, require, require_choice
+from jepa_readability.runtime.errors import InputError, require, require_choice, warn
 
 _PAIR = ("query", "candidate")
 _NAMES = ("category", "instance", "label", "group")
 ROLES = (*_PAIR, *_NAMES, "reference", "context", "mask")
-_LOG = logging.getLogger(__name__)
 
 
 def load(
@@ -83,7 +81,7 @@ def load(
             shape = next(arrays[role].shape for role in reversed(_PAIR) if role in arrays)
             arrays["label"] = _fitting(main.read(own_label), shape)
         except InputError as error:  # Nobody asked for it, so it stops nothing.
-            _LOG.warning("Not used from %s: %s. %s", main.path, own_label, error)
+            warn(f"Not used from {main.path}: {own_label}. {error}")
     compare_ids(list(opened.values()))
     return arrays
 
@@ -136,14 +134,11 @@ def _own_keys(saved: Saved, key: str | None, given: dict[str, str]) -> dict[str,
     mask = None if "mask" in given else saved.mask_of([*own.values(), *chosen, *again])
     if mask and mask not in (*chosen, *again):
         own["mask"] = mask
-        _LOG.warning("Using %s of %s to leave out the tokens where it is 0.", mask, saved.path)
+        warn(f"Using {mask} of {saved.path} to leave out the tokens where it is 0.")
     used = {*chosen, *(name for listed in (*own.values(), *again) for name in saved.keys(listed))}
     if unused := saved.names(without={*used, *saved.ids()}):
-        _LOG.warning(
-            "Not used from %s: %s. Flags such as --category=KEY give an array a role.",
-            saved.path,
-            saved.listing(unused),
-        )
+        names = saved.listing(unused)
+        warn(f"Not used from {saved.path}: {names}. Flags such as --category=KEY give one a role.")
     return own
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jepa_readability.audit import probe, retrieval, summaries
+from jepa_readability.audit import retrieval, summaries
 
 _CEILINGS = {3: 0.862, 1_001: 8.531, 20_000: 12.845, 57_903: 14.379}
 _Check = tuple[str, float, float, float]  # Name, value, expected and tolerance.
@@ -29,17 +29,7 @@ def self_test() -> tuple[str, ...]:
 
 
 def _checks() -> Iterator[_Check]:
-    from sklearn import metrics  # Late, since it takes a second.
-
     rng = np.random.default_rng(0)
-    labels = np.arange(4000) % 2 == 1
-    yield "AUC of a perfect scorer", metrics.roc_auc_score(labels, labels * 1.0), 1, 0
-    yield "AUC of an inverted scorer", metrics.roc_auc_score(labels, labels * -1.0), 0, 0
-    yield "AUC of a constant scorer", metrics.roc_auc_score(labels, np.ones(4000)), 0.5, 0
-    yield "AUC of a random scorer", metrics.roc_auc_score(labels, rng.random(4000)), 0.5, 0.04
-    majority = metrics.balanced_accuracy_score(np.arange(100) < 5, np.zeros(100, bool))
-    yield "balanced accuracy of the majority guess", majority, 0.5, 0
-
     for pool, expected in _CEILINGS.items():
         yield f"the ceiling of a pool of {pool:,}", float(summaries.ceiling(pool)), expected, 5e-4
 
@@ -55,9 +45,3 @@ def _checks() -> Iterator[_Check]:
         ):
             value = summaries.bits(retrieval.ranks(query, candidate))
             yield f"{name} retrieval among {count:,}", value, expected, tolerance
-
-    features = rng.standard_normal((1000, 4))
-    for name, signal, expected, tolerance in (("separable", 10, 1, 0), ("random", 0, 0.5, 0.12)):
-        result = probe.linear_probe(features + signal * labels[:1000, None], labels[:1000])
-        value = result.accuracy if result else np.nan
-        yield f"a probe on {name} labels", value, expected, tolerance

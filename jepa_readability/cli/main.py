@@ -4,6 +4,7 @@ import gc
 import importlib
 import io
 import sys
+import warnings
 from collections.abc import Sequence
 
 from absl import flags
@@ -38,6 +39,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     words = list(sys.argv[1:] if argv is None else argv)
     # Importing and tracing make millions of objects that stay, and Python would keep scanning them.
     gc.set_threshold(_GC_THRESHOLD)
+    warnings.showwarning = show_warning
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every encoding has σ or ₁.
     try:
@@ -60,6 +62,10 @@ def main(argv: Sequence[str] | None = None) -> None:
             "Interrupted. A study goes on from where it was if you run it again.", file=sys.stderr
         )
         sys.exit(130)
+
+
+def show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"warning: {message}", file=sys.stderr)
 
 
 def _dispatch(words: list[str]) -> None:

@@ -21,10 +21,9 @@ from jepa_readability.data.source import (
     evaluation_key,
 )
 from jepa_readability.formats.arrays import read_npz
-from jepa_readability.runtime.devices import across_devices
+from jepa_readability.runtime.devices import WHOLE, across_devices
 from jepa_readability.runtime.errors import require, require_range
 from jepa_readability.runtime.plan import Plan, default_plan
-from jepa_readability.runtime.share import WHOLE
 from jepa_readability.simulator import Events, Viewing, World, sample_events, sample_views, streams
 from jepa_readability.simulator.render import MAX_SPOTS
 

@@ -14,9 +14,9 @@ from tqdm.auto import tqdm
 from jepa_readability.data.factors import FactorChoice, names_column
 from jepa_readability.data.pixels import Scale, image_shape
 from jepa_readability.data.source import BatchFunction, ProbeSet, Source, Splits, evaluation_key
+from jepa_readability.runtime.devices import WHOLE, Share
 from jepa_readability.runtime.errors import InputError, require, require_range
 from jepa_readability.runtime.plan import Plan
-from jepa_readability.runtime.share import WHOLE, Share
 from jepa_readability.simulator import Views
 
 _CHUNK = 128

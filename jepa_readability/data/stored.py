@@ -16,9 +16,9 @@ from jepa_readability.data.factors import select
 from jepa_readability.data.pixels import Augmentation, Scale
 from jepa_readability.data.source import BatchFunction, ProbeSet, Source, Splits, Stream
 from jepa_readability.formats.stored_images import RowStore
+from jepa_readability.runtime.devices import WHOLE, Share
 from jepa_readability.runtime.errors import require, require_range
 from jepa_readability.runtime.plan import Plan
-from jepa_readability.runtime.share import WHOLE, Share
 from jepa_readability.simulator import Views
 
 

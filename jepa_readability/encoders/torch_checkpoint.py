@@ -1,6 +1,5 @@
 """The PyTorch checkpoints that Kakati released."""
 
-import logging
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -14,7 +13,7 @@ from jepa_readability.formats.arrays import list_names
 from jepa_readability.formats.pytorch import load_weights
 from jepa_readability.models import Encoder
 from jepa_readability.models.transformer import positions
-from jepa_readability.runtime.errors import InputError, require, require_choice
+from jepa_readability.runtime.errors import InputError, require, require_choice, warn
 from jepa_readability.runtime.plan import Plan
 
 _ENTRIES = {
@@ -77,7 +76,7 @@ def read_checkpoint(
 def _grid(path: Path, stored: np.ndarray | None, width: int) -> int | None:
     """The side of the token grid, if `stored` are the fixed positions that `Encoder` adds."""
     if stored is None:
-        logging.getLogger(__name__).warning(
+        warn(
             f"{path} has no pos_embed, so it is given the paper's fixed positions. If it was "
             "trained with others, save its tokens and use --tokens."
         )

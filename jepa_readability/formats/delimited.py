@@ -4,7 +4,6 @@ import contextlib
 import csv
 import functools
 import itertools
-import logging
 import re
 import statistics
 from collections.abc import Iterator
@@ -19,7 +18,7 @@ import pyarrow.csv
 from jepa_readability.formats.entries import Entries
 from jepa_readability.formats.records import column_key
 from jepa_readability.formats.tables import ID_NAME, LABEL_NAME, Table, is_number, table_entries
-from jepa_readability.runtime.errors import InputError, require
+from jepa_readability.runtime.errors import InputError, require, warn
 
 _SAMPLE = 64  # Rows that show the layout.
 _LONGEST_LINE = 2**22
@@ -28,7 +27,6 @@ _STRAY_QUOTE = re.compile(r'(?<![^\t])"(?!(?:[^"]|"")*+"(?:\t|$))')
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _VECTOR = re.compile(r"\s*\[\s*[-+.\d]")
-_LOG = logging.getLogger(__name__)
 
 Row = tuple[int, list[str]]  # Its first line, from 1, and its cells.
 
@@ -84,7 +82,7 @@ def _entries(dialect: Dialect, rows: int | None) -> Entries:
         # With no count to go by, TensorBoard's rule: only several columns have a header.
         named = sum(1 for _ in dialect.rows(top[0][0])) - 1 == rows if rows else width > 1
         if named:
-            _LOG.warning("Taking line %d of %s for a header.", top[0][0], file)
+            warn(f"Taking line {top[0][0]} of {file} for a header.")
 
     header, first_line = top[0][1], top[named][0]
     names = [str(index) for index in range(len(header) if named else width)]

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import logging
 import os
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
@@ -15,7 +14,7 @@ from jepa_readability.formats.arrays import list_names, numpy_entries, safetenso
 from jepa_readability.formats.entries import UNNAMED, Entries, Entry, RaggedError
 from jepa_readability.formats.pytorch import torch_entries
 from jepa_readability.formats.shards import folder_entries
-from jepa_readability.runtime.errors import InputError, require
+from jepa_readability.runtime.errors import InputError, require, warn
 from jepa_readability.runtime.files import local_path
 
 Source = str | os.PathLike
@@ -26,14 +25,13 @@ _HDF5 = (".h5", ".hdf5", ".hdf")
 _PARQUET = (".parquet", ".pq")
 _TEXT = (".csv", ".tsv")
 _SUFFIXES = (".npy", ".npz", ".safetensors", *_TORCH, *_HDF5, *_PARQUET, *_TEXT)
-_LOG = logging.getLogger(__name__)
 
 
 def read_matrix(source: Source, flag: str = "") -> np.ndarray:
     """The embeddings in a file or a folder of shards, in their stored shape and type.
 
     Args:
-      source: `PATH:KEY`, or `PATH` if it holds one plausible matrix. The choice is logged.
+      source: `PATH:KEY`, or `PATH` if it holds one plausible matrix. A warning names the choice.
       flag: how the user gave `source`, such as `--embeddings=`, for messages.
 
     Returns:
@@ -72,7 +70,7 @@ def read_columns(
         except RaggedError:
             if listed is not None:
                 raise
-            _LOG.warning("Not used from %s: %s, whose rows differ in length.", path, name)
+            warn(f"Not used from {path}: {name}, whose rows differ in length.")
             continue
         require(array.ndim, f"{name} in {path} is a single value. Give one for each row.")
         rows = rows or len(array)
@@ -119,7 +117,7 @@ class Saved(NamedTuple):
                 del entries[key]
                 continue
             gone = list_names([column for column in entry.columns if column in labels])
-            _LOG.warning("Leaving the column %s of %s out of the matrix.", gone, self.path)
+            warn(f"Leaving the column {gone} of {self.path} out of the matrix.")
             read = functools.partial(_read_some, entry, kept)
             entries[key] = entry._replace(
                 shape=(entry.shape[0], len(kept)), read=read, columns=kept
@@ -167,9 +165,7 @@ class Saved(NamedTuple):
         )
         if len(self.entries) > 1:
             shape = " × ".join(f"{size:,}" for size in self.entries[keys[0]].shape)
-            _LOG.warning(
-                "Using %s (%s) of %s as the %s.", self.listing(keys), shape, self.path, what
-            )
+            warn(f"Using {self.listing(keys)} ({shape}) of {self.path} as the {what}.")
         return keys[0]
 
     def keys(self, listed: str) -> list[str]:
@@ -232,7 +228,7 @@ def compare_ids(files: Sequence[Saved]) -> None:
                 a, b = one.read(key), other.read(key)
                 names_rows = one.entries[key].is_id or len(np.unique(a)) == len(a)
                 if names_rows and np.array_equal(np.sort(a), np.sort(b)) and (a != b).any():
-                    _LOG.warning(
+                    warn(
                         f"{one.path} and {other.path} list `{key}` in different orders, from "
                         f"row {np.argmax(a != b) + 1}. Rows pair by position: sort both."
                     )
@@ -300,5 +296,5 @@ def _per_row(saved: Saved, rows: int | None, beside: Source | None) -> list[str]
     require(arrays, f"{saved.path} has no labels or factors. It holds {saved.listing()}.")
     keys = [k for k, e in arrays.items() if rows in (None, e.shape[0]) and e.dtype.kind != "O"]
     if keys and (others := [key for key in arrays if key not in keys]):
-        _LOG.warning("Not used from %s: %s.", saved.path, saved.listing(others))
+        warn(f"Not used from {saved.path}: {saved.listing(others)}.")
     return keys or list(arrays)  # Reading those will say what is wrong with them.

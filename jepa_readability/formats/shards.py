@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import logging
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -12,14 +11,13 @@ import numpy as np
 
 from jepa_readability.formats.arrays import list_names
 from jepa_readability.formats.entries import Entries, Entry
-from jepa_readability.runtime.errors import InputError, require
+from jepa_readability.runtime.errors import InputError, require, warn
 
 Opener = Callable[[Path, int | None], Entries]  # From a file, and its rows if they are known.
 
 # What tells shards apart: numbers, and the hashes that Spark and Hugging Face add.
 _SERIAL = re.compile(r"(?<![a-z])[0-9a-f]{8}(-?[0-9a-f]{4,})*(?![a-z])|\d+(-of-\d+)?")
 _METADATA = re.compile(r"meta(data)?\.tsv")  # Of TensorBoard's projector.
-_LOG = logging.getLogger(__name__)
 
 
 def folder_entries(files: Sequence[Path], open_file: Opener, rows: int | None) -> Entries:
@@ -90,7 +88,7 @@ def _check_numbers(shards: list[Path]) -> None:
     if len(varying) == 1 and 1 in varying[0]:
         for (before, after), step in zip(itertools.pairwise(shards), varying[0], strict=True):
             if step > 1:
-                _LOG.warning("%s has no shard between %s and %s.", folder, before.name, after.name)
+                warn(f"{folder} has no shard between {before.name} and {after.name}.")
 
 
 def _past_headers(shards: list[Path], open_file: Opener, rows: int | None) -> Opener:
@@ -177,7 +175,7 @@ def _read(
         start += shape[0]
         del array
     if len(joined) > 1:
-        _LOG.warning(
+        warn(
             f"Joined {len(shards)} shards of {shard.parent}, from {shards[0].name} to "
             f"{shard.name}. The first has shape {shapes[0]}, and the whole {joined}."
         )

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import logging
 import re
 import unicodedata
 from collections import Counter, defaultdict
@@ -17,7 +16,7 @@ import pyarrow.parquet as pq
 
 from jepa_readability.formats.entries import UNNAMED, Entries, Entry, RaggedError
 from jepa_readability.formats.records import column_key
-from jepa_readability.runtime.errors import InputError, require
+from jepa_readability.runtime.errors import InputError, require, warn
 
 # Column keys that are never a dimension.
 ID_NAME = re.compile(r"|unnamed[_\d]+|index_level_\d+|index|idx|id|uuid|(row|sample|item)_id")
@@ -218,7 +217,7 @@ def _read_mixed(table: Table, name: str) -> np.ndarray:
     row = next((row for row, cell in enumerate(cells) if cell and not is_number(cell)), None)
     if row is not None:
         fault = f"{str(cells[row])[:40]!r} is no number, so the whole column is read as text."
-        logging.getLogger(__name__).warning("%s", table.refuse(row, name, fault))
+        warn(str(table.refuse(row, name, fault)))
     return cells
 
 

@@ -1,6 +1,5 @@
 """What the trainer needs from an objective."""
 
-import itertools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
@@ -75,9 +74,6 @@ class Objective(nn.Module):
     microbatching: ClassVar[str] = "off"
 
     def __init_subclass__(cls, **options: Any) -> None:
-        for new, old in itertools.permutations(("buckets", "trims")):
-            if new in vars(cls) and old not in vars(cls):
-                setattr(cls, old, vars(cls)[new])
         # A claim is about one loss, so it lapses if any method that it covered is replaced.
         origin = claimant(cls)
         later = cls.__mro__[: cls.__mro__.index(origin)]
@@ -99,8 +95,6 @@ class Objective(nn.Module):
         Each is compiled once, and a step runs the first that fits. The last must always fit.
         """
         return jnp.array([True]), [lambda batch: batch]
-
-    trims = buckets  # Its released name.
 
     def __call__(self, batch: Batch, target: Self) -> jax.Array:
         """The loss. `target` is this module with the EMA parameters, and takes no gradient."""

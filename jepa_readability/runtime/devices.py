@@ -1,21 +1,22 @@
 """Setting up the machine, and the one place where work is spread over its devices."""
 
 import contextlib
+import dataclasses
 import functools
 import importlib.metadata
 import importlib.util
 import os
 import sys
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jepa_readability.runtime import compile_cache
 from jepa_readability.runtime.errors import require, warn
 
 AXIS = "devices"  # The name of the axis that `across_devices` maps.
@@ -30,6 +31,7 @@ _SLICE = (
     "own --shard, and set TPU_PROCESS_BOUNDS=1,1,1 and TPU_CHIPS_PER_PROCESS_BOUNDS to one host's "
     "chips, such as 2,2,1."
 )
+Tree = TypeVar("Tree")
 
 
 def set_up() -> None:
@@ -46,7 +48,7 @@ def set_up() -> None:
     if not forced and jax.config.values["jax_num_cpu_devices"] < 0:
         with contextlib.suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", _cores())
-    compile_cache.set_up()
+    _set_up_cache()
     if not jax.distributed.is_initialized():
         _check_slice()
 
@@ -164,3 +166,72 @@ def on_threads(function: Callable, items: Sequence) -> Iterator:
         yield from pool.map(work, items)
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _set_up_cache() -> None:
+    """Keeps compiled programs in the user's folder or else our own, if that can be written."""
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(home / "jepa_readability" / "jax"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    name = jax.config.values["jax_compilation_cache_dir"]
+    if not name or "://" in name or not jax.config.values["jax_enable_compilation_cache"]:
+        return
+    try:
+        Path(name).mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=name).close()
+    except OSError as error:
+        # On a GPU, XLA's autotuner would stop the job at its first write.
+        jax.config.update("jax_enable_compilation_cache", False)
+        jax.config.update("jax_compilation_cache_dir", "")
+        warn(
+            f"Compiled programs won't be kept, since {name} can't be written ({error.strerror}). "
+            "JAX_COMPILATION_CACHE_DIR names another folder."
+        )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Share:
+    """Inside a mapped function, each run of `count` devices splits the first axis of a batch.
+
+    With a count of 1, every method returns its argument, in a mapped function or outside one.
+    """
+
+    count: int = 1
+    _gathered: list[tuple[jax.Array, jax.Array]] = dataclasses.field(default_factory=list)
+
+    def own(self, tree: Tree) -> Tree:
+        """This device's examples. An array from `whole` gives its part back, and is never sent."""
+
+        def part(x: jax.Array) -> jax.Array:
+            for whole, own in self._gathered:
+                if x is whole:
+                    return own
+            size = len(x) // self.count
+            return jax.lax.dynamic_slice_in_dim(
+                x, jax.lax.axis_index(AXIS) % self.count * size, size
+            )
+
+        return tree if self.count == 1 else jax.tree.map(part, tree)
+
+    def whole(self, tree: Tree) -> Tree:
+        """The examples of all the devices, in order."""
+
+        def gather(x: jax.Array) -> jax.Array:
+            whole = jax.lax.all_gather(x, AXIS, axis_index_groups=self._groups(), tiled=True)
+            self._gathered.append((whole, x))
+            return whole
+
+        return tree if self.count == 1 else jax.tree.map(gather, tree)
+
+    def mean(self, tree: Tree) -> Tree:
+        """The mean over the devices, which is the same on each."""
+        if self.count == 1:
+            return tree
+        return jax.lax.pmean(tree, AXIS, axis_index_groups=self._groups())
+
+    def _groups(self) -> list[list[int]]:
+        return np.arange(jax.lax.axis_size(AXIS)).reshape(-1, self.count).tolist()
+
+
+WHOLE = Share()

@@ -1,16 +1,20 @@
 """The one exception that means "the user can fix this", and warnings."""
 
-import sys
+import warnings
 
 
 class InputError(ValueError):
     """A mistake in a flag, a config or a file. The message names the cause and the remedy."""
 
 
+class InputWarning(UserWarning):
+    """Something in the input that stops nothing, and that the user should know."""
+
+
 def warn(*messages: str) -> None:
-    """Tells the user of something that stops nothing, apart from the results."""
+    """Issues each as an `InputWarning`. It is about the input, so it names no line of code."""
     for message in messages:
-        print(f"warning: {message}", file=sys.stderr)
+        warnings.warn_explicit(message, InputWarning, "jepa_readability", 0)
 
 
 def require(condition: object, message: str) -> None:

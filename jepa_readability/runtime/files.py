@@ -1,4 +1,4 @@
-"""Writing files so that a crash or a full disk leaves the old version whole."""
+"""Atomic writes, so that a crash or a full disk leaves the old version whole, and locks."""
 
 import contextlib
 import json
@@ -8,6 +8,8 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
+
+import filelock
 
 from jepa_readability.runtime.errors import InputError, require
 
@@ -76,3 +78,38 @@ def read_json(path: Path, remedy: str = "Restore it.", kind: type = object) -> A
         raise InputError(f"{path} is damaged ({error}). {remedy}") from error
     require(isinstance(value, kind), f"{path} is damaged (it holds no {kind.__name__}). {remedy}")
     return value
+
+
+@contextlib.contextmanager
+def locked(path: Path, seconds: float, activity: str) -> Iterator[None]:
+    """Holds the lock at `path`, having waited up to `seconds` for another holder's `activity`.
+
+    The system frees a lock when its process dies, if the file system has `flock`.
+    """
+    try:
+        lock = filelock.FileLock(path, timeout=seconds).acquire()
+    except filelock.Timeout:
+        raise InputError(
+            f"Another process is {activity} {path.parent}. Wait for it. If it is dead, which a "
+            f"file system without flock can't tell from another host, delete {path}"
+        ) from None
+    with lock:
+        yield
+
+
+def is_locked(path: Path) -> bool:
+    """Whether a process holds the lock. The right to read it is enough."""
+    if not path.exists():
+        return False
+    try:
+        import fcntl
+
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except (ImportError, OSError):  # Without flock, only trying to take it tells.
+        with contextlib.suppress(OSError), filelock.FileLock(path, blocking=False):
+            return False
+        return True
+    return False

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jepa_readability.runtime.devices import WHOLE, Share
 from jepa_readability.runtime.errors import require, require_choice, require_range
-from jepa_readability.runtime.share import WHOLE, Share
 from jepa_readability.simulator import profiles
 from jepa_readability.simulator.jets import Jet, sample_jet
 from jepa_readability.simulator.render import MAX_SPOTS, render, to_input

@@ -127,7 +127,7 @@ def _finish(
         sweep.settings[0].prepare_report(folder)
         write_report(folder.path)
     else:
-        warn(*folder.lost_rows())
+        warn(*folder.truncated_logs())
     return folder
 
 

@@ -28,7 +28,7 @@ def status(workdir: str | os.PathLike) -> pd.DataFrame:
                 state = "done"
             progress = f"{step}/{steps}" if steps else "-"
             rows.append((name, seed, state, progress, measured))
-    warn(*folder.lost_rows())
+    warn(*folder.truncated_logs())
     return pd.DataFrame(rows, columns=["setting", "seed", "training", "step", "measurements"])
 
 

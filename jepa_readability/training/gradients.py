@@ -15,7 +15,7 @@ from jepa_readability.objectives.protocol import (
     apply_with_state,
     splitting,
 )
-from jepa_readability.runtime.share import WHOLE, Share
+from jepa_readability.runtime.devices import WHOLE, Share
 
 
 class Gradients(NamedTuple):

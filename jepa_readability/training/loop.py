@@ -6,6 +6,8 @@ import importlib.util
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,7 +18,6 @@ from jepa_readability.runtime.errors import require, require_range
 from jepa_readability.training.checks import check_splitting, fit_memory
 from jepa_readability.training.run_folder import RunFolder
 from jepa_readability.training.stack import Stack
-from jepa_readability.training.tensorboard import TensorBoard
 from jepa_readability.training.trainer import State, Trainer
 
 # The longest that a held signal should wait for a dispatch to end.
@@ -47,6 +48,26 @@ class Recording:
         require(usable, "record.tensorboard needs tensorboardX: pip install tensorboardX.")
 
 
+class TensorBoard(contextlib.ExitStack):
+    """A copy of the metrics, with one writer per folder until this context ends."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._writers: dict[Path, Any] = {}
+
+    def write(self, folder: Path, rows: list[dict]) -> None:
+        from tensorboardX import SummaryWriter
+
+        for row in rows:
+            if folder not in self._writers:
+                # Purging hides what an earlier process logged after its last checkpoint.
+                writer = SummaryWriter(str(folder), purge_step=row["step"])
+                self._writers[folder] = self.enter_context(writer)
+            for key, value in row.items():
+                if isinstance(value, float):
+                    self._writers[folder].add_scalar(key, value, row["step"])
+
+
 def train(
     trainer: Trainer,
     runs: Mapping[int, RunFolder],
@@ -64,11 +85,8 @@ def train(
     Where a seed trains, and beside which others, changes its rounding. So that depends on `runs`
     alone, and never on which of them are left: a resumed call gives an unbroken one's bits.
     """
-    end = (
-        trainer.optimizer_config.steps
-        if stop_at is None
-        else min(stop_at, trainer.optimizer_config.steps)
-    )
+    steps = trainer.optimizer_config.steps
+    end = steps if stop_at is None else min(stop_at, steps)
     left = {seed: run for seed, run in runs.items() if _has_work(run, end)}
     if not left:
         return

@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import json
+import os
 import shutil
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +14,18 @@ import numpy as np
 import orbax.checkpoint as ocp
 from flax import traverse_util
 
-from jepa_readability.runtime import locks
 from jepa_readability.runtime.errors import InputError, require
-from jepa_readability.runtime.files import read_json, require_room, write_json
-from jepa_readability.training import metrics_file
+from jepa_readability.runtime.files import (
+    is_locked,
+    locked,
+    naming,
+    read_json,
+    require_room,
+    write_json,
+    write_text,
+)
 
 MEASURED = "measured.json"  # A graph run's one measurement.
-_LOGGED = "logged.json"  # In a checkpoint: the last step that had a row of metrics.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +40,7 @@ class RunFolder:
         """Holds the run for this process."""
         self.path.mkdir(parents=True, exist_ok=True)
         # The short wait outlasts a look by `state`.
-        with locks.holding(self.path / "lock", 0.5, "training"):
+        with locked(self.path / "lock", 0.5, "training"):
             self.guard()
             yield
 
@@ -41,7 +48,7 @@ class RunFolder:
         """`failed`, `running`, `stopped`, or `waiting` if nothing has been saved."""
         if self.failed_at() is not None:
             return "failed"
-        if locks.is_held(self.path / "lock"):
+        if is_locked(self.path / "lock"):
             return "running"
         return "stopped" if self.steps() else "waiting"
 
@@ -80,8 +87,8 @@ class RunFolder:
             shutil.rmtree(leftover)
         flat = {_names(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
         kept, partial = self.keep(), self._checkpoint(step).with_suffix(".tmp")
-        metrics_file.flush(self._metrics)
-        logged = metrics_file.last_step([row for row in self.metrics() if row["step"] <= step])
+        with naming(self._metrics), self._metrics.open("a") as file:
+            os.fsync(file.fileno())  # So that a power cut leaves no checkpoint without its rows.
         # On a full disk Orbax's threads print pages of tracebacks. It stores small arrays twice.
         require_room(self.path, sum(2 * np.asarray(x).nbytes + 2048 for x in flat.values()) + 2**16)
         try:
@@ -89,7 +96,6 @@ class RunFolder:
                 writer.save(partial, traverse_util.unflatten_dict(flat))
         except ValueError as error:  # How TensorStore reports a failed write.
             raise OSError(f"Can't write {self._checkpoint(step)}: {_gist(error)}") from error
-        write_json(partial / _LOGGED, logged)
         partial.rename(self._checkpoint(step))
         for old in set(self.steps()[:-2]) - kept:
             # Renamed first, so that a half-deleted checkpoint is never taken for a whole one.
@@ -123,23 +129,20 @@ class RunFolder:
 
     def metrics(self) -> list[dict]:
         """The logged rows, less a last one that is still being written."""
-        return metrics_file.read(self._metrics)
+        *lines, last = self._metrics.read_bytes().split(b"\n") if self._metrics.exists() else [b""]
+        for number, line in enumerate(lines, 1):
+            remedy = "Restore the file, or delete that line."
+            whole = _row(line) or not line.strip()
+            require(whole, f"Line {number} of {self._metrics} is damaged. {remedy}")
+        return list(filter(None, map(_row, [*lines, last])))
 
     def log(self, rows: list[dict]) -> None:
-        metrics_file.append(self._metrics, rows)
+        with naming(self._metrics), self._metrics.open("a") as file:
+            file.write(_lines(rows))
 
     def rewind_metrics(self, step: int) -> None:
         """Forgets the rows after `step`, which a resumed run is about to log again."""
-        metrics_file.rewind(self._metrics, step, self._logged(step))
-
-    def lost_rows(self, end: int | None = None) -> list[tuple[int, int]]:
-        """The first and last step of each range whose rows are gone. `end` always gets a row."""
-        step = max(self.steps(), default=-1)
-        return metrics_file.losses(self._metrics, step, end if step == end else self._logged(step))
-
-    def _logged(self, step: int) -> int | None:
-        path = self._checkpoint(step) / _LOGGED
-        return read_json(path, "Delete it.", int) if path.exists() else None
+        write_text(self._metrics, _lines(row for row in self.metrics() if row["step"] <= step))
 
     def failed_at(self) -> int | None:
         """The step at which the loss stopped being finite, if it did."""
@@ -152,6 +155,18 @@ class RunFolder:
 
     def mark_failed(self, step: int) -> None:
         write_json(self.path / "failed.json", {"step": step, "cause": "The loss is not finite."})
+
+
+def _row(line: bytes) -> dict | None:
+    try:
+        row = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None
+
+
+def _lines(rows: Iterable[dict]) -> str:
+    return "".join(json.dumps(row) + "\n" for row in rows)
 
 
 def _checkpointer() -> ocp.Checkpointer:

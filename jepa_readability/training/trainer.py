@@ -20,10 +20,9 @@ from jepa_readability.objectives.protocol import (
     init_variables,
     splitting,
 )
-from jepa_readability.runtime.devices import AXIS, RUNS_ONCE, across_devices
+from jepa_readability.runtime.devices import AXIS, RUNS_ONCE, WHOLE, Share, across_devices
 from jepa_readability.runtime.hosts import ALONE, Hosts
 from jepa_readability.runtime.plan import Plan
-from jepa_readability.runtime.share import WHOLE, Share
 from jepa_readability.training.gradients import loss_and_gradients
 from jepa_readability.training.optimizer import OptimizerConfig
 

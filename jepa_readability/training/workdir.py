@@ -10,9 +10,9 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from jepa_readability.runtime import devices, locks
+from jepa_readability.runtime import devices
 from jepa_readability.runtime.errors import InputError, require
-from jepa_readability.runtime.files import local_path, read_json, write_json
+from jepa_readability.runtime.files import local_path, locked, read_json, write_json
 from jepa_readability.training.run_folder import RunFolder
 
 FORMAT = 1
@@ -88,7 +88,7 @@ class Workdir:
 
     def locked(self) -> contextlib.AbstractContextManager:
         """Makes a check of the stored configs, and the write that rests on it, one step."""
-        return locks.holding(self.path / ".lock", 60, "writing to")
+        return locked(self.path / ".lock", 60, "writing to")
 
     def kind(self) -> str | None:
         """One of `KINDS`, or None while the folder holds no study."""
@@ -134,14 +134,15 @@ class Workdir:
         names = sorted(path.name for path in self.path.glob("settings/*/"))
         return {name: config for name in names if (config := self.config(name)) is not None}
 
-    def lost_rows(self) -> list[str]:
-        """A warning for each range of steps whose metrics are gone."""
+    def truncated_logs(self) -> list[str]:
+        """A warning for each finished run whose metrics end before its last step."""
         return [
-            f"{(run.path / 'metrics.jsonl').relative_to(self.path)} is truncated: its rows for "
-            f"steps {first} to {last} are missing from the curves. No score depends on them."
+            f"{(run.path / 'metrics.jsonl').relative_to(self.path)} is truncated, so its curves "
+            f"end before step {end}. No score depends on it."
             for name, config in self.configs().items()
             for run in self.runs(name).values()
-            for first, last in run.lost_rows(config.get("train.steps"))
+            if (end := config.get("train.steps")) in run.steps()
+            and all(row["step"] < end for row in run.metrics())
         ]
 
     def versions(self) -> list[dict]:

@@ -52,9 +52,9 @@ def test_one_matrix(capsys, words):
     assert printed(capsys, words).startswith("NO COLLAPSE FOUND")
 
 
-def test_an_unused_array_is_pointed_out(capsys, caplog):
+def test_an_unused_array_is_pointed_out(capsys, warned):
     printed(capsys, "renamed.npz --query=predicted --candidate=target")
-    assert "Not used from renamed.npz: aspect" in caplog.text
+    assert "Not used from renamed.npz: aspect" in " ".join(warned)
 
 
 def test_a_control_is_a_pair_or_one_matrix(capsys):

@@ -55,12 +55,12 @@ def expected():
         "shards",
     ],
 )
-def test_the_same_numbers_give_the_same_result(capsys, caplog, expected, words):
+def test_the_same_numbers_give_the_same_result(capsys, warned, expected, words):
     if "doubles" in words:  # Rows are normalised in their own precision, which rounds differently.
         expected = audit(X.astype(float), label=PETS)
     main(["audit", *words.split(), "--json"])
     assert json.loads(capsys.readouterr().out) == expected
-    assert ("Not used" in caplog.text) == ("a.h5" in words)  # It alone has a spare array.
+    assert ("Not used" in " ".join(warned)) == ("a.h5" in words)  # It alone has a spare array.
 
 
 def test_a_pair_in_one_table():
@@ -84,10 +84,10 @@ def test_multi_hot_labels(source):
     np.testing.assert_array_equal(load("a.parquet", label=source)["label"], HOT)
 
 
-def test_columns_that_only_share_a_roles_name(caplog):
+def test_columns_that_only_share_a_roles_name(warned):
     pd.DataFrame({"query": PETS, "group": PETS, "z": list(X)}).to_parquet("texts.parquet")
     np.testing.assert_equal(load("texts.parquet"), {"query": X})
-    assert "Not used from texts.parquet: query, group" in caplog.text
+    assert "Not used from texts.parquet: query, group" in " ".join(warned)
 
 
 def test_several_labels_are_listed():
@@ -107,7 +107,7 @@ def test_feature_maps_keep_their_shape(shape):
     np.testing.assert_array_equal(load("maps.pt")["query"], X.reshape(shape), strict=True)
 
 
-def test_a_mask_is_taken_if_it_has_a_value_for_each_token(caplog):
+def test_a_mask_is_taken_if_it_has_a_value_for_each_token(warned):
     tokens, mask = X.reshape(20, 3, 8), HOT[:20]
     np.savez("padded", hidden=tokens, mask=mask)
     np.savez("named", hidden=tokens, attention_mask=mask)
@@ -115,7 +115,7 @@ def test_a_mask_is_taken_if_it_has_a_value_for_each_token(caplog):
         np.testing.assert_equal(arrays, {"query": tokens, "mask": mask})
     np.savez("other", query=X, candidate=OTHER, mask=np.ones((14, 14)))
     assert list(load("other.npz")) == ["query", "candidate"]
-    assert "Not used from other.npz: mask" in caplog.text
+    assert "Not used from other.npz: mask" in " ".join(warned)
 
 
 def test_a_file_of_labels_beside_a_matrix_from_elsewhere():
@@ -137,13 +137,13 @@ def test_a_label_is_no_dimension(header, key):
 
 
 @pytest.mark.parametrize("label", [X[:, 0], PETS[:50], [[1] * (i % 3) for i in range(60)]])
-def test_an_unusable_label_that_nobody_named_is_skipped(caplog, label):
+def test_an_unusable_label_that_nobody_named_is_skipped(warned, label):
     if isinstance(label, list):
         pd.DataFrame({"z": list(X), "label": label}).to_parquet(file := "b.parquet")
     else:
         np.savez(file := "b.npz", z=X, label=label)
     assert list(load(file)) == ["query"]
-    assert f"Not used from {file}: label" in caplog.text
+    assert f"Not used from {file}: label" in " ".join(warned)
 
 
 def test_an_empty_flag_is_refused(refusal):

@@ -47,12 +47,12 @@ def test_a_tensor_saved_on_a_gpu(monkeypatch):
     same(read_matrix("a.pt"), X)
 
 
-def test_nested_dicts_with_one_plausible_matrix(caplog):
+def test_nested_dicts_with_one_plausible_matrix(warned):
     tokens = torch.ones(30, 5, dtype=torch.long)
     inner = {"z": torch.tensor(X), "ids": tokens, "y": Y.tolist(), "names": list("abc" * 10)}
     torch.save({"epoch": 3, "val": inner}, "a.pt")
     same(read_matrix("a.pt"), X)
-    assert "Using val/z (30 × 12) of a.pt" in caplog.text
+    assert "Using val/z (30 × 12) of a.pt" in " ".join(warned)
     columns = read_columns("a.pt:val/y,val/names")
     same(columns["val/y"], Y)
     same(columns["val/names"], np.array(list("abc" * 10)))
@@ -125,13 +125,13 @@ SAVERS = {
 
 
 @pytest.mark.parametrize("suffix", SAVERS)
-def test_shards_join_in_natural_order(tmp_path, caplog, suffix):
+def test_shards_join_in_natural_order(tmp_path, warned, suffix):
     for index, part in enumerate(np.split(X, [*range(2, 24, 2), 29])):  # The last has one row.
         SAVERS[suffix](f"shards/part{index}.{suffix}", part)
     for stray in ("_SUCCESS", f"._part0.{suffix}", "README.md"):
         (tmp_path / "shards" / stray).write_text("no shard")
     same(read_matrix("shards"), X)
-    assert f"from part0.{suffix} to part12.{suffix}" in caplog.text
+    assert f"from part0.{suffix} to part12.{suffix}" in " ".join(warned)
 
 
 def test_a_folder_with_two_series():
@@ -154,11 +154,11 @@ def test_shards_of_two_precisions_lose_nothing():
     same(read_matrix("shards"), np.concatenate([X[:9].astype(np.float16), X[9:]]))
 
 
-def test_a_gap_among_shards_is_pointed_out(caplog):
+def test_a_gap_among_shards_is_pointed_out(warned):
     for index in (0, 1, 3):
         np.save(f"shards/{index}", X)
     read_matrix("shards")
-    assert "no shard between 1.npy and 3.npy" in caplog.text
+    assert "no shard between 1.npy and 3.npy" in " ".join(warned)
 
 
 @pytest.mark.parametrize(
@@ -189,10 +189,10 @@ def test_shards_are_never_all_held_twice():
     assert whole.nbytes == 10 * part.nbytes < peak < 1.3 * whole.nbytes
 
 
-def test_columns_leave_out_the_embeddings_and_other_lengths(caplog):
+def test_columns_leave_out_the_embeddings_and_other_lengths(warned):
     np.savez("a.npz", z=X, kind=Y, place=X[:, :2], names=["a", "b"], metadata=np.array({}))
     assert list(read_columns("a.npz", 30, beside="a.npz:z")) == ["kind", "place"]
-    assert "Not used from a.npz: names" in caplog.text
+    assert "Not used from a.npz: names" in " ".join(warned)
     with pytest.raises(InputError, match=r"names in a\.npz has 2 rows, not 30"):
         read_columns("a.npz:kind,names")
 
@@ -221,11 +221,11 @@ def test_numpy_files_may_have_any_name(tmp_path, name):
     same(read_matrix(name), X)
 
 
-def test_a_file_for_each_image(caplog):
+def test_a_file_for_each_image(warned):
     for index, row in enumerate(X):
         np.save(f"shards/image{index}", row)
     same(read_matrix("shards"), X)
-    assert "The first has shape (12,), and the whole (30, 12)" in caplog.text
+    assert "The first has shape (12,), and the whole (30, 12)" in " ".join(warned)
 
 
 def test_batches_of_a_float_factor_are_not_stacked():

@@ -45,10 +45,10 @@ def test_a_column_per_dimension(frame, index):
     same(read_matrix("a.parquet"), X)
 
 
-def test_numbered_columns_follow_their_numbers(caplog):
+def test_numbered_columns_follow_their_numbers(warned):
     DIMS[sorted(DIMS)].assign(score=X[:, 0]).to_parquet("a.parquet")
     same(read_matrix("a.parquet"), X)
-    assert "Using dim (30 × 12)" in caplog.text
+    assert "Using dim (30 × 12)" in " ".join(warned)
 
 
 @pytest.mark.parametrize("delimiter", [",", " "])
@@ -187,11 +187,11 @@ def test_the_projectors_labels_may_hold_quotes():
     assert read_columns("metadata.tsv")["metadata"].tolist() == words
 
 
-def test_ids_in_another_order_are_pointed_out(caplog):
+def test_ids_in_another_order_are_pointed_out(warned):
     DIMS.assign(id=IDS).to_parquet("a.parquet")
     pd.DataFrame({"id": IDS, "pet": PETS})[::-1].to_csv("b.csv")
     read_columns("b.csv", beside="a.parquet")
-    assert "list `id` in different orders" in caplog.text
+    assert "list `id` in different orders" in " ".join(warned)
 
 
 @pytest.mark.parametrize(
@@ -219,10 +219,10 @@ def test_a_dimension_in_another_notation_is_not_dropped():
         read_matrix("a.csv")
 
 
-def test_a_word_among_a_factors_numbers_is_placed(caplog):
+def test_a_word_among_a_factors_numbers_is_placed(warned):
     Path("a.csv").write_text("size\n1.5\n2.5\n#DIV/0!\n4\n")
     assert read_columns("a.csv")["size"].dtype.kind == "U"
-    assert "line 4, column 'size': '#DIV/0!' is no number" in caplog.text
+    assert "line 4, column 'size': '#DIV/0!' is no number" in " ".join(warned)
 
 
 def test_an_accent_is_one_class_however_it_is_stored():
@@ -237,20 +237,20 @@ def test_other_encodings_are_refused():
 
 
 @pytest.mark.parametrize("name, ids", [("image_id", np.arange(30) * 7 % 31), ("path", IDS)])
-def test_any_shared_column_of_distinct_values_is_an_id(caplog, name, ids):
+def test_any_shared_column_of_distinct_values_is_an_id(warned, name, ids):
     pd.DataFrame({"z": list(X), "kind": Y, name: ids}).to_parquet("a.parquet")
     labels = pd.DataFrame({"kind": Y, name: ids})
     labels.assign(kind=Y[::-1]).to_csv("b.csv", index=False)
     read_columns("b.csv", beside="a.parquet")
-    assert "different orders" not in caplog.text
+    assert "different orders" not in " ".join(warned)
     labels[::-1].to_csv("b.csv", index=False)
     read_columns("b.csv", beside="a.parquet")
-    assert f"list `{name}` in different orders" in caplog.text
+    assert f"list `{name}` in different orders" in " ".join(warned)
 
 
-def test_ragged_labels_are_skipped_unless_named(caplog):
+def test_ragged_labels_are_skipped_unless_named(warned):
     pd.DataFrame({"kind": Y, "tags": [list(range(y)) for y in Y]}).to_parquet("a.parquet")
     assert list(read_columns("a.parquet", 30)) == ["kind"]
-    assert "Not used from a.parquet: tags" in caplog.text
+    assert "Not used from a.parquet: tags" in " ".join(warned)
     with pytest.raises(InputError, match="multi-hot"):
         read_columns("a.parquet:tags", 30)

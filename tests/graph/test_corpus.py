@@ -150,24 +150,24 @@ def test_an_id_may_have_any_number_of_digits(tmp_path):
     assert read_corpus(tmp_path / "a.jsonl").papers[0].id == "7" * 5000
 
 
-def test_what_is_not_used_is_named(tmp_path, caplog):
+def test_what_is_not_used_is_named(tmp_path, warned):
     rows = records()
     table(rows).to_csv(tmp_path / "clean.csv")
     read_corpus(tmp_path / "clean.csv")
-    assert not caplog.messages
+    assert not warned
     rows[3]["claims"][0]["evidence"] = ["Seen"]
     rows[5]["abstract"] = "Words"
     assert read_corpus(jsonl(tmp_path / "a.jsonl", rows)).papers == EXPECTED
-    columns, claims = caplog.messages
+    columns, claims = warned
     assert "a.jsonl: abstract." in columns
     assert "a.jsonl: evidence." in claims and "supporting_evidence" in claims
 
 
-def test_two_spellings_of_a_field_are_pointed_out(tmp_path, caplog):
+def test_two_spellings_of_a_field_are_pointed_out(tmp_path, warned):
     rows = records()
     rows[0]["field"], rows[1]["field"] = "CARE", "Surgery"
     read_corpus(jsonl(tmp_path / "a.jsonl", rows))
-    assert "hard pools: CARE, Care. Give" in caplog.text
+    assert "hard pools: CARE, Care. Give" in " ".join(warned)
 
 
 def test_a_far_off_date_in_a_used_column_is_refused(tmp_path):

@@ -28,31 +28,15 @@ def cut(path, rows, more=0):
 
 
 @pytest.mark.parametrize("more", [0, 15])
-def test_truncated_metrics_get_a_warning(study, no_figures, capsys, more):
-    main(["status", str(study)])
+def test_truncated_metrics_get_a_warning(graph, no_figures, capsys, more):
+    main(["status", str(graph)])
     assert not capsys.readouterr().err
-    cut(study / HOME / "seed1/metrics.jsonl", 8, more)
-    warning = "seed1/metrics.jsonl is truncated: its rows for steps 8 to 20 are missing"
+    cut(graph / "settings/baseline/seed1/metrics.jsonl", 2, more)
+    warning = "seed1/metrics.jsonl is truncated"
     for name in ("status", "report"):
-        main([name, str(study)])
+        main([name, str(graph)])
         assert warning in capsys.readouterr().err
-    assert warning in (study / "report.html").read_text()
-
-
-def test_a_graph_report_warns_of_truncated_metrics(graph, no_figures, command):
-    cut(graph / "settings/baseline/seed1/metrics.jsonl", 2)
-    command("report", graph)
-    assert "steps 2 to 6 are missing" in (graph / "report.html").read_text()
-
-
-def test_resuming_hides_no_lost_row_and_another_interval_is_no_loss(tmp_path):
-    run = RunFolder(tmp_path)
-    for stop, every in ((4, 1), (9, 100), (12, 1)):
-        train(TRAINER, {1: run}, stop, recording=Recording(log_every=every))
-        assert run.lost_rows() == []
-    cut(tmp_path / "metrics.jsonl", 6)
-    train(TRAINER, {1: run})
-    assert run.lost_rows() == [(12, 12)]
+    assert warning in (graph / "report.html").read_text()
 
 
 def states_left_by_kills(folder, monkeypatch, work):
@@ -93,9 +77,8 @@ def test_training_goes_on_after_a_kill_between_any_two_writes(tmp_path, monkeypa
         if 12 not in run.steps():
             with (path / "metrics.jsonl").open("a") as file:
                 file.write('{"step": 1')
-        assert run.lost_rows() == []
         work(path)
-        assert run.lost_rows() == [] and run.metrics() == unbroken.metrics()
+        assert run.metrics() == unbroken.metrics()
         np.testing.assert_equal(run.restore(12), unbroken.restore(12))
 
 

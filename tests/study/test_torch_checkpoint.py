@@ -55,12 +55,12 @@ def test_weights_that_would_be_ignored_are_refused_by_name(saved, key, value):
         jepa_readability.load_encoder(saved({key: value}))
 
 
-def test_fixed_positions_may_be_rounded_or_absent(saved, caplog):
+def test_fixed_positions_may_be_rounded_or_absent(saved, warned):
     expected = jepa_readability.load_encoder(saved())(IMAGES)
     for stored, warnings in ((torch.tensor(FIXED).bfloat16(), 0), (None, 1)):
         found = jepa_readability.load_encoder(saved({"pos_embed": stored}))(IMAGES)
         np.testing.assert_array_equal(found, expected)
-        assert caplog.text.count("has no pos_embed") == warnings
+        assert " ".join(warned).count("has no pos_embed") == warnings
 
 
 def test_the_heads_are_the_checkpoints_under_any_preset(saved, command):

@@ -15,8 +15,7 @@ import numpy as np
 import pytest
 
 import jepa_readability
-from jepa_readability.runtime.devices import across_devices
-from jepa_readability.runtime.share import Share
+from jepa_readability.runtime.devices import Share, across_devices
 from jepa_readability.study.sweep import make_sweep
 from jepa_readability.training import Recording, RunFolder, train
 from jepa_readability.training.stack import Stack

@@ -7,7 +7,6 @@ import hashlib
 import io
 import itertools
 import json
-import logging
 import os
 import re
 import tokenize
@@ -21,7 +20,7 @@ import numpy as np
 
 from jepa_readability.formats.arrays import list_names
 from jepa_readability.formats.records import column_key, read_records
-from jepa_readability.runtime.errors import InputError, require, require_choice
+from jepa_readability.runtime.errors import InputError, require, require_choice, warn
 from jepa_readability.runtime.files import local_path
 
 ASPECTS = ("claim", "method", "result")
@@ -147,7 +146,6 @@ def read_corpus(path: str | os.PathLike, *, columns: Mapping[str, str] | None = 
 
 
 def _note_unused(file: Path, columns: list[str], claim_keys: list[str]) -> None:
-    warn = logging.getLogger(__name__).warning
     if columns := [key for key in columns if not _INDEX.fullmatch(key)]:
         warn(
             f"Not used from {file}: {list_names(columns)}. --columns=OURS=THEIRS gives one a role."
@@ -164,7 +162,7 @@ def _note_spellings(file: Path, fields: set[str]) -> None:
     keys = {field: column_key(unicodedata.normalize("NFKC", field)) for field in sorted(fields)}
     counts = Counter(keys.values())
     if alike := [field for field, key in keys.items() if counts[key] > 1]:
-        logging.getLogger(__name__).warning(
+        warn(
             f"Fields in {file} differ only in case or punctuation, and each gets its own hard "
             f"pools: {list_names(alike)}. Give a field one spelling."
         )

@@ -29,7 +29,7 @@ def write(workdir: str | os.PathLike) -> Path:
     folder = Workdir.open(workdir)
     table, configs = results.per_seed(results.write_results(folder)), folder.configs()
     metrics, failures = curves.read_metrics(folder), results.failures(folder)
-    damage = folder.lost_rows()
+    damage = folder.truncated_logs()
     try:
         examples = read_examples(folder.path / "examples.npz")
     except InputError as error:

@@ -42,7 +42,7 @@ def write(workdir: str | os.PathLike) -> Path:
     folder = local_path(workdir)
     results = read(folder)
     study = Workdir.create(folder, adopted=["graph.json"])
-    warnings = list(dict.fromkeys(results.get("warnings", []) + study.lost_rows()))
+    warnings = list(dict.fromkeys(results.get("warnings", []) + study.truncated_logs()))
     warn(*warnings)
     write_text(folder / "results.csv", tables.long_table(results).to_csv(index=False))
     plots = [_scores(results), *_curves(results)]

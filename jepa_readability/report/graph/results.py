@@ -39,7 +39,7 @@ def collect(folder: Workdir, known: Collection[str]) -> dict[str, Any]:
         "bits": bits,
         "systems": systems,
         "failures": failures,
-        "warnings": folder.lost_rows(),
+        "warnings": folder.truncated_logs(),
         **references,
     }
     return _without(results, "by_paper")

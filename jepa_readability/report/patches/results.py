@@ -65,7 +65,7 @@ def collect(
             for seed, run in runs.items()
             if run.failed_at() is not None
         ],
-        "warnings": folder.lost_rows(),
+        "warnings": folder.truncated_logs(),
     }
 
 
