@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from jepa_readability.audit import evidence
-from jepa_readability.audit.probe import MOST_CLASSES, outvoted
+from jepa_readability.audit.probe import MOST_CLASSES
 from jepa_readability.audit.verdict import THRESHOLDS
+from jepa_readability.data.statistics import outvoted
 
 FRAME_NAMES = {
     "centred": "centring",

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from jepa_readability.audit.names import read_names
-from jepa_readability.formats.entries import UNNAMED
+from jepa_readability.formats.arrays import UNNAMED
 from jepa_readability.formats.reading import (
     MASKS,
-    Saved,
-    Source,
+    ArrayFile,
+    Location,
     compare_ids,
-    open_saved,
+    open_arrays,
     split_source,
 )
 from jepa_readability.runtime.errors import InputError, require, require_choice, warn
@@ -23,7 +23,7 @@ ROLES = (*_PAIR, *_NAMES, "reference", "context", "mask")
 
 
 def load(
-    file: Source | None = None, *, control: Source | None = None, **sources: Source | None
+    file: Location | None = None, *, control: Location | None = None, **sources: Location | None
 ) -> dict[str, Any]:
     """The arguments of `audit`, from files of any supported format or folders of shards.
 
@@ -44,12 +44,12 @@ def load(
     arrays: dict[str, Any] = {}
     names = [source for role, source in given.items() if role in (*_NAMES, "mask")]
     main, own_label = None, None
-    opened: dict[Path, Saved] = {}
+    opened: dict[Path, ArrayFile] = {}
     if file:
         path, key = split_source(file)
-        main = open_saved(path)
+        main = open_arrays(path)
         keys = {name for source in names if main.has(source) for name in main.keys(source)}
-        main = opened[path] = main.apart_from(keys | main.named_by(names))
+        main = opened[path] = main.without_columns(keys | main.named_by(names))
         own = _own_keys(main, key, given)
         own_label = own.pop("label", None)
         arrays = {role: main.read(key) for role, key in own.items()}
@@ -66,9 +66,9 @@ def load(
             )
         if path not in opened:
             rows = next((len(arrays[r]) for r in _PAIR if np.ndim(arrays.get(r, 0)) > 1), None)
-            saved = open_saved(path, rows)
+            saved = open_arrays(path, rows)
             embeds = role not in (*_NAMES, "mask")
-            opened[path] = saved.apart_from(saved.named_by(names)) if embeds else saved
+            opened[path] = saved.without_columns(saved.named_by(names)) if embeds else saved
         saved = opened[path]
         if key is None and role == "control" and set(_PAIR) <= saved.entries.keys():
             return tuple(map(saved.read, _PAIR))
@@ -101,7 +101,7 @@ def _fitting(label: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return label
 
 
-def _own_keys(saved: Saved, key: str | None, given: dict[str, str]) -> dict[str, str]:
+def _own_keys(saved: ArrayFile, key: str | None, given: dict[str, str]) -> dict[str, str]:
     """The keys of the main file, by role, that no flag has to name."""
     chosen = {name for source in given.values() if saved.has(source) for name in saved.keys(source)}
     # A source may also name this file again, as FILE:KEY.
@@ -142,7 +142,7 @@ def _own_keys(saved: Saved, key: str | None, given: dict[str, str]) -> dict[str,
     return own
 
 
-def key_for(role: str, saved: Saved) -> str:
+def key_for(role: str, saved: ArrayFile) -> str:
     """The array that a file of its own holds for a role."""
     for key in MASKS if role == "mask" else [role]:
         if key in saved.entries:

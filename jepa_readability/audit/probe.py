@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jepa_readability.audit.blocks import encode, sample_rows, spans, unit
+from jepa_readability.audit.blocks import encode, sample_rows, unit
+from jepa_readability.data.statistics import majority, nearest_neighbours
 
 MOST_CLASSES = 1024
 MOST_ROWS = 10_000
@@ -87,30 +88,12 @@ def knn_probe(
     if not (split := _split(label, instance, labelled, sets, seed)):
         return None
     rows, y, test = split
-    # Distances between unit rows order them as cosines do, and survive centring.
-    x = unit(features[rows])
-    x -= x.mean(0)
-    train, asking = x[~test], x[test]
-    neighbours, halves = min(NEIGHBOURS, len(train)), np.vecdot(train, train) / 2
-    nearest = [
-        np.argpartition(halves - asking[span] @ train.T, neighbours - 1)[:, :neighbours].copy()
-        for span in spans(len(asking), 512)
-    ]
-    votes = y[~test][np.concatenate(nearest)]
-    predicted = votes.mean(1) > 0.5 if y.ndim == 2 else [np.bincount(v).argmax() for v in votes]
-    scores = _accuracies(y[test], np.asarray(predicted))
+    neighbours = min(NEIGHBOURS, int(np.sum(~test)))
+    votes = y[~test][nearest_neighbours(unit(features[rows]), ~test, test, neighbours)]
+    scores = _accuracies(y[test], votes.mean(1) > 0.5 if y.ndim == 2 else majority(votes))
     sizes = y[~test].sum(0) if y.ndim == 2 else np.bincount(y[~test], minlength=y.max() + 1)
     median = float(np.median(sizes))
     return KnnResult(*scores, _majority(y, test), neighbours, int(test.sum()), median)
-
-
-def outvoted(name: str, class_rows: float, neighbours: int) -> list[str]:
-    """A warning, if the median class has too few training rows to win a vote."""
-    warning = (
-        f"The median class of {name} has {class_rows:g} training rows, so other classes can "
-        f"outvote it among {neighbours} neighbours. kNN may be low though the classes lie apart."
-    )
-    return [warning] if class_rows < neighbours / 2 else []
 
 
 def _split(

@@ -7,8 +7,8 @@ from numpy.typing import ArrayLike
 from scipy import special
 
 from jepa_readability.audit.retrieval import Ranks
+from jepa_readability.data.statistics import bootstrap
 
-ALPHA = 0.05
 KEYS = (
     *("bits", "bits_low", "bits_high", "bits_max"),
     *("mrr", "mrr_low", "mrr_high", "mrr_chance", "p_value"),
@@ -58,7 +58,7 @@ def bits_max(ranks: Ranks) -> float:
 
 def bits_summary(ranks: Ranks, *, seed: int = 0) -> dict[str, float]:
     """The bits, their interval and their ceiling."""
-    interval = bootstrap(query_bits(ranks), ranks.instance, seed=seed)
+    interval = mean_interval(query_bits(ranks), ranks.instance, seed=seed)
     return interval.named("bits") | {"bits_max": bits_max(ranks)}
 
 
@@ -66,7 +66,7 @@ def summarise(ranks: Ranks, *, seed: int = 0) -> dict[str, Any]:
     """Every summary, as plain numbers. `pool` is the median, and `_low`, `_high` are intervals."""
     return {
         **bits_summary(ranks, seed=seed),
-        **bootstrap(1 / ranks.rank, ranks.instance, seed=seed).named("mrr"),
+        **mean_interval(1 / ranks.rank, ranks.instance, seed=seed).named("mrr"),
         "mrr_chance": float(chance_mrr(ranks.pool).mean()),
         "p_value": p_value(ranks, seed=seed),
         "hits_at_1": float(np.mean(ranks.rank <= 1)),
@@ -112,20 +112,17 @@ def p_value(ranks: Ranks, *, seed: int = 0) -> float:
     return float((1 + np.sum(np.array(null) >= total * (1 - 1e-12))) / (_NULL_DRAWS + 1))
 
 
-def bootstrap(values: ArrayLike, instance: ArrayLike, *, seed: int = 0) -> Interval:
+def mean_interval(values: ArrayLike, instance: ArrayLike, *, seed: int = 0) -> Interval:
     """The mean of per-query `values`, with a percentile interval from resampling instances."""
     values = np.asarray(values, np.float64)
     codes = np.unique(np.asarray(instance), return_inverse=True)[1]
     sums, counts = np.bincount(codes, values), np.bincount(codes)
-    rng = np.random.default_rng(seed)
-    draws = (rng.integers(len(sums), size=len(sums)) for _ in range(_RESAMPLES))
-    means = [sums[drawn].sum() / counts[drawn].sum() for drawn in draws]
-    low, high = np.quantile(means, [ALPHA / 2, 1 - ALPHA / 2]).tolist()
-    return Interval(float(values.mean()), low, high)
+    ends = bootstrap(lambda at: sums[at].sum() / counts[at].sum(), len(sums), _RESAMPLES, seed)
+    return Interval(float(values.mean()), *ends.tolist())
 
 
 def paired_bootstrap(first: Ranks, second: Ranks, *, seed: int = 0) -> Interval:
     """The bits of `first` less those of `second`, two systems that answered the same queries."""
     if not np.array_equal(first.instance, second.instance):
         raise ValueError("A paired bootstrap needs the same queries in the same order.")
-    return bootstrap(query_bits(first) - query_bits(second), first.instance, seed=seed)
+    return mean_interval(query_bits(first) - query_bits(second), first.instance, seed=seed)

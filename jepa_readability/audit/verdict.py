@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from jepa_readability.audit.summaries import ALPHA
 from jepa_readability.audit.variance import Shares
+from jepa_readability.data.statistics import ALPHA
 
 
 class Thresholds(NamedTuple):

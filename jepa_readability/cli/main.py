@@ -51,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.exit(141)
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
-        sys.exit(f"error: {where}{error.strerror or error}. Mend that and run the command again.")
+        sys.exit(f"error: {where}{error.strerror or error}. Fix that and run the command again.")
     except (RuntimeError, MemoryError) as error:
         if isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" not in str(error):
             raise

@@ -85,7 +85,7 @@ class FactorChoice:
             if values.dtype.kind == "f":
                 finite = np.isfinite(values)
                 require(
-                    finite.all(), f"{what} is NaN or infinite in row {finite.argmin()}. Mend it."
+                    finite.all(), f"{what} is NaN or infinite in row {finite.argmin()}. Fix it."
                 )
             levels, codes = np.unique(values, return_inverse=True)
             number = name in numbers or (values.dtype.kind == "f" and name not in classes)
@@ -106,5 +106,6 @@ class FactorChoice:
                 f"{list_names(binary)}. For accuracy, name them in --config.data.classes."
             )
         require(factors, " ".join([f"{origin} has no factor to probe.", *notes[:1]]))
-        warn(*notes * (not quiet))
+        if not quiet:
+            warn(*notes)
         return factors

@@ -17,9 +17,9 @@ from jepa_readability.data.source import (
     Labels,
     ProbeSet,
     Source,
-    Splits,
     evaluation_key,
 )
+from jepa_readability.data.statistics import Splits
 from jepa_readability.formats.arrays import read_npz
 from jepa_readability.runtime.devices import WHOLE, across_devices
 from jepa_readability.runtime.errors import require, require_range
@@ -151,7 +151,7 @@ def labels_of(
     require(len(mask) >= MIN_EVENTS, f"A probe needs {MIN_EVENTS} events or more, not {len(mask)}.")
     position = np.asarray(xy, np.float32) / np.float32(face / 2)
     mask = np.asarray(mask, bool) & (np.abs(position) < 1).all(-1) & (energy > 0)
-    splits = Splits.in_order(len(mask))
+    splits = Splits.in_order(len(mask), len(mask) // 12)
     require(all(mask[s].any() for s in splits), "Too few particles enter on the face to probe.")
     log_energy = np.log(np.where(mask, energy, 1.0))
     train = log_energy[splits.train][mask[splits.train]]

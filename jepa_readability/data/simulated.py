@@ -13,11 +13,11 @@ from tqdm.auto import tqdm
 
 from jepa_readability.data.factors import FactorChoice, names_column
 from jepa_readability.data.pixels import Scale, image_shape
-from jepa_readability.data.source import BatchFunction, ProbeSet, Source, Splits, evaluation_key
+from jepa_readability.data.source import BatchFunction, ProbeSet, Source, Views, evaluation_key
+from jepa_readability.data.statistics import Splits
 from jepa_readability.runtime.devices import WHOLE, Share
 from jepa_readability.runtime.errors import InputError, require, require_range
 from jepa_readability.runtime.plan import Plan
-from jepa_readability.simulator import Views
 
 _CHUNK = 128
 _PILOT = 2048
@@ -111,7 +111,7 @@ class CheckedSimulator:
         for start in tqdm(range(0, count, _CHUNK), "simulating", leave=False, delay=2):
             rows = np.minimum(start + np.arange(_CHUNK), count - 1)
             factors, some = jax.device_get(self._compiled(numbers[rows], rows, flags))
-            require(np.isfinite(some).all(), f"{self.name} renders NaN or infinity. Mend it.")
+            require(np.isfinite(some).all(), f"{self.name} renders NaN or infinity. Fix it.")
             images[start : start + _CHUNK] = some[: count - start]
             parts.append(factors)
         return jax.tree.map(lambda *x: np.concatenate(x)[:count], *parts), images
@@ -198,6 +198,5 @@ class Simulated(Source):
 @functools.lru_cache(maxsize=1)
 def _probe_set(data: CheckedSimulator, size: int) -> ProbeSet:
     factors, images = data.draw(np.arange(size))
-    return ProbeSet(
-        images, data.choice.read(factors, data.name, quiet=True), Splits.in_order(size, size // 6)
-    )
+    columns = data.choice.read(factors, data.name, quiet=True)
+    return ProbeSet(images, columns, Splits.in_order(size, size // 6))

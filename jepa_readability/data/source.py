@@ -1,17 +1,24 @@
 """What a study needs from its data."""
 
 import abc
+import math
+import os
+import tempfile
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
 
-from jepa_readability.formats.stored_images import RowStore
+from jepa_readability.data.statistics import Splits
 from jepa_readability.runtime.errors import InputError
+from jepa_readability.runtime.files import naming
 from jepa_readability.runtime.plan import Plan
 
 MAX_SEED = 2**31 - 1
+CONDITIONS = ("shared", "redrawn", "constant", "singleview")  # How two views relate to a factor.
+_IN_MEMORY_BYTES = 2**28
 _PURPOSE = 1000  # Apart from the trainer's purposes, so that no probe meets a training example.
 
 # From a key to a batch. Where devices split the batch, it also gets their `share`: it then makes
@@ -23,19 +30,11 @@ def evaluation_key(seed: int | jax.Array = 0) -> jax.Array:
     return jax.random.fold_in(jax.random.key(seed), _PURPOSE)
 
 
-class Splits(NamedTuple):
-    """Rows, as slices or as indices. A probe fits on `train` and is tuned on `validation`."""
+class Views(NamedTuple):
+    """Two images of each example, (examples, height, width, channels)."""
 
-    train: Any
-    validation: Any
-    test: Any
-
-    @classmethod
-    def in_order(cls, rows: int, held: int | None = None) -> "Splits":
-        """The last rows validate and test: `held` of them each, or else a twelfth."""
-        held = rows // 12 if held is None else held
-        train = rows - 2 * held
-        return cls(slice(0, train), slice(train, train + held), slice(train + held, rows))
+    first: jax.Array
+    second: jax.Array
 
 
 class Labels(NamedTuple):
@@ -47,7 +46,7 @@ class Labels(NamedTuple):
 
     @property
     def splits(self) -> Splits:
-        return Splits.in_order(len(self.mask))
+        return Splits.in_order(len(self.mask), len(self.mask) // 12)
 
 
 class ProbeSet(NamedTuple):
@@ -59,6 +58,35 @@ class ProbeSet(NamedTuple):
     objects: Labels | None = None
 
 
+class RowStore:
+    """Rows to read in any order: in memory if they are few, and else from a temporary file.
+
+    That file is read and not mapped, since mapped pages would count as this process's memory.
+    """
+
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype, blocks: Iterable[np.ndarray]):
+        self.shape, self.dtype = shape, dtype
+        self.nbytes = math.prod(shape) * dtype.itemsize
+        self._rows = np.concatenate(list(blocks)) if self.nbytes <= _IN_MEMORY_BYTES else None
+        if self._rows is None:
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+            for block in blocks:
+                with naming(Path(tempfile.gettempdir())):
+                    self._file.write(block.data)
+                    self._file.flush()
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        """The rows at an array of indices, of any shape."""
+        index = np.asarray(index)
+        if self._rows is not None:
+            return self._rows[index]
+        rows = np.empty((index.size, *self.shape[1:]), self.dtype)
+        size = self.nbytes // self.shape[0]
+        for row, at in zip(rows, index.ravel().tolist(), strict=True):
+            os.preadv(self._file.fileno(), [row.data], at * size)
+        return rows.reshape(*index.shape, *self.shape[1:])
+
+
 class Stream(NamedTuple):
     """Stored rows that stay on the host. A batch function takes its share of them as `fetched`."""
 
@@ -68,6 +96,8 @@ class Stream(NamedTuple):
 
 class Source(abc.ABC):
     """Data to train on, with known factors to probe."""
+
+    sparse: ClassVar[bool] = True  # Whether an image may be mostly a background that never changes.
 
     @property
     @abc.abstractmethod

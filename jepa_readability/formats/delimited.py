@@ -6,22 +6,28 @@ import functools
 import itertools
 import re
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from jepa_readability.formats.entries import Entries
-from jepa_readability.formats.records import column_key
-from jepa_readability.formats.tables import ID_NAME, LABEL_NAME, Table, is_number, table_entries
+from jepa_readability.formats.arrays import Entries
+from jepa_readability.formats.tables import (
+    ID_NAME,
+    LABEL_NAME,
+    Table,
+    column_key,
+    is_number,
+    table_entries,
+)
 from jepa_readability.runtime.errors import InputError, require, warn
 
 _SAMPLE = 64  # Rows that show the layout.
-_LONGEST_LINE = 2**22
+_LONGEST_LINE, _LONGEST_CELL = 2**22, 2**30
 _BLOCK = 2**16
 _STRAY_QUOTE = re.compile(r'(?<![^\t])"(?!(?:[^"]|"")*+"(?:\t|$))')
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?")
@@ -31,6 +37,27 @@ _VECTOR = re.compile(r"\s*\[\s*[-+.\d]")
 Row = tuple[int, list[str]]  # Its first line, from 1, and its cells.
 
 
+@contextlib.contextmanager
+def open_text(file: Path) -> Iterator[TextIO]:
+    try:
+        with file.open(encoding="utf-8-sig") as text:
+            yield text
+    except UnicodeDecodeError as error:
+        raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def csv_rows(file: Path, lines: Iterable[str], above: int = 0, **dialect: Any) -> Iterator[Row]:
+    """The rows in the `lines` of a file, which has `above` lines before them."""
+    csv.field_size_limit(_LONGEST_CELL)
+    reader, line = csv.reader(lines, **dialect), above + 1
+    try:
+        for cells in reader:
+            yield line, cells
+            line = above + reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"{file}, line {line}: {error}. Fix its quotes.") from error
+
+
 class Dialect(NamedTuple):
     file: Path
     delimiter: str
@@ -38,17 +65,11 @@ class Dialect(NamedTuple):
 
     def rows(self, first_line: int = 1) -> Iterator[Row]:
         """The rows that aren't blank. Arrow reads faster, but doesn't count lines."""
-        csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_LINE))
-        with self.file.open(encoding="utf-8-sig", newline="") as text:
-            quoting: Any = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
-            reader, line = csv.reader(text, delimiter=self.delimiter, quoting=quoting), 1
-            try:
-                for cells in reader:
-                    if line >= first_line and (len(cells) > 1 or "".join(cells).strip()):
-                        yield line, [cell.strip() for cell in cells]
-                    line = reader.line_num + 1
-            except csv.Error as error:
-                raise InputError(f"{self.file}, line {line}: {error}. Mend its quotes.") from error
+        quoting = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
+        with open_text(self.file) as text:
+            for line, cells in csv_rows(self.file, text, delimiter=self.delimiter, quoting=quoting):
+                if line >= first_line and (len(cells) > 1 or "".join(cells).strip()):
+                    yield line, [cell.strip() for cell in cells]
 
     def top(self) -> list[Row]:
         return list(itertools.islice(self.rows(), _SAMPLE))
@@ -61,14 +82,8 @@ def delimited_entries(file: Path, rows: int | None = None) -> Entries:
       file: the table, in UTF-8.
       rows: how many rows it should have, if known. That tells a header from a first label.
     """
-    try:
-        return _entries(_dialect(file), rows)
-    except UnicodeDecodeError as error:
-        raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8.") from error
-
-
-def _entries(dialect: Dialect, rows: int | None) -> Entries:
-    file, top = dialect.file, dialect.top()
+    dialect = _dialect(file)
+    top = dialect.top()
     width = _width(top)
     top = list(itertools.dropwhile(lambda row: _is_title(row[1], width), top))
     require(
@@ -134,7 +149,7 @@ def _dialect(file: Path) -> Dialect:
     if delimiter != "\t":
         return Dialect(file, delimiter)
     # TensorBoard quotes nothing, so a label may open a quote and never close it.
-    with file.open(encoding="utf-8-sig") as text:
+    with open_text(file) as text:
         stray = any('"' in line and _STRAY_QUOTE.search(line) for line in text)
     return Dialect(file, "\t", not stray)
 
@@ -212,10 +227,10 @@ def _parse(
             require(
                 len(cells) == len(names),
                 f"{dialect.file}, line {line}: {len(cells)} cells, where the table has "
-                f"{len(names)} columns. If the file is cut off, save it again; else mend that row.",
+                f"{len(names)} columns. If the file is cut off, save it again; else fix that row.",
             )
         cause = " ".join(str(error).split())[:200]
-        raise InputError(f"Can't read {dialect.file} ({cause}). Mend that row.") from error
+        raise InputError(f"Can't read {dialect.file} ({cause}). Fix that row.") from error
     require(
         not any(map(pa.types.is_binary, table.schema.types)),
         f"{dialect.file} is not UTF-8 text. Save it as UTF-8.",

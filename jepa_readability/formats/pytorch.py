@@ -11,7 +11,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from jepa_readability.formats.entries import UNNAMED, Entries, Entry, entry_of
+from jepa_readability.formats.arrays import UNNAMED, Entries, Entry, entry_of
 from jepa_readability.runtime.errors import InputError, require
 
 _DEEPEST = 32

@@ -10,24 +10,31 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jepa_readability.formats.arrays import list_names, numpy_entries, safetensors_entries
-from jepa_readability.formats.entries import UNNAMED, Entries, Entry, RaggedError
+from jepa_readability.formats.arrays import (
+    UNNAMED,
+    Entries,
+    Entry,
+    RaggedError,
+    list_names,
+    numpy_entries,
+    safetensors_entries,
+)
 from jepa_readability.formats.pytorch import torch_entries
 from jepa_readability.formats.shards import folder_entries
 from jepa_readability.runtime.errors import InputError, require, warn
 from jepa_readability.runtime.files import local_path
 
-Source = str | os.PathLike
+Location = str | os.PathLike  # `PATH` or `PATH:KEY`.
 
 MASKS = ("mask", "attention_mask")
 _TORCH = (".pt", ".pth", ".tar", ".ckpt")
-_HDF5 = (".h5", ".hdf5", ".hdf")
+HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
 _PARQUET = (".parquet", ".pq")
 _TEXT = (".csv", ".tsv")
-_SUFFIXES = (".npy", ".npz", ".safetensors", *_TORCH, *_HDF5, *_PARQUET, *_TEXT)
+_SUFFIXES = (".npy", ".npz", ".safetensors", *_TORCH, *HDF5_SUFFIXES, *_PARQUET, *_TEXT)
 
 
-def read_matrix(source: Source, flag: str = "") -> np.ndarray:
+def read_matrix(source: Location, flag: str = "") -> np.ndarray:
     """The embeddings in a file or a folder of shards, in their stored shape and type.
 
     Args:
@@ -41,12 +48,12 @@ def read_matrix(source: Source, flag: str = "") -> np.ndarray:
       InputError: if the file is damaged, or holds several matrices, which are then listed.
     """
     path, key = split_source(source)
-    saved = open_saved(path)
+    saved = open_arrays(path)
     return saved.read(saved.choose(saved.matrices(), "matrix", flag) if key is None else key)
 
 
 def read_columns(
-    source: Source, rows: int | None = None, beside: Source | None = None
+    source: Location, rows: int | None = None, beside: Location | None = None
 ) -> dict[str, np.ndarray]:
     """Labels or factors by name, each of (rows,) or (rows, columns).
 
@@ -60,7 +67,7 @@ def read_columns(
       Numbers, booleans or strings. In a table, a missing number is NaN and missing text is empty.
     """
     path, listed = split_source(source)
-    saved = open_saved(path, rows)
+    saved = open_arrays(path, rows)
     keys = _per_row(saved, rows, beside) if listed is None else saved.keys(listed)
     columns = {}
     for key in keys:
@@ -79,11 +86,11 @@ def read_columns(
             f"{name} in {path} has {len(array):,} rows, not {rows:,}. Give one for each row.",
         )
     if beside is not None and (other := split_source(beside)[0]) != path and len(saved.entries) > 1:
-        compare_ids([open_saved(other), saved])
+        compare_ids([open_arrays(other), saved])
     return columns
 
 
-class Saved(NamedTuple):
+class ArrayFile(NamedTuple):
     """A file or a folder, and the arrays in it."""
 
     path: Path
@@ -97,7 +104,7 @@ class Saved(NamedTuple):
     def ids(self) -> list[str]:
         return [key for key, entry in self.entries.items() if entry.is_id]
 
-    def named_by(self, sources: Iterable[Source]) -> set[str]:
+    def named_by(self, sources: Iterable[Location]) -> set[str]:
         """The keys that sources of the form `FILE:KEY,KEY` name in this file."""
         return {
             key
@@ -106,7 +113,7 @@ class Saved(NamedTuple):
             for key in self.keys(listed)
         }
 
-    def apart_from(self, labels: Collection[str]) -> "Saved":
+    def without_columns(self, labels: Collection[str]) -> "ArrayFile":
         """With these columns in none of a table's matrices, where a probe would read its answer."""
         entries = dict(self.entries)
         for key, entry in self.entries.items():
@@ -193,7 +200,7 @@ class Saved(NamedTuple):
         return np.stack(arrays, axis=1)
 
 
-def split_source(source: Source) -> tuple[Path, str | None]:
+def split_source(source: Location) -> tuple[Path, str | None]:
     """The path, and the key if there is one. Both may hold colons."""
     text = os.fspath(source)
     if not local_path(text).exists():
@@ -203,11 +210,11 @@ def split_source(source: Source) -> tuple[Path, str | None]:
     return local_path(text), None
 
 
-def open_saved(source: Source, rows: int | None = None) -> Saved:
+def open_arrays(source: Location, rows: int | None = None) -> ArrayFile:
     """Lists a file or a folder. `rows`, if known, tells a text table's header from a label."""
     path = local_path(source)
     if not path.is_dir():
-        return Saved(path, _file_entries(path, rows))
+        return ArrayFile(path, _file_entries(path, rows))
     files = [
         file
         for file in path.iterdir()
@@ -216,10 +223,10 @@ def open_saved(source: Source, rows: int | None = None) -> Saved:
     require(
         files, f"The folder {path} holds no file of {', '.join(_SUFFIXES)}. Name one that does."
     )
-    return Saved(path, folder_entries(files, _file_entries, rows))
+    return ArrayFile(path, folder_entries(files, _file_entries, rows))
 
 
-def compare_ids(files: Sequence[Saved]) -> None:
+def compare_ids(files: Sequence[ArrayFile]) -> None:
     """Warns if tables list the same ids in different orders, since rows are matched by position."""
     for one, other in itertools.combinations(files, 2):
         theirs = set(_possible_ids(other))
@@ -235,7 +242,7 @@ def compare_ids(files: Sequence[Saved]) -> None:
                     break
 
 
-def _possible_ids(saved: Saved) -> list[str]:
+def _possible_ids(saved: ArrayFile) -> list[str]:
     visible = set(saved.names())
     return [
         key
@@ -262,7 +269,7 @@ def _file_entries(file: Path, rows: int | None) -> Entries:
     if suffix in _TORCH:
         return torch_entries(file)
     # The other libraries are slow to import.
-    if suffix in _HDF5:
+    if suffix in HDF5_SUFFIXES:
         from jepa_readability.formats.hdf5 import hdf5_entries
 
         return hdf5_entries(file)
@@ -281,7 +288,7 @@ def _file_entries(file: Path, rows: int | None) -> Entries:
     return safetensors_entries(file) if suffix == ".safetensors" else numpy_entries(file)
 
 
-def _per_row(saved: Saved, rows: int | None, beside: Source | None) -> list[str]:
+def _per_row(saved: ArrayFile, rows: int | None, beside: Location | None) -> list[str]:
     taken = set(saved.ids())
     if beside is not None:
         path, key = split_source(beside)

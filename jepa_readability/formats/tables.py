@@ -14,8 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from jepa_readability.formats.entries import UNNAMED, Entries, Entry, RaggedError
-from jepa_readability.formats.records import column_key
+from jepa_readability.formats.arrays import UNNAMED, Entries, Entry, RaggedError
 from jepa_readability.runtime.errors import InputError, require, warn
 
 # Column keys that are never a dimension.
@@ -39,25 +38,30 @@ class Table(NamedTuple):
         return InputError(f"{self.file}, {self.place(row)}, column {column!r}: {fault}")
 
 
+@functools.lru_cache(1024)
+def column_key(name: object) -> str:
+    """A column's name without its case, spacing and punctuation."""
+    return re.sub(r"[\W_]+", "_", str(name).casefold()).strip("_")
+
+
+@contextlib.contextmanager
+def open_parquet(file: Path) -> Iterator[pq.ParquetFile]:
+    try:
+        with pq.ParquetFile(file, buffer_size=2**16, pre_buffer=False) as parquet:
+            yield parquet
+    except (pa.ArrowException, OSError) as error:
+        cause = f"it is cut off or damaged ({' '.join(str(error).split())})"
+        raise InputError(f"Can't read {file}: {cause}. Save it again.") from error
+
+
 def parquet_entries(file: Path) -> Entries:
     """A Parquet file's arrays. Each is read in batches, from its own columns alone."""
 
-    @contextlib.contextmanager
-    def opened() -> Iterator[pq.ParquetFile]:
-        try:
-            with pq.ParquetFile(file, buffer_size=2**16, pre_buffer=False) as parquet:
-                yield parquet
-        except (pa.ArrowException, OSError) as error:
-            cause = " ".join(str(error).split())
-            raise InputError(
-                f"Can't read {file}: it is cut off or damaged ({cause}). Save it again."
-            ) from error
-
     def batches(columns: list[str], size: int = _BATCH) -> Iterator[pa.RecordBatch]:
-        with opened() as parquet:
+        with open_parquet(file) as parquet:
             yield from parquet.iter_batches(size, columns=columns, use_threads=False)
 
-    with opened() as parquet:
+    with open_parquet(file) as parquet:
         rows = parquet.metadata.num_rows
         require(rows, f"{file} has no rows. Save it again.")
         names = parquet.schema_arrow.names
@@ -231,7 +235,7 @@ def _numbers(table: Table, name: str, values: pa.Array, start: int, per_row: int
     cells = list(map(str, values.to_pylist()))
     for index, cell in enumerate(cells):
         if not is_number(cell):
-            fault = f"{cell[:40]!r} is no number. Mend it, or drop the row."
+            fault = f"{cell[:40]!r} is no number. Fix it, or drop the row."
             raise table.refuse(start + index // per_row, name, fault)
     return np.array(cells, float)
 
@@ -249,10 +253,8 @@ def _read_matrix(table: Table, columns: list[str], dtype: np.dtype) -> np.ndarra
 
 
 def _read_vectors(table: Table, name: str, shape: list[int], dtype: np.dtype) -> np.ndarray:
-    array, start = (
-        np.empty(shape, float if dtype.kind == "U" else table.precision([name], dtype)),
-        0,
-    )
+    array = np.empty(shape, float if dtype.kind == "U" else table.precision([name], dtype))
+    start = 0
     for batch in table.batches([name]):
         values, per_row = _storage(batch[name]), 1
         for size in shape[1:]:

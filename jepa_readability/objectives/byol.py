@@ -5,11 +5,11 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
+from jepa_readability.data.source import Views
 from jepa_readability.models import Encoder, Head
 from jepa_readability.objectives.losses import unit
 from jepa_readability.objectives.protocol import Objective, Pairs
 from jepa_readability.runtime.errors import require_range
-from jepa_readability.simulator import Views
 
 
 class BYOL(Objective):

@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jepa_readability.data.source import Views
 from jepa_readability.models import Encoder, Predictor
 from jepa_readability.models.encoder import check_size, take_tokens
 from jepa_readability.models.transformer import normalise
 from jepa_readability.objectives.masks import Masking, Masks, bucket_lengths, sample_masks
 from jepa_readability.objectives.protocol import Objective, Pairs
 from jepa_readability.runtime.plan import arithmetic
-from jepa_readability.simulator import Views
 
 
 class MaskedViews(NamedTuple):

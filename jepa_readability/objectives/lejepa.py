@@ -6,10 +6,10 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from jepa_readability.data.source import Views
 from jepa_readability.objectives.losses import unit
 from jepa_readability.objectives.protocol import Objective, Pairs
 from jepa_readability.runtime.errors import require_range
-from jepa_readability.simulator import Views
 
 
 def epps_pulley(x: jax.Array) -> jax.Array:

@@ -6,11 +6,11 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from jepa_readability.data.source import Views
 from jepa_readability.models import Encoder, Predictor
 from jepa_readability.models.encoder import check_size, patchify, take_tokens
 from jepa_readability.objectives.protocol import Objective, Pairs
 from jepa_readability.runtime.errors import require
-from jepa_readability.simulator import Views
 
 
 class MaskedImages(NamedTuple):

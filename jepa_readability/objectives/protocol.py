@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict
 
+from jepa_readability.data.source import Views
 from jepa_readability.runtime.errors import require, require_choice
-from jepa_readability.simulator import Views
 
 Batch = Any
 

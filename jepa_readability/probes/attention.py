@@ -13,6 +13,7 @@ import optax
 from tqdm.auto import tqdm
 
 from jepa_readability.data.source import MAX_SEED, Labels
+from jepa_readability.data.statistics import Score
 from jepa_readability.encoders.tokens import check_shape
 from jepa_readability.probes.batches import (
     RESIDENT_BYTES,
@@ -24,7 +25,7 @@ from jepa_readability.probes.batches import (
 )
 from jepa_readability.probes.checkpoint import ProbeCheckpoint
 from jepa_readability.probes.networks import AttentionNetwork, SmallNetwork
-from jepa_readability.probes.score import Score, median_error, scores_by_target
+from jepa_readability.probes.score import median_error, scores_by_target
 from jepa_readability.runtime import signals
 from jepa_readability.runtime.devices import across_devices, place
 from jepa_readability.runtime.errors import require, require_range

@@ -9,13 +9,13 @@ import numpy as np
 
 from jepa_readability.data.showers import SHAPE
 from jepa_readability.data.source import Labels, Source
+from jepa_readability.data.statistics import Score
 from jepa_readability.encoders.tokens import Model, checked, encode, spans
 from jepa_readability.probes import movement
 from jepa_readability.probes.attention import NETWORKS, ProbeConfig, attention_probe
 from jepa_readability.probes.linear import NOISE, linear_probe
 from jepa_readability.probes.per_image import NearestNeighbours, Ridge
 from jepa_readability.probes.protocol import Evaluator
-from jepa_readability.probes.score import Score
 
 
 def _collapse(tokens: np.ndarray, sparse: bool = False) -> dict:

@@ -14,10 +14,11 @@ from tqdm.auto import tqdm
 
 from jepa_readability.data.showers import TARGETS
 from jepa_readability.data.source import Labels
+from jepa_readability.data.statistics import Score
 from jepa_readability.encoders.tokens import LARGEST_VALUE, check_shape, checked, spans
 from jepa_readability.models.transformer import normalise
 from jepa_readability.probes.ridge import apart, solve, strongest_axes
-from jepa_readability.probes.score import Score, median_error, scores_by_target
+from jepa_readability.probes.score import median_error, scores_by_target
 from jepa_readability.runtime.devices import on_threads
 
 NOISE = (0.0, 0.01, 0.03, 0.1, 0.3)

@@ -2,28 +2,24 @@
 
 import copy
 import dataclasses
-import functools
 from typing import ClassVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jepa_readability.data.factors import Factors, is_class
-from jepa_readability.data.source import Source, Splits
+from jepa_readability.data.source import Source
+from jepa_readability.data.statistics import Score, Splits, bootstrap, majority, nearest_neighbours
 from jepa_readability.encoders.pooling import POOLINGS
 from jepa_readability.encoders.tokens import Model
 from jepa_readability.probes.protocol import Evaluator
 from jepa_readability.probes.ridge import apart, solve, strongest_axes
-from jepa_readability.probes.score import Score
 from jepa_readability.runtime.errors import require, require_choice, require_range
 
 PENALTIES = tuple(10.0**power for power in range(-6, 4))
-_RESAMPLES = 400
 _ROUNDING = 1e-6  # Relative differences that float32 arithmetic alone can make.
 _MOST_OUTPUTS = 4096
 _STRONG_DIRECTIONS = 256
-_DISTANCES_AT_ONCE = 2**24
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -73,7 +69,7 @@ def score(truth: np.ndarray, prediction: np.ndarray) -> Score:
     """Accuracy, or R² = 1 − Σ (ŷ − y)² / Σ (y − ȳ)², with a 95% bootstrap interval over rows."""
     require(np.shape(prediction) == truth.shape, f"A probe must predict {len(truth)} test rows.")
     if not is_class(truth) and not np.ptp(truth):
-        return Score(None, None, None)  # type: ignore[arg-type]
+        return Score(None)
 
     def value(rows: np.ndarray | slice) -> float:
         y, predicted = truth[rows], np.asarray(prediction)[rows]
@@ -81,9 +77,7 @@ def score(truth: np.ndarray, prediction: np.ndarray) -> Score:
             return float(np.mean(y == predicted))
         return float(1 - np.square(predicted - y).mean() / y.var()) if np.ptp(y) else np.nan
 
-    rng = np.random.default_rng(0)
-    draws = [value(rng.integers(len(truth), size=len(truth))) for _ in range(_RESAMPLES)]
-    return Score(value(slice(None)), *map(float, np.nanquantile(draws, [0.025, 0.975])))
+    return Score(value(slice(None)), *bootstrap(value, len(truth)).tolist())
 
 
 def constant_guess(features: np.ndarray, factors: Factors, splits: Splits) -> Factors:
@@ -162,25 +156,6 @@ class NearestNeighbours(ImageProbe):
         require_range("probe.neighbours, on these data,", self.neighbours, 1, rows)
 
     def predict(self, features: np.ndarray, factors: Factors, splits: Splits) -> Factors:
-        lengths = np.sqrt(np.einsum("ij,ij->i", features, features, dtype=np.float64))
-        x = features / np.where(lengths > 0, lengths, 1).astype(features.dtype)[:, None]
-        # Distance orders unit vectors as their cosine does, and it survives centring, which keeps
-        # a large shared mean from rounding the differences away.
-        x -= x[splits.train].mean(0)
-        train, queries = jnp.asarray(x[splits.train]), x[splits.test]
-        # A row of zeros has the cosine 0 with any other, which is a squared distance of 2.
-        zero = jnp.asarray(lengths[splits.train] == 0)
-        blocks = np.array_split(queries, -(-len(queries) * len(train) // _DISTANCES_AT_ONCE))
-        near = np.concatenate([nearest(train, zero, block, self.neighbours) for block in blocks])
+        near = nearest_neighbours(features, splits.train, splits.test, self.neighbours)
         votes = {name: values[splits.train][near] for name, values in factors.items()}
-        return {
-            name: np.array([np.bincount(row).argmax() for row in y]) if is_class(y) else y.mean(1)
-            for name, y in votes.items()
-        }
-
-
-@functools.partial(jax.jit, static_argnums=3)
-def nearest(train: jax.Array, extra: jax.Array, queries: jax.Array, count: int) -> jax.Array:
-    """Indices (queries, count) of the rows with the least squared distance plus `extra`."""
-    products = jnp.matmul(queries, train.T, precision="highest")
-    return jax.lax.top_k(2 * products - jnp.square(train).sum(1) - extra, count)[1]
+        return {name: majority(y) if is_class(y) else y.mean(1) for name, y in votes.items()}

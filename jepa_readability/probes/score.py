@@ -1,21 +1,10 @@
 """Kakati's score, with a bootstrap interval over events."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from jepa_readability.data.showers import TARGETS
 from jepa_readability.data.source import Labels
-
-_RESAMPLES = 400
-
-
-class Score(NamedTuple):
-    """A value and its 95% interval."""
-
-    score: float
-    low: float
-    high: float
+from jepa_readability.data.statistics import Score, bootstrap
 
 
 def readability(target: np.ndarray, prediction: np.ndarray) -> np.ndarray:
@@ -42,14 +31,14 @@ def score(target: np.ndarray, prediction: np.ndarray, mask: np.ndarray) -> list[
     """
     y, predicted = (np.ascontiguousarray(x[mask].T) for x in (target, prediction))
     event = np.nonzero(mask)[0]
-    rng = np.random.default_rng(0)
-    draws = []
-    for _ in range(_RESAMPLES):
-        copies = np.bincount(rng.integers(len(mask), size=len(mask)), minlength=len(mask))[event]
-        if copies.any():
-            chosen = np.arange(len(event)).repeat(copies)
-            draws.append(readability(y.take(chosen, 1), predicted.take(chosen, 1)))
-    low, high = np.quantile(draws, [0.025, 0.975], axis=0)
+
+    def resampled(drawn: np.ndarray) -> np.ndarray:
+        chosen = np.arange(len(event)).repeat(np.bincount(drawn, minlength=len(mask))[event])
+        if not len(chosen):
+            return np.full(len(y), np.nan)
+        return readability(y.take(chosen, 1), predicted.take(chosen, 1))
+
+    low, high = bootstrap(resampled, len(mask))
     return [Score(*map(float, s)) for s in zip(readability(y, predicted), low, high, strict=True)]
 
 

@@ -1,10 +1,10 @@
 """A calorimeter whose images have known factors, as pure functions of a key."""
 
+from jepa_readability.data.source import Views
 from jepa_readability.simulator.views import (
     Events,
     Streams,
     Viewing,
-    Views,
     sample_events,
     sample_views,
     streams,

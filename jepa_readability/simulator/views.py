@@ -7,14 +7,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jepa_readability.data.source import CONDITIONS, Views
 from jepa_readability.runtime.devices import WHOLE, Share
 from jepa_readability.runtime.errors import require, require_choice, require_range
 from jepa_readability.simulator import profiles
 from jepa_readability.simulator.jets import Jet, sample_jet
 from jepa_readability.simulator.render import MAX_SPOTS, render, to_input
 from jepa_readability.simulator.world import World
-
-CONDITIONS = ("shared", "redrawn", "constant", "singleview")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,13 +47,6 @@ class Streams(NamedTuple):
     event: jax.Array
     shape: jax.Array
     spots: jax.Array
-
-
-class Views(NamedTuple):
-    """Two images of each event, (events, x, y, layer)."""
-
-    first: jax.Array
-    second: jax.Array
 
 
 class Events(NamedTuple):

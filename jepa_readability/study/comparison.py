@@ -9,9 +9,9 @@ import pandas as pd
 from tqdm.auto import tqdm
 
 from jepa_readability.audit import collapse_figures
-from jepa_readability.audit.probe import outvoted
 from jepa_readability.data.factors import is_class
 from jepa_readability.data.source import Labels, ProbeSet
+from jepa_readability.data.statistics import outvoted
 from jepa_readability.encoders.layers import Layer, Network, Selection, read_layers
 from jepa_readability.encoders.pooling import pixels
 from jepa_readability.encoders.tokens import raw_patches

@@ -11,14 +11,14 @@ import pandas as pd
 from jepa_readability.audit.layout import channels_last, kept_rows, to_numpy
 from jepa_readability.audit.loading import key_for
 from jepa_readability.audit.names import read_names
-from jepa_readability.data.dataset import FEWEST_IMAGES
 from jepa_readability.data.factors import FactorChoice, Factors, columns_of, is_class
-from jepa_readability.data.source import ProbeSet, Splits
-from jepa_readability.data.stored import Selection
+from jepa_readability.data.source import ProbeSet
+from jepa_readability.data.statistics import Splits
+from jepa_readability.data.stored import FEWEST_IMAGES, RowSubset
 from jepa_readability.encoders.layers import as_float32
 from jepa_readability.encoders.tokens import spans
 from jepa_readability.formats import read_columns
-from jepa_readability.formats.reading import MASKS, Source, open_saved, split_source
+from jepa_readability.formats.reading import MASKS, Location, open_arrays, split_source
 from jepa_readability.runtime.errors import require, require_range, warn
 
 ROWS = 100_000  # The most that are probed, unless the user says otherwise.
@@ -36,7 +36,7 @@ class Inputs(NamedTuple):
 
 def embeddings_probe_set(inputs: Inputs, choice: FactorChoice, most: int, prefix: int) -> ProbeSet:
     """At most `most` rows, shuffled as stored images are, since files are often sorted."""
-    file = inputs.embeddings if isinstance(inputs.embeddings, Source) else None
+    file = inputs.embeddings if isinstance(inputs.embeddings, Location) else None
     factors = inputs.factors
     name = str(file or "`embeddings`")
     array, mask, mask_source = _read(inputs, name)
@@ -46,7 +46,7 @@ def embeddings_probe_set(inputs: Inputs, choice: FactorChoice, most: int, prefix
     require(count >= FEWEST_IMAGES, f"{name} has {count} rows; a probe needs {FEWEST_IMAGES}.")
     require(array.size, f"{name} has the shape {array.shape}, and so is empty. Save it again.")
 
-    stored = isinstance(factors, Source)
+    stored = isinstance(factors, Location)
     origin = str(factors) if stored else "`factors`"
     columns = read_columns(factors, count, file) if stored else _columns(factors, count)
     if stored and mask_source and split_source(factors) == (mask_source[0], None):
@@ -61,7 +61,7 @@ def embeddings_probe_set(inputs: Inputs, choice: FactorChoice, most: int, prefix
     for span in spans(array):
         finite = np.isfinite(as_float32(store[span])).all(tuple(range(1, array.ndim)))
         row = span.start + finite.argmin()
-        require(finite.all(), f"Row {row} of {name} holds NaN or infinity. Mend it.")
+        require(finite.all(), f"Row {row} of {name} holds NaN or infinity. Fix it.")
 
     kept = np.flatnonzero(usable)
     count = len(kept)
@@ -73,20 +73,20 @@ def embeddings_probe_set(inputs: Inputs, choice: FactorChoice, most: int, prefix
     held = min(len(order) // 6, _MOST_HELD_OUT)
     rows = np.concatenate([order[2 * held :], order[held : 2 * held], order[:held]])
     shuffled = {key: column[rows] for key, column in values.items()}
-    return ProbeSet(Selection(store, kept[rows]), shuffled, Splits.in_order(len(rows), held))  # type: ignore[arg-type]
+    return ProbeSet(RowSubset(store, kept[rows]), shuffled, Splits.in_order(len(rows), held))  # type: ignore[arg-type]
 
 
 def _read(inputs: Inputs, name: str) -> tuple[np.ndarray, Any, tuple[Path, str] | None]:
     """The embeddings, their mask if there is one, and the file and key that it came from."""
     embeddings, factors, mask, _ = inputs
     saved, place = None, None
-    if isinstance(embeddings, Source):
+    if isinstance(embeddings, Location):
         path, key = split_source(embeddings)
-        saved = open_saved(path)
+        saved = open_arrays(path)
         if isinstance(mask, str) and saved.has(mask):
             mask = f"{path}:{mask}"
-        taken = saved.named_by(s for s in (factors, mask) if isinstance(s, Source))
-        saved = saved.apart_from(taken)
+        taken = saved.named_by(s for s in (factors, mask) if isinstance(s, Location))
+        saved = saved.without_columns(taken)
         if key is None:
             key = saved.choose(saved.matrices({*taken, *MASKS}), "matrix", "--embeddings=")
         array = saved.read(key)
@@ -95,11 +95,11 @@ def _read(inputs: Inputs, name: str) -> tuple[np.ndarray, Any, tuple[Path, str] 
             mask = f"{path}:{own}"
     else:
         array = to_numpy(name, embeddings)
-    if isinstance(mask, Source):
+    if isinstance(mask, Location):
         path, key = split_source(mask)
         require(path.exists(), f"The mask {mask} is neither a file nor a key of {name}.")
         if saved is None or saved.path != path:
-            saved = open_saved(path, len(array) if array.ndim else None)
+            saved = open_arrays(path, len(array) if array.ndim else None)
         place = path, key_for("mask", saved) if key is None else key
         mask = saved.read(place[1])
     return array, mask, place

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from jepa_readability.data.dataset import Dataset, read_dataset
 from jepa_readability.data.factors import FactorChoice
 from jepa_readability.data.pixels import NO_AUGMENTATION, Augmentation, Scale
 from jepa_readability.data.simulated import CheckedSimulator, Simulated
-from jepa_readability.data.source import Source, Splits
-from jepa_readability.data.stored import StoredImages, training_rows
+from jepa_readability.data.source import Source
+from jepa_readability.data.statistics import Splits
+from jepa_readability.data.stored import Dataset, StoredImages, read_dataset, training_rows
 from jepa_readability.encoders.tokens import TokenFunction
 from jepa_readability.probes.evaluators import ObjectProbe
 from jepa_readability.probes.per_image import ImageProbe

@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jepa_readability.data.dataset import FEWEST_IMAGES, Dataset
 from jepa_readability.data.factors import FactorChoice
 from jepa_readability.data.pixels import NO_AUGMENTATION
 from jepa_readability.data.showers import MIN_EVENTS, fixed_events, probe_set_of, read_events
 from jepa_readability.data.simulated import Simulated
 from jepa_readability.data.source import ProbeSet, Source
-from jepa_readability.data.stored import StoredImages
+from jepa_readability.data.stored import FEWEST_IMAGES, Dataset, StoredImages
 from jepa_readability.encoders.layers import Network, Selection
 from jepa_readability.encoders.tokens import Model, check_shape
 from jepa_readability.formats import read_matrix

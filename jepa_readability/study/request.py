@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jepa_readability.data.dataset import Dataset
 from jepa_readability.data.simulated import CheckedSimulator
 from jepa_readability.data.source import MAX_SEED
+from jepa_readability.data.stored import Dataset
 from jepa_readability.encoders import hub
 from jepa_readability.encoders.layers import Network, Selection, frozen_layers
 from jepa_readability.encoders.tokens import TokenFunction, frozen

@@ -26,7 +26,7 @@ CLASSIFICATION = "classification.json"
 GRAPH_FILES = ("corpus.json", "references.json", "graph.json")
 _OURS = ("results.csv", "report.html", "versions.json", "examples.npz", "figures", "settings")
 _LIBRARIES = ("jepa_readability", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
-_MEND_FORMAT = f'Restore it, or write {{"format": {FORMAT}}} in it if no later release worked here.'
+_FIX_FORMAT = f'Restore it, or write {{"format": {FORMAT}}} in it if no later release worked here.'
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,9 +75,9 @@ class Workdir:
         )
         require(
             marker.is_file(),
-            f"{folder} holds a study of showers or of graphs, but no format.json. {_MEND_FORMAT}",
+            f"{folder} holds a study of showers or of graphs, but no format.json. {_FIX_FORMAT}",
         )
-        remedy = _MEND_FORMAT if has_runs else "If it is your own, choose another folder."
+        remedy = _FIX_FORMAT if has_runs else "If it is your own, choose another folder."
         version = read_json(marker, remedy, dict).get("format")
         require(type(version) is int, f"{marker} names no format of a study. {remedy}")
         require(

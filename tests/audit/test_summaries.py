@@ -63,7 +63,7 @@ def test_bootstrap_resamples_instances():
     values = np.random.default_rng(0).exponential(size=200)
     wanted = stats.bootstrap([values], np.mean, method="percentile", random_state=0)
     # Ten copies of each value are no more evidence than one.
-    found = summaries.bootstrap(values.repeat(10), np.arange(200).repeat(10))
+    found = summaries.mean_interval(values.repeat(10), np.arange(200).repeat(10))
     assert found.value == pytest.approx(values.mean())
     np.testing.assert_allclose(found[1:], wanted.confidence_interval, atol=0.02)
 

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from jepa_readability.cli.main import main
-from jepa_readability.formats.tu import read_tu
+from jepa_readability.graph.patches.tu import read_tu
 from jepa_readability.report.patches import summary
 from jepa_readability.study import patches
 from jepa_readability.training import RunFolder

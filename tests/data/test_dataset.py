@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 from jepa_readability import InputError
-from jepa_readability.data.dataset import read_dataset
+from jepa_readability.data import source
 from jepa_readability.data.factors import FactorChoice
-from jepa_readability.formats import stored_images
+from jepa_readability.data.stored import read_dataset
+from jepa_readability.formats import arrays
 
 RNG = np.random.default_rng(0)
 IMAGES = RNG.integers(256, size=(60, 6, 10, 3), dtype=np.uint8)
@@ -42,8 +43,8 @@ WRITERS = {
 def test_every_way_of_saving_gives_the_same_data(tmp_path, monkeypatch, name, in_memory):
     expected = read_dataset(npz(tmp_path))
     if not in_memory:
-        monkeypatch.setattr(stored_images, "_IN_MEMORY_BYTES", 0)
-        monkeypatch.setattr(stored_images, "_BLOCK_BYTES", 2000)
+        monkeypatch.setattr(source, "_IN_MEMORY_BYTES", 0)
+        monkeypatch.setattr(arrays, "_BLOCK_BYTES", 2000)
     WRITERS[name](tmp_path / name)
     data, index = read_dataset(tmp_path / name), np.array([[59, 0], [7, 7]])
     np.testing.assert_array_equal(data.images[index], IMAGES[index])
@@ -108,5 +109,5 @@ def test_an_unusable_file_names_the_cause(tmp_path, change, cause):
 def test_a_truncated_file(tmp_path, name):
     WRITERS[name](tmp_path / name)
     (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:5000])
-    with pytest.raises(InputError, match=f"{name} is cut off or damaged"):
+    with pytest.raises(InputError, match=f"{name}: it is cut off"):
         read_dataset(tmp_path / name)

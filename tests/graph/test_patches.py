@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from scipy import sparse, special
 
-from jepa_readability.formats.tu import read_tu
 from jepa_readability.graph.patches import batches, evaluate, partition
 from jepa_readability.graph.patches.objective import PatchJEPA
+from jepa_readability.graph.patches.tu import read_tu
 from jepa_readability.objectives.protocol import Context, apply_with_state, init_variables
 from tests.graph.tu_sets import awkward_parts, write_set
 

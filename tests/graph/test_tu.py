@@ -5,8 +5,8 @@ import jax
 import numpy as np
 import pytest
 
-from jepa_readability.formats import tu
-from jepa_readability.formats.tu import read_tu
+from jepa_readability.graph.patches import tu
+from jepa_readability.graph.patches.tu import read_tu
 from jepa_readability.runtime.errors import InputError
 from tests.graph.tu_sets import write_set
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn import datasets, linear_model, metrics, neighbors, preprocessing
 
-from jepa_readability.data.source import Splits
+from jepa_readability.data.statistics import Splits
 from jepa_readability.encoders.pooling import pixels, pool
 from jepa_readability.probes.per_image import PENALTIES, NearestNeighbours, Ridge, score
 

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from jepa_readability.data.source import BatchFunction, ProbeSet, Source, Splits
+from jepa_readability.data.source import BatchFunction, ProbeSet, Source
+from jepa_readability.data.statistics import Splits
 from jepa_readability.graph.papers import text
 from jepa_readability.graph.papers.ceilings import ceilings
 from jepa_readability.graph.papers.corpus import Corpus

@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 from tqdm.auto import tqdm
 
-from jepa_readability.formats.reading import open_saved
+from jepa_readability.formats.reading import open_arrays
 from jepa_readability.runtime.errors import InputError, require
 from jepa_readability.runtime.files import read_json
 
@@ -125,7 +125,7 @@ def model_identity(model: str) -> str:
 
 def read_features(path: str | os.PathLike, texts: Texts) -> Features:
     """A file or a folder with one array per node type, whose rows follow `texts`."""
-    saved, features = open_saved(path), {}
+    saved, features = open_arrays(path), {}
     for kind in texts:
         array = saved.read(kind)
         numbers = array.dtype.kind in "fiu" or array.dtype == ml_dtypes.bfloat16

@@ -13,13 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm.auto import tqdm
 
-from jepa_readability.formats.tu import Features, GraphSet
 from jepa_readability.graph.patches.partition import (
     adjacencies,
     grow,
     partition,
     return_probabilities,
 )
+from jepa_readability.graph.patches.tu import Features, GraphSet
 
 
 class Room(NamedTuple):

@@ -17,10 +17,10 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from jepa_readability.audit.blocks import fitting_threads
 from jepa_readability.audit.glance import glance
 from jepa_readability.data.source import evaluation_key
-from jepa_readability.formats.tu import GraphSet
 from jepa_readability.graph.patches.batches import Batch, chunks
 from jepa_readability.graph.patches.objective import PatchJEPA
 from jepa_readability.graph.patches.source import PatchedGraphs
+from jepa_readability.graph.patches.tu import GraphSet
 from jepa_readability.objectives.protocol import Context, apply_with_state
 from jepa_readability.probes.protocol import Evaluator
 from jepa_readability.runtime.errors import require, warn

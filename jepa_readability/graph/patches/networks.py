@@ -4,9 +4,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jepa_readability.formats.tu import Features
 from jepa_readability.graph.layers import MLP, Linear
 from jepa_readability.graph.patches.batches import Batch
+from jepa_readability.graph.patches.tu import Features
 
 HEADS = 8
 

@@ -6,7 +6,7 @@ import numpy as np
 import pymetis
 from scipy import sparse
 
-from jepa_readability.formats.tu import GraphSet
+from jepa_readability.graph.patches.tu import GraphSet
 
 
 def adjacencies(graphs: GraphSet) -> Iterator[sparse.csr_array]:

@@ -9,9 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jepa_readability.data.source import BatchFunction, ProbeSet, Source, Splits
-from jepa_readability.formats.tu import GraphSet
+from jepa_readability.data.source import BatchFunction, ProbeSet, Source
+from jepa_readability.data.statistics import Splits
 from jepa_readability.graph.patches.batches import Store, build_store, sampler
+from jepa_readability.graph.patches.tu import GraphSet
 from jepa_readability.runtime.plan import Plan
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jepa_readability.audit.summaries import bootstrap
+from jepa_readability.audit.summaries import mean_interval
 from jepa_readability.report.graph.tables import FORMAT
 from jepa_readability.runtime.files import read_json
 from jepa_readability.training.run_folder import MEASURED
@@ -64,7 +64,7 @@ def _system(folder: Workdir, name: str, config: dict, controls: dict) -> dict[st
     others |= {control: scores[split]["by_paper"] for control, scores in controls.items()}
     trained = by_paper("trained")
     leads = {
-        k: bootstrap(trained - v, np.arange(len(trained)))._asdict() for k, v in others.items()
+        k: mean_interval(trained - v, np.arange(len(trained)))._asdict() for k, v in others.items()
     }
     return {
         "protocol": protocol,

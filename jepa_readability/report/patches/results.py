@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jepa_readability.audit.summaries import bootstrap
-from jepa_readability.formats.tu import GraphSet
+from jepa_readability.audit.summaries import mean_interval
+from jepa_readability.graph.patches.tu import GraphSet
 from jepa_readability.runtime.files import read_json
 from jepa_readability.training.run_folder import MEASURED
 from jepa_readability.training.workdir import Workdir
@@ -50,7 +50,7 @@ def collect(
         "spread": {name: _spread(x) for name, x in folds.items()},
         "folds": {name: x.tolist() for name, x in folds.items()},
         "lead_over": {
-            name: bootstrap(correct["trained"] - other, np.arange(count))._asdict()
+            name: mean_interval(correct["trained"] - other, np.arange(count))._asdict()
             for name, other in correct.items()
             if measured and name != "trained"
         },

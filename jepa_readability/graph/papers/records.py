@@ -1,7 +1,5 @@
 """From a JSON Lines, JSON, CSV or Parquet file to records that know where they stood."""
 
-import csv
-import functools
 import itertools
 import json
 import re
@@ -9,22 +7,17 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
+from jepa_readability.formats.delimited import csv_rows, open_text
+from jepa_readability.formats.tables import column_key, open_parquet
 from jepa_readability.runtime.errors import InputError, require
 
 Records = Iterator[tuple[str, Any]]  # Such as ("line 3", {...}).
 
 _HEADER_WITHIN = 20
-_LONGEST_CELL = 2**30
 # A whole cell such as `"Burn-out" in nurses`, which no writer that quotes its cells could produce.
 _QUOTED_WORD = re.compile(r'(?<![^\t]) *"[^"\t]+"(?!") *[^\s][^\t\n]*')
 # Where files were joined, each may start with a byte-order mark.
 _BETWEEN = re.compile(r"[\s,\ufeff]*")
-
-
-@functools.lru_cache(1024)
-def column_key(name: object) -> str:
-    """A column's name without its case, spacing and punctuation."""
-    return re.sub(r"[\W_]+", "_", str(name).casefold()).strip("_")
 
 
 def read_records(path: Path, known: Collection[str], ids: Sequence[str]) -> Records:
@@ -45,15 +38,12 @@ def read_records(path: Path, known: Collection[str], ids: Sequence[str]) -> Reco
         suffix in (".jsonl", ".ndjson", ".json", ".csv", ".tsv"),
         f"Can't tell the format of {path}. Save it as .jsonl, .json, .csv, .tsv or .parquet.",
     )
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            if suffix in (".csv", ".tsv"):
-                yield from _table(file, known)
-            else:
-                for line, value in _json_values(file):
-                    yield from _unpack(f"line {line}", value, known, ids)
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    with open_text(path) as file:
+        if suffix in (".csv", ".tsv"):
+            yield from _table(path, file, known)
+        else:
+            for line, value in _json_values(file):
+                yield from _unpack(f"line {line}", value, known, ids)
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -90,7 +80,7 @@ def _values(name: str, text: str, first_line: int) -> Iterator[tuple[int, Any]]:
     except json.JSONDecodeError as error:
         line = first_line + text.rstrip().count("\n", 0, error.pos)
         raise InputError(
-            f"{name}, line {line}: not valid JSON ({error.msg}). Mend that record."
+            f"{name}, line {line}: not valid JSON ({error.msg}). Fix that record."
         ) from error
     except RecursionError as error:
         raise InputError(f"{name}, line {line}: nested too deeply. Flatten that record.") from error
@@ -122,43 +112,36 @@ def _unpack(place: str, value: Any, known: Collection[str], ids: Sequence[str]) 
         yield place, value
 
 
-def _table(file: TextIO, known: Collection[str]) -> Records:
-    csv.field_size_limit(_LONGEST_CELL)
+def _table(path: Path, file: TextIO, known: Collection[str]) -> Records:
     top = list(itertools.islice(file, _HEADER_WITHIN)) or [""]
 
     def names(row: Iterable[str]) -> list[str]:
         return [key for key in map(column_key, row) if key in known]
 
     def matches(choice: tuple[int, str]) -> int:
-        rows = csv.reader([top[choice[0]]], delimiter=choice[1], skipinitialspace=True)
-        return len(names(next(rows, [])))
+        rows = csv_rows(path, [top[choice[0]]], delimiter=choice[1], skipinitialspace=True)
+        return sum(len(names(row)) for _, row in rows)
 
     above, delimiter = max(itertools.product(range(len(top)), ",;\t|"), key=matches)
     # Where exports were joined, each may start with a byte-order mark.
     lines = (line.removeprefix("\ufeff") for line in itertools.chain(top[above:], file))
     if delimiter == "\t":
         lines = (_QUOTED_WORD.sub(_quoted, line) for line in lines)
-    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    rows = csv_rows(path, lines, above, delimiter=delimiter, skipinitialspace=True, strict=True)
     header: list[str] = []
-    line = above + 1
-    try:
-        for row in rows:
-            place = f"{file.name}, line {line}"
-            keys = names(row)
-            if not header or len(set(keys)) > max(len(names(header)) / 2, 1):
-                require(len(set(keys)) == len(keys), f"{place} repeats a column's name. Keep one.")
-                header = row
-            elif any(cell.strip() for cell in row):
-                width = max((i + 1 for i, name in enumerate(header) if name.strip()), default=0)
-                require(
-                    len(row) >= width and not any(cell.strip() for cell in row[len(header) :]),
-                    f"{place}: {len(row)} cells under a header of {width}. "
-                    f"Give every row all its cells, and quote any text that holds {delimiter!r}.",
-                )
-                yield f"line {line}", dict(zip(header, row, strict=False))
-            line = above + rows.line_num + 1
-    except csv.Error as error:
-        raise InputError(f"{file.name}, line {line}: {error}. Mend its quotes.") from error
+    for line, row in rows:
+        place, keys = f"{path}, line {line}", names(row)
+        if not header or len(set(keys)) > max(len(names(header)) / 2, 1):
+            require(len(set(keys)) == len(keys), f"{place} repeats a column's name. Keep one.")
+            header = row
+        elif any(cell.strip() for cell in row):
+            width = max((i + 1 for i, name in enumerate(header) if name.strip()), default=0)
+            require(
+                len(row) >= width and not any(cell.strip() for cell in row[len(header) :]),
+                f"{place}: {len(row)} cells under a header of {width}. "
+                f"Give every row all its cells, and quote any text that holds {delimiter!r}.",
+            )
+            yield f"line {line}", dict(zip(header, row, strict=False))
 
 
 def _quoted(cell: re.Match) -> str:
@@ -166,20 +149,13 @@ def _quoted(cell: re.Match) -> str:
 
 
 def _parquet(path: Path, known: Collection[str]) -> Records:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    try:
-        with pq.ParquetFile(path) as file:
-            # Only the columns in use are read, since Python can't hold every value that Arrow can.
-            empty = dict.fromkeys(file.schema_arrow.names)
-            batches = file.iter_batches(1024, columns=[n for n in empty if column_key(n) in known])
-            rows = (row for batch in batches for row in batch.to_pylist())
-            for number, row in enumerate(rows, 1):
+    with open_parquet(path) as file:
+        # Only the columns in use are read, since Python can't hold every value that Arrow can.
+        empty = dict.fromkeys(file.schema_arrow.names)
+        batches = file.iter_batches(1024, columns=[n for n in empty if column_key(n) in known])
+        try:
+            for number, row in enumerate((r for batch in batches for r in batch.to_pylist()), 1):
                 yield f"row {number}", empty | row
-    except pa.ArrowException as error:
-        raise InputError(f"{path} is not a whole Parquet file ({error}). Save it again.") from error
-    except (OverflowError, ValueError) as error:
-        raise InputError(
-            f"{path} has a value that can't be read ({error}). Save the papers' columns as text."
-        ) from error
+        except (OverflowError, ValueError) as error:
+            remedy = "Save the papers' columns as text."
+            raise InputError(f"{path} has an unreadable value ({error}). {remedy}") from error
