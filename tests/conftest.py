@@ -6,12 +6,13 @@ from pathlib import Path
 import jax
 import pytest
 
+from jepa_readability.cli import main as cli
+from jepa_readability.runtime import devices
 from jepa_readability.runtime.errors import InputWarning
 
 # Before JAX runs anything. More devices than cores shows that nothing depends on their number.
 jax.config.update("jax_num_cpu_devices", 4)
 
-from jepa_readability.runtime import devices
 
 devices.set_up()
 

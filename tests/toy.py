@@ -22,7 +22,7 @@ class Padded(Toy):
     def prepare(self, key, data):
         return data * (jnp.arange(8)[:, None] < jax.random.randint(key, (), 2, 9))
 
-    def trims(self, batch):
+    def buckets(self, batch):
         return jnp.array([~batch[4:].any(), True]), [lambda x: x[:4], lambda x: x]
 
     def __call__(self, batch, target):

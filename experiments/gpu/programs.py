@@ -7,7 +7,8 @@ import jax
 import numpy as np
 
 from experiments.gpu import h100
-from jepa_readability.audit import blocks, retrieval, similarity
+from jepa_readability.audit import retrieval
+from jepa_readability.audit.linalg import BLOCK
 from jepa_readability.data import showers
 from jepa_readability.encoders import tokens
 from jepa_readability.objectives.protocol import apply
@@ -105,15 +106,15 @@ def audit(setting: ShowerSetting, _: int) -> list[Program]:
     state, batch = trainer.shapes, trainer.batch_shapes
     pairs = jax.jit(functools.partial(apply, setting.objective, method="pairs"))
     query, candidate = (
-        similarity.Side(_array(n, setting.encoder.width), _array(n), _array(n, dtype="int32"))
-        for n in (512, blocks.BLOCK)
+        retrieval.Side(_array(n, setting.encoder.width), _array(n), _array(n, dtype="int32"))
+        for n in (512, BLOCK)
     )
     return [
         Program(name, h100.compile_for(function, *arguments))
         for name, function, *arguments in [
             ("pairs", pairs, state.params, state.ema, batch),
             ("ranks", retrieval.device_counts, query, candidate, query.offset, query.offset),
-            ("gaps", similarity.device_gaps, query, candidate),
+            ("gaps", retrieval.device_gaps, query, candidate),
         ]
     ]
 

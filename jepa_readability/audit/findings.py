@@ -1,9 +1,8 @@
-"""What an audit's figures mean, and what to do about them."""
+"""An audit in sentences: what was found, the figures behind it, and what to try."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jepa_readability.audit import evidence
 from jepa_readability.audit.probe import MOST_CLASSES
 from jepa_readability.audit.verdict import THRESHOLDS
 from jepa_readability.data.statistics import outvoted
@@ -15,6 +14,7 @@ FRAME_NAMES = {
     "zca": "ZCA whitening",
 }
 _Result = dict[str, Any]
+_MOST_NAMED = 5
 
 
 def explain(result: _Result) -> _Result:
@@ -22,15 +22,15 @@ def explain(result: _Result) -> _Result:
     failed = result["retrieval_verdict"] in ("collapsed", "unmatched")
     return {
         "finding": _finding(result),
-        "evidence": list(evidence.figures(result)),
+        "evidence": list(_evidence(result)),
         "missed_by": list(_missed_by(result)) if failed else [],
-        "advice": [*evidence.remedies(result), *_advice(result, failed)],
+        "advice": [*_remedies(result), *_advice(result, failed)],
         "warnings": [*_name_warnings(result), *_warnings(result), *_control_warnings(result)],
     }
 
 
 def _finding(result: _Result) -> str:
-    sentences = list(evidence.kinds(result))
+    sentences = list(_kinds(result))
     if result["bits"] is None:
         return " ".join(sentences) or (
             f"The {result['rows']:,} rows differ, and no rule for a collapse applies. A second "
@@ -135,7 +135,7 @@ def _name_warnings(result: _Result) -> Iterator[str]:
 
 def _warnings(result: _Result) -> Iterator[str]:
     paired = result["query"] is not None
-    for plural, stats in evidence.sides(result).items():
+    for plural, stats in sides(result).items():
         if stats["constant"]:
             yield f"The {plural} are constant in direction, up to rounding."
         elif stats["dc_ratio"] > THRESHOLDS.dc_ratio:
@@ -153,7 +153,7 @@ def _warnings(result: _Result) -> Iterator[str]:
             yield f"The category takes {share:.2%} of the variance of the {plural}."
         if points := stats["shrunken"].get("category"):
             yield (
-                f"In the {plural}, {evidence.listed('category', points)} shrunk to a point. That "
+                f"In the {plural}, {_listed('category', points)} shrunk to a point. That "
                 "is normal for a start token or padding, which a mask can leave out."
             )
         if not stats["collapse"]:
@@ -207,3 +207,117 @@ def _control_warnings(result: _Result) -> Iterator[str]:
         yield "The control is under 1 bit too. The inputs may not hold identity, or be out of step."
     if control["difference"] and abs(control["difference"]["value"]) <= THRESHOLDS.control_gap:
         yield f"A control within {THRESHOLDS.control_gap} bits of the model is no control."
+
+
+def printable(name: str) -> str:
+    """A user's name, cut to 60 characters, with nothing that a terminal would obey."""
+    text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name[:60])
+    return f"{text}…" if len(name) > 60 else text
+
+
+def _listed(role: str, names: Sequence[str]) -> str:
+    """The subject of a sentence and its verb, such as `label 3, 7 have`."""
+    more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
+    shown = ", ".join(map(printable, names[:_MOST_NAMED]))
+    return f"{role} {shown}{more} {'has' if len(names) == 1 else 'have each'}"
+
+
+def sides(result: _Result) -> dict[str, _Result]:
+    """Each matrix's measures, under the name by which it is shown."""
+    if result["query"] is None:
+        return {"embeddings": result["candidate"]}
+    return {"queries": result["query"], "candidates": result["candidate"]}
+
+
+def _showing(result: _Result, kind: str) -> tuple[str, list[_Result]]:
+    chosen = {name: side for name, side in sides(result).items() if kind in side["collapse"]}
+    return " and ".join(chosen), list(chosen.values())
+
+
+def _kinds(result: _Result) -> Iterator[str]:
+    """A sentence for each kind of collapse that a matrix shows by itself."""
+    who, shown = _showing(result, "complete")
+    if shown:
+        yield f"Complete collapse: the {who} are the same in every row, up to rounding."
+    who, shown = _showing(result, "dimensional")
+    if shown:
+        rank = max(side["standardised_rank"] for side in shown)
+        yield (
+            f"Dimensional collapse: the {who} use about {rank:.1f} of "
+            f"{shown[0]['possible_directions']:,} possible directions."
+        )
+    who, shown = _showing(result, "category")
+    if roles := [role for side in shown for role in side["one_point_per"]]:
+        yield f"Category collapse: the {who} are nearly one point per {roles[-1]}."
+    elif shown:
+        names = list(dict.fromkeys(name for side in shown for name in side["shrunken"]["label"]))
+        yield f"Category collapse: {_listed('label', names)} shrunk to a point."
+
+
+def _evidence(result: _Result) -> Iterator[str]:
+    """The few figures that decide the verdict, each with its threshold."""
+    t = THRESHOLDS
+    for name, side in sides(result).items():
+        possible = side["possible_directions"]
+        if "complete" in side["collapse"]:
+            yield f"The {name} have an effective rank of 0: no direction varies."
+            continue
+        few = f"{int(t.directions * possible):,} or fewer, or a rank under {t.standardised_rank:g}"
+        rule = (
+            f"A dimensional collapse is {few}."
+            if possible >= t.possible_directions
+            else f"Under {t.possible_directions} possible, a dimensional collapse isn't judged."
+        )
+        yield (
+            f"The {name}, standardised, have {t.variance:.0%} of their variance in "
+            f"{side['directions']:,} of {possible:,} directions, and an effective rank of "
+            f"{side['standardised_rank']:.1f}. {rule}"
+        )
+        for role in ("category", "label"):
+            share = side[f"{role}_share"] or 0
+            if role in side["one_point_per"] or t.share < share <= t.variance:
+                yield (
+                    f"The {role} takes {share:.2%} of the variance of the {name}. Over "
+                    f"{t.variance:.0%} is a category collapse, whatever they retrieve."
+                )
+        if names := side["shrunken"].get("label"):
+            yield (
+                f"In the {name}, {_listed('label', names)} under {t.shrunken:.0%} of the mean "
+                "variance within a class."
+            )
+    if result["bits"] is not None:
+        remark = ""
+        if result["collapse"] and result["retrieval_verdict"] == "informative":
+            remark = " It misses this collapse."
+        elif result["retrieval_verdict"] == "collapsed" and "category" in result["collapse"]:
+            remark = (
+                f" Less is a category collapse, once the category or a shared mean takes over "
+                f"{t.share:.0%}."
+            )
+        yield (
+            f"Retrieval recovers {result['bits']:z.2f} of {result['bits_max']:.2f} bits, where "
+            f"chance is 0 and {t.bits:g} passes.{remark}"
+        )
+
+
+def _remedies(result: _Result) -> Iterator[str]:
+    """What to try against those kinds, and against a shared mean."""
+    own = {kind for side in sides(result).values() for kind in side["collapse"]}
+    if "complete" in own:
+        yield (
+            "Check the export first: the inputs must differ, and float32 keeps differences that "
+            "16-bit floats lose. Then check the stop-gradient, the EMA and the learning rate."
+        )
+    if "dimensional" in own:
+        yield (
+            "Check the stop-gradient and the predictor, or add a variance and covariance penalty, "
+            "as VICReg does. If this is a projector's output, audit the backbone's too."
+        )
+    if "category" in own and result["retrieval_verdict"] != "collapsed":
+        yield (
+            "Look for duplicate inputs. A classifier's last layer may do this by design; to keep "
+            "what differs within a class, take an earlier layer or add negatives from that class."
+        )
+    offset = [s for s in sides(result).values() if s["dc_energy"] > THRESHOLDS.dc_energy]
+    if any(not side["constant"] for side in offset):
+        yield "Try centring: subtract the mean embedding before taking cosines or RankMe."

@@ -7,44 +7,46 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from jepa_readability.audit import collapse, findings, phase, summaries
-from jepa_readability.audit.bank import Bank, check_values, control_bank, make_bank
-from jepa_readability.audit.blocks import (
+from jepa_readability.audit import findings, phase, summaries
+from jepa_readability.audit.frames import mapped_ranks, ranks_in_frames
+from jepa_readability.audit.geometry import (
+    TOP,
+    Shares,
+    allocate,
+    lidar,
+    rank_within,
+    shares,
+    spectra,
+)
+from jepa_readability.audit.inputs import (
+    Embeddings,
+    check_values,
+    control_embeddings,
+    make_embeddings,
+)
+from jepa_readability.audit.linalg import (
+    Covariance,
+    Moments,
+    covariance,
     fitting_threads,
     half_the_threads,
     members,
     sample_rows,
     unit,
 )
-from jepa_readability.audit.frames import ranks_in_frames
-from jepa_readability.audit.geometry import geometry
-from jepa_readability.audit.linear_map import mapped_ranks
-from jepa_readability.audit.moments import Moments, covariance
-from jepa_readability.audit.pools import hard_pools, ranks_in_pools
 from jepa_readability.audit.probe import knn_probe, linear_probe
-from jepa_readability.audit.retrieval import Ranks, ranks
-from jepa_readability.audit.selftest import self_test
-from jepa_readability.audit.variance import Shares, shares
-from jepa_readability.audit.verdict import THRESHOLDS, verdict
+from jepa_readability.audit.retrieval import Ranks, hard_pools, ranks, ranks_in_pools
+from jepa_readability.audit.summaries import self_test
+from jepa_readability.audit.verdict import THRESHOLDS, are_points, combine, judge, shrunken, verdict
 from jepa_readability.runtime.errors import require, require_range
 
 FORMAT = 1
 QUERIES, MOST_QUERIES = 4000, 100_000
 _PARTS = (
-    "query",
-    "candidate",
-    "distribution",
-    "by_category",
-    "cosine",
-    "identical",
-    "frames",
-    "linear_map",
-    "hard_pools",
-    "control",
-    "probe",
-    "knn",
-    "phase",
+    *("query", "candidate", "distribution", "by_category", "cosine", "identical", "frames"),
+    *("linear_map", "hard_pools", "control", "probe", "knn", "phase"),
 )
+_SCATTERED = 600
 
 
 def audit(
@@ -100,46 +102,46 @@ def audit(
     require_range("seed", seed, 0, 2**32)
     names = {"category": category, "instance": instance, "label": label, "group": group}
     others = {"reference": reference, "context": context}
-    bank = make_bank(query, candidate, names, others, mask=mask, channel_axis=channel_axis)
-    check_values(bank)
-    frozen = None if control is None else control_bank(bank, control)
-    if bank.query is None:
-        _refuse_unused(bank, frozen, queries)
-    if frozen and bank.reference is None:
-        bank = bank._replace(reference=frozen.candidate)
+    data = make_embeddings(query, candidate, names, others, mask=mask, channel_axis=channel_axis)
+    check_values(data)
+    frozen = None if control is None else control_embeddings(data, control)
+    if data.query is None:
+        _refuse_unused(data, frozen, queries)
+    if frozen and data.reference is None:
+        data = data._replace(reference=frozen.candidate)
     require(
-        bank.group is None or bank.reference is not None,
+        data.group is None or data.reference is not None,
         "group only shapes hard pools, which need a reference or a control. Add one.",
     )
 
-    count, width = bank.candidate.shape
+    count, width = data.candidate.shape
     result: dict[str, Any] = {
         "format": FORMAT,
         **dict.fromkeys(("verdict", "collapse", "retrieval_verdict")),
         "rows": count,
         "width": width,
-        "categories": len(bank.category_names) or None,
-        "instances": None if bank.instance is None else int(bank.instance.max()) + 1,
-        "labels": None if bank.label is None else len(bank.label_names),
-        "multi_hot": bank.label_sets is not None,
-        "unnamed": dict(bank.unnamed),
+        "categories": len(data.category_names) or None,
+        "instances": None if data.instance is None else int(data.instance.max()) + 1,
+        "labels": None if data.label is None else len(data.label_names),
+        "multi_hot": data.label_sets is not None,
+        "unnamed": dict(data.unnamed),
         "seed": int(seed),
         "thresholds": THRESHOLDS._asdict(),
         **dict.fromkeys((*summaries.KEYS, *_PARTS)),
     }
-    if bank.label_sets is not None:
-        result["labels"] = bank.label_sets.shape[1]
+    if data.label_sets is not None:
+        result["labels"] = data.label_sets.shape[1]
     threads = fitting_threads(count // (result["categories"] or 1), width)
     with threads, tqdm(bar_format="{desc}", disable=None, leave=False) as bar:
-        for step in _measure(bank, frozen, sample_rows(count, asking, seed), seed, result):
+        for step in _measure(data, frozen, sample_rows(count, asking, seed), seed, result):
             bar.set_description_str(f"Auditing: {step}")
     return result | findings.explain(result)
 
 
-def _refuse_unused(bank: Bank, frozen: Bank | None, queries: int | None) -> None:
+def _refuse_unused(data: Embeddings, frozen: Embeddings | None, queries: int | None) -> None:
     """One matrix has no retrieval, unless a context or a paired control asks in its place."""
-    asks = bank.context is not None or (frozen and frozen.query is not None)
-    given = {"reference": bank.reference, "group": bank.group, "queries": None if asks else queries}
+    asks = data.context is not None or (frozen and frozen.query is not None)
+    given = {"reference": data.reference, "group": data.group, "queries": None if asks else queries}
     for name, value in given.items():
         require(
             value is None,
@@ -149,72 +151,72 @@ def _refuse_unused(bank: Bank, frozen: Bank | None, queries: int | None) -> None
 
 
 def _measure(
-    bank: Bank, frozen: Bank | None, rows: np.ndarray, seed: int, result: dict[str, Any]
+    data: Embeddings, frozen: Embeddings | None, rows: np.ndarray, seed: int, result: dict[str, Any]
 ) -> Iterator[str]:
     """Fills `result`, and names each step before it takes it."""
     yield "self-test"
     result["self_test"] = list(self_test())
     # Retrieval keeps the device busy, and meanwhile the host has work of its own.
     with half_the_threads(), ThreadPoolExecutor(1) as host:
-        probed = host.submit(_probes, bank, seed)
+        probed = host.submit(_probes, data, seed)
         yield "covariance"
-        spread = covariance(bank.candidate)
+        spread = covariance(data.candidate)
         pooled = spread.moments(axes=True)
-        figures = host.submit(geometry, bank, spread, pooled)
-        yield from _compare(bank, frozen, pooled, rows, seed, result)
+        figures = host.submit(_geometry, data, spread, pooled)
+        yield from _compare(data, frozen, pooled, rows, seed, result)
         yield "spectra, shares and probes"
         result |= figures.result() | probed.result()
     lead = result["query"] or result["candidate"]
     allocation = Shares(lead["category_share"], lead["instance_share"], lead["constant"])
     retrieved = verdict(result["bits"], result["pool"], allocation, lead["dc_energy"])
-    kinds = collapse.combine(lead["collapse"], result["candidate"]["collapse"], retrieved)
+    kinds = combine(lead["collapse"], result["candidate"]["collapse"], retrieved)
     result |= {"collapse": kinds, "retrieval_verdict": retrieved}
     result["verdict"] = "collapsed" if kinds else retrieved
-    if bank.category is not None and len(bank.category_names) > 1:
+    if data.category is not None and len(data.category_names) > 1:
         yield "phase analysis"
-        result["phase"] = _phase(bank, bank.category, result)
+        result["phase"] = _phase(data, data.category, result)
 
 
 def _compare(
-    bank: Bank,
-    frozen: Bank | None,
+    data: Embeddings,
+    frozen: Embeddings | None,
     pooled: Moments,
     rows: np.ndarray,
     seed: int,
     result: dict[str, Any],
 ) -> Iterator[str]:
     """Every retrieval that the inputs allow."""
-    if bank.query is not None:
-        yield from _retrieve(bank.query, bank, pooled, rows, seed, result)
+    if data.query is not None:
+        yield from _retrieve(data.query, data, pooled, rows, seed, result)
     # Queries that retrieve well need no map to show that they hold identity.
-    weak = bank.query is not None and result["bits"] <= THRESHOLDS.identity_bits
-    source = bank.context if bank.context is not None else bank.query if weak else None
+    weak = data.query is not None and result["bits"] <= THRESHOLDS.identity_bits
+    source = data.context if data.context is not None else data.query if weak else None
     if source is not None:
         yield "linear map"
-        mapped = mapped_ranks(source, bank.candidate, rows=rows, seed=seed, **bank.names)
-        name = "query" if bank.context is None else "context"
+        mapped = mapped_ranks(source, data.candidate, rows=rows, seed=seed, **data.names)
+        name = "query" if data.context is None else "context"
         result["linear_map"] = mapped and {"from": name, **_brief(mapped, seed)}
 
     pools = None
-    if bank.query is not None and bank.reference is not None:
+    if data.query is not None and data.reference is not None:
         yield "hard pools"
-        pools = hard_pools(bank.reference, rows=rows, group=bank.group, seed=seed, **bank.names)
-        result["hard_pools"] = _in_pools(bank.query, bank, pools, rows, seed)
+        pools = hard_pools(data.reference, rows=rows, group=data.group, seed=seed, **data.names)
+        result["hard_pools"] = _in_pools(data.query, data, pools, rows, seed)
     own = result.pop("ranks", None)
     if frozen:
         yield "control"
         result["control"] = _control(frozen, own, pools, rows, seed)
 
 
-def _probes(bank: Bank, seed: int) -> dict[str, Any]:
-    name, target = ("category", bank.category) if bank.label is None else ("label", bank.label)
+def _probes(data: Embeddings, seed: int) -> dict[str, Any]:
+    name, target = ("category", data.category) if data.label is None else ("label", data.label)
     if target is None:
         return {}
-    split: dict[str, Any] = {"instance": bank.instance, "labelled": target >= 0, "seed": seed}
-    probe = linear_probe(bank.candidate, target, sets=bank.label_sets, **split)
+    split: dict[str, Any] = {"instance": data.instance, "labelled": target >= 0, "seed": seed}
+    probe = linear_probe(data.candidate, target, sets=data.label_sets, **split)
     scores = {"probe": probe and {"target": name, **probe._asdict()}}
-    if bank.label is not None:
-        vote = knn_probe(bank.candidate, target, sets=bank.label_sets, **split)
+    if data.label is not None:
+        vote = knn_probe(data.candidate, target, sets=data.label_sets, **split)
         scores["knn"] = vote and vote._asdict()
     return scores
 
@@ -225,7 +227,7 @@ def _brief(ranked: Ranks, seed: int) -> dict[str, float]:
 
 def _retrieve(
     query: np.ndarray,
-    bank: Bank,
+    data: Embeddings,
     pooled: Moments,
     rows: np.ndarray,
     seed: int,
@@ -233,19 +235,19 @@ def _retrieve(
 ) -> Iterator[str]:
     yield "retrieval"
     framed = ranks_in_frames(
-        query, bank.candidate, rows=rows, pooled=pooled, stored=True, **bank.names
+        query, data.candidate, rows=rows, pooled=pooled, stored=True, **data.names
     )
     ranked = result["ranks"] = framed.pop("stored")
     result |= summaries.summarise(ranked, seed=seed)
     result["distribution"] = summaries.distribution(ranked)
-    asking, gold = query[rows], bank.candidate[rows]
+    asking, gold = query[rows], data.candidate[rows]
     result["cosine"] = float(np.einsum("ij,ij->i", unit(asking), unit(gold)).mean(dtype=np.float64))
     result["identical"] = bool(np.array_equal(asking, gold))
-    if bank.category is not None:
-        codes, each = bank.category[rows], summaries.query_bits(ranked)
+    if data.category is not None:
+        codes, each = data.category[rows], summaries.query_bits(ranked)
         result["by_category"] = [
             {
-                "name": bank.category_names[codes[at[0]]],
+                "name": data.category_names[codes[at[0]]],
                 "bits": float(each[at].mean()),
                 "bits_max": summaries.bits_max(ranked.take(at)),
                 "queries": len(at),
@@ -256,14 +258,14 @@ def _retrieve(
 
 
 def _in_pools(
-    query: np.ndarray, bank: Bank, pools: np.ndarray, rows: np.ndarray, seed: int
+    query: np.ndarray, data: Embeddings, pools: np.ndarray, rows: np.ndarray, seed: int
 ) -> dict[str, Any]:
-    by_size = ranks_in_pools(query, bank.candidate, pools, rows=rows, **bank.names)
+    by_size = ranks_in_pools(query, data.candidate, pools, rows=rows, **data.names)
     return {str(size): _brief(value, seed) for size, value in by_size.items()}
 
 
 def _control(
-    frozen: Bank, own: Ranks | None, pools: np.ndarray | None, rows: np.ndarray, seed: int
+    frozen: Embeddings, own: Ranks | None, pools: np.ndarray | None, rows: np.ndarray, seed: int
 ) -> dict[str, Any]:
     result = dict.fromkeys((*summaries.KEYS, "distribution", "difference", "hard_pools"))
     allocation = shares(frozen.candidate, **frozen.names)
@@ -279,9 +281,9 @@ def _control(
     return result
 
 
-def _phase(bank: Bank, category: np.ndarray, result: dict[str, Any]) -> dict[str, Any]:
+def _phase(data: Embeddings, category: np.ndarray, result: dict[str, Any]) -> dict[str, Any]:
     share = result["candidate"]["category_share"]
-    kappa, epsilon = phase.estimate(bank.query, bank.candidate, category)
+    kappa, epsilon = phase.estimate(data.query, data.candidate, category)
     pool = max(2, min(result["pool"] or result["rows"] // result["categories"], phase.POOL))
     alone = float(phase.predict([share], pool=pool).mean())
     fitted = float(phase.predict([share], kappa=kappa, epsilon=epsilon, pool=pool).mean())
@@ -299,4 +301,52 @@ def _phase(bank: Bank, category: np.ndarray, result: dict[str, Any]) -> dict[str
         "bits_measured": measured,
         "match_from_share": None if measured is None else abs(alone - measured) <= phase.MATCH,
         "match": None if measured is None else abs(fitted - measured) <= phase.MATCH,
+    }
+
+
+def _geometry(data: Embeddings, spread: Covariance, stats: Moments) -> dict[str, Any]:
+    """These entries of an audit's result, given the candidates' covariance and its axes."""
+    shown = sample_rows(len(data.candidate), _SCATTERED)
+    both = {"query": data.query, "candidate": data.candidate}
+    views = {name: matrix for name, matrix in both.items() if matrix is not None}
+    spreads = {name: covariance(views[name]) if name == "query" else spread for name in views}
+    joint = lidar(list(views.values()), data.instance, list(spreads.values()))
+    sides: dict[str, Any] = {}
+    for name, matrix in views.items():
+        pooled = spreads[name].moments(axes=True) if name == "query" else stats
+        points, axes = np.zeros((len(shown), 2)), pooled.axes[:2]
+        points[:, : len(axes)] = (matrix[shown].astype(np.float64) - pooled.mean) @ axes.T
+        points /= np.sqrt(pooled.eigenvalues.sum()) or 1
+        sides[name] = _side(matrix, data, spreads[name], pooled)
+        sides[name] |= {"lidar": joint, "scatter": points.round(4).tolist()}
+    lead = sides.get("query", sides["candidate"])
+    codes = [] if data.category is None else data.category[shown]
+    return {
+        **{key: lead[key] for key in ("category_share", "instance_share", "dc_ratio", "dc_energy")},
+        "query_rank": sides["query"]["rank"] if "query" in sides else None,
+        "candidate_rank": sides["candidate"]["rank"],
+        "scatter_categories": [data.category_names[code] for code in codes],
+        **sides,
+    }
+
+
+def _side(
+    matrix: np.ndarray, data: Embeddings, spread: Covariance, pooled: Moments
+) -> dict[str, Any]:
+    shares, groups = allocate(matrix, **data.names, label=data.label)
+    figures = judge(spread, groups) | spectra(spread, pooled)
+    words = {"category": data.category_names, "label": data.label_names}
+    classes = {role: groups[role] for role in words if role in groups}
+    single = len(data.category_names) < 2
+    return figures | {
+        "rank": figures["pooled_rank"] if single else rank_within(matrix, data.category),
+        "category_share": shares.category,
+        "instance_share": shares.instance,
+        "label_share": groups["label"].share if "label" in groups else None,
+        "constant": shares.constant,
+        "one_point_per": [role for role in classes if are_points(classes[role])],
+        "shrunken": {
+            role: [words[role][code] for code in shrunken(classes[role])] for role in classes
+        },
+        "spectrum": (pooled.eigenvalues[:TOP] / pooled.eigenvalues.sum()).tolist(),
     }

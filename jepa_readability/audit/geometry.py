@@ -1,61 +1,210 @@
-"""What an audit measures of each matrix by itself: spectra, shares and the kinds of collapse."""
+"""How many directions the rows use, and what they spend their variance on."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
+from scipy import linalg, special
 
-from jepa_readability.audit import collapse
-from jepa_readability.audit.bank import Bank
-from jepa_readability.audit.blocks import sample_rows
-from jepa_readability.audit.moments import Covariance, Moments, covariance
-from jepa_readability.audit.spectra import TOP, lidar, rank_within, spectra
-from jepa_readability.audit.variance import allocate
+from jepa_readability.audit.linalg import (
+    Covariance,
+    Moments,
+    covariance,
+    encode,
+    group_means,
+    members,
+    moments,
+    resolution,
+    sample_rows,
+    unit,
+    widen,
+)
 
-_SCATTERED = 600
+TOP = 256  # The eigenvalues that a result keeps.
+_FITTED = np.arange(11, 101)  # The ranks on which α-ReQ is fitted.
+_FEWEST_FITTED = 10
+_LIDAR_RIDGE = 1e-4
+_CENTRE_ROWS = 256
 
 
-def geometry(bank: Bank, spread: Covariance, stats: Moments) -> dict[str, Any]:
-    """These entries of an audit's result, given the candidates' covariance and its axes."""
-    shown = sample_rows(len(bank.candidate), _SCATTERED)
-    both = {"query": bank.query, "candidate": bank.candidate}
-    views = {name: matrix for name, matrix in both.items() if matrix is not None}
-    spreads = {name: covariance(views[name]) if name == "query" else spread for name in views}
-    joint = lidar(list(views.values()), bank.instance, list(spreads.values()))
-    sides: dict[str, Any] = {}
-    for name, matrix in views.items():
-        pooled = spreads[name].moments(axes=True) if name == "query" else stats
-        points, axes = np.zeros((len(shown), 2)), pooled.axes[:2]
-        points[:, : len(axes)] = (matrix[shown].astype(np.float64) - pooled.mean) @ axes.T
-        points /= np.sqrt(pooled.eigenvalues.sum()) or 1
-        sides[name] = _side(matrix, bank, spreads[name], pooled)
-        sides[name] |= {"lidar": joint, "scatter": points.round(4).tolist()}
-    lead = sides.get("query", sides["candidate"])
-    codes = [] if bank.category is None else bank.category[shown]
+def effective_rank(spectrum: np.ndarray) -> float:
+    """exp of the entropy of a normalised spectrum, and 0 if nothing varies."""
+    spectrum = spectrum[spectrum > 0]
+    return float(np.exp(special.entr(spectrum / spectrum.sum()).sum())) if len(spectrum) else 0.0
+
+
+def rank_within(
+    matrix: np.ndarray, category: ArrayLike | None = None, *, most: int | None = None
+) -> float:
+    """The effective rank of each category's covariance, averaged over those with several rows.
+
+    With `most`, a seeded sample of that many categories stands for all.
+    """
+    pools = [pool for pool in members(category, len(matrix)) if len(pool) > 1]
+    chosen = np.random.default_rng(0).permutation(len(pools))[:most]
+    ranks = [effective_rank(moments(matrix, pools[i]).eigenvalues) for i in chosen]
+    return float(np.mean(ranks)) if ranks else 0.0
+
+
+def rankme(stats: Moments) -> float:
+    """The effective rank of the uncentred singular values, from moments with their axes."""
+    factor = np.vstack([np.sqrt(stats.eigenvalues)[:, None] * stats.axes, stats.mean])
+    return effective_rank(linalg.svdvals(factor))
+
+
+def alpha_req(eigenvalues: np.ndarray) -> float | None:
+    """Minus the log-log slope of eigenvalues 11 to 100, or None if under 10 of those are given.
+
+    Each squared residual is weighted by 1/rank, as in the code of Agrawal et al. (2022).
+    """
+    ranks = _FITTED[: max(len(eigenvalues) - _FITTED[0] + 1, 0)]
+    if len(ranks) < _FEWEST_FITTED:
+        return None
+    return float(-np.polyfit(np.log(ranks), np.log(eigenvalues[ranks - 1]), 1, w=ranks**-0.5)[0])
+
+
+def lidar(
+    views: Sequence[np.ndarray],
+    instance: np.ndarray | None = None,
+    covariances: Sequence[Covariance] = (),
+) -> float | None:
+    """The effective rank of S_w^−½ S_b S_w^−½, with 1e-4 added to S_w's diagonal.
+
+    S_b and S_w are the covariances between and within instances; S_w is over rows less instances.
+
+    Args:
+        views: (N, width) matrices, in each of which row i belongs to the same instance.
+        instance: (N,) codes from 0. By default each row is its own.
+        covariances: of the views, if they are known.
+
+    Returns:
+        None unless there are several instances, and some have several rows.
+    """
+    codes = np.arange(len(views[0])) if instance is None else instance
+    counts = len(views) * np.bincount(codes)
+    rows = counts.sum()
+    if not 1 < len(counts) < rows:
+        return None
+    parts = covariances or [covariance(view) for view in views]
+    mean = np.mean([part.mean for part in parts], 0)
+    noise = max(part.rounding for part in parts) * (mean @ mean)
+    if parts[0].centred is not None:
+        stacked = np.vstack([widen(view[:]) - mean for view in views])
+        if rows < len(mean):  # Both covariances lie in the span of the rows.
+            stacked = linalg.qr(stacked.T, mode="economic")[1].T
+        views, mean = np.split(stacked, len(views)), np.zeros(stacked.shape[1])
+        total = stacked.T @ stacked / rows
+    else:
+        squares = [part.square + np.outer(part.mean - mean, part.mean - mean) for part in parts]
+        total = np.mean(squares, 0)
+
+    def summed(index: np.ndarray) -> np.ndarray:
+        together = widen(views[0][index]) - len(views) * mean
+        for view in views[1:]:
+            together += widen(view[index])
+        return together
+
+    between = np.zeros_like(total)
+    for span, means in group_means(summed, codes):
+        means *= np.sqrt(counts[span, None] / rows) / len(views)
+        between += means.T @ means
+    if np.trace(between) <= 1e-12 * np.trace(total) + noise:
+        return 0.0
+    # Not a Cholesky factor, which fails where the rows' scale dwarfs the ridge.
+    values, vectors = np.linalg.eigh((total - between) * rows / (rows - len(counts)))
+    whitening = vectors / np.sqrt(np.maximum(values, 1e-13 * np.trace(total)) + _LIDAR_RIDGE)
+    return effective_rank(np.linalg.eigvalsh(whitening.T @ between @ whitening))
+
+
+def dc_figures(spread: Covariance) -> tuple[float, float]:
+    """The DC ratio ‖μ‖ / E‖x − μ‖, capped at 10⁷, and the DC energy ‖μ‖² / (‖μ‖² + E‖x − μ‖²)."""
+    size = float(np.linalg.norm(spread.mean))
+    if 1e7 * spread.distance <= size:
+        return 1e7, 1.0
+    return size / spread.distance, size**2 / (size**2 + spread.variance)
+
+
+def shared_mean(matrix: np.ndarray) -> tuple[float, float]:
+    """The `dc_figures` of (N, width) rows."""
+    return dc_figures(covariance(matrix))
+
+
+def spectra(spread: Covariance, pooled: Moments) -> dict[str, Any]:
+    """The measures of all rows' spectrum, given `pooled = spread.moments(axes=True)`."""
+    eigenvalues, (ratio, energy) = pooled.eigenvalues, dc_figures(spread)
+    # Rounding spreads its variance over as many directions as the rows can span.
+    noise = spread.rounding * (spread.variance + spread.mean @ spread.mean) / len(spread.square)
     return {
-        **{key: lead[key] for key in ("category_share", "instance_share", "dc_ratio", "dc_energy")},
-        "query_rank": sides["query"]["rank"] if "query" in sides else None,
-        "candidate_rank": sides["candidate"]["rank"],
-        "scatter_categories": [bank.category_names[code] for code in codes],
-        **sides,
+        "pooled_rank": effective_rank(eigenvalues),
+        "rankme": rankme(pooled),
+        "alpha_req": alpha_req(eigenvalues[eigenvalues > noise]),
+        "dc_ratio": ratio,
+        "dc_energy": energy,
     }
 
 
-def _side(matrix: np.ndarray, bank: Bank, spread: Covariance, pooled: Moments) -> dict[str, Any]:
-    shares, groups = allocate(matrix, **bank.names, label=bank.label)
-    figures = collapse.judge(spread, groups) | spectra(spread, pooled)
-    words = {"category": bank.category_names, "label": bank.label_names}
-    classes = {role: groups[role] for role in words if role in groups}
-    single = len(bank.category_names) < 2
-    return figures | {
-        "rank": figures["pooled_rank"] if single else rank_within(matrix, bank.category),
-        "category_share": shares.category,
-        "instance_share": shares.instance,
-        "label_share": groups["label"].share if "label" in groups else None,
-        "constant": shares.constant,
-        "one_point_per": [role for role in classes if collapse.are_points(classes[role])],
-        "shrunken": {
-            role: [words[role][code] for code in collapse.shrunken(classes[role])]
-            for role in classes
-        },
-        "spectrum": (pooled.eigenvalues[:TOP] / pooled.eigenvalues.sum()).tolist(),
+class Shares(NamedTuple):
+    """Between-group shares of the variance of unit rows. They need not sum to 1."""
+
+    category: float | None  # None without categories.
+    instance: float | None
+    constant: bool  # All rows point one way, up to rounding. The shares are then 0.
+
+
+class Groups(NamedTuple):
+    """The variance of unit rows, split by one kind of name."""
+
+    share: float  # Between the groups.
+    constant: bool
+    counts: np.ndarray
+    within: np.ndarray  # Each group's sum of squared distances from its own mean.
+
+
+def split_variance(matrix: np.ndarray, codes: np.ndarray) -> Groups:
+    """Of (N, width) rows by (N,) codes from 0, in one pass. Rows with code −1 are left out."""
+    named = np.flatnonzero(codes >= 0)
+    # Any point near the mean keeps float32 from rounding the differences away.
+    centre = unit(matrix[named[sample_rows(len(named), _CENTRE_ROWS)]]).mean(0)
+    squares = np.zeros(len(codes))
+
+    def centred(index: np.ndarray) -> np.ndarray:
+        rows = unit(matrix[index])
+        rows -= centre
+        squares[index] = np.vecdot(rows, rows)
+        return rows
+
+    counts = np.bincount(codes[named])
+    between, mean = np.zeros(len(counts)), np.zeros(len(centre))
+    for span, means in group_means(centred, codes):
+        between[span] = counts[span] * np.vecdot(means, means)
+        mean += counts[span] @ means / len(named)
+    within = np.maximum(np.bincount(codes[named], squares[named]) - between, 0)
+    total = squares.sum() - len(named) * (mean @ mean)
+    constant = bool(total / len(named) <= np.square(resolution(matrix) / 2))
+    share = 0.0 if constant else (between.sum() - len(named) * (mean @ mean)) / total
+    return Groups(float(np.clip(share, 0, 1)), constant, counts, within)
+
+
+def group_variances(matrix: np.ndarray, **codes: np.ndarray | None) -> dict[str, Groups]:
+    """`split_variance` for each role whose codes name any row."""
+    return {
+        r: split_variance(matrix, c) for r, c in codes.items() if c is not None and c.max() >= 0
     }
+
+
+def allocate(matrix: np.ndarray, **codes: np.ndarray | None) -> tuple[Shares, dict[str, Groups]]:
+    groups = group_variances(matrix, **codes)
+    category, instance = groups.get("category"), groups.get("instance")
+    whole = category or instance or split_variance(matrix, np.zeros(len(matrix), np.int32))
+    first, second = (None if split is None else split.share for split in (category, instance))
+    return Shares(first, second, whole.constant), groups
+
+
+def shares(
+    matrix: np.ndarray, *, category: ArrayLike | None = None, instance: ArrayLike | None = None
+) -> Shares:
+    """The variance allocation of (N, width) rows, given (N,) names."""
+    names = {"category": category, "instance": instance}
+    codes = {role: encode(given, np.zeros(0)) for role, given in names.items() if given is not None}
+    return allocate(matrix, **codes)[0]

@@ -5,25 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from jepa_readability.audit import collapse, summaries
-from jepa_readability.audit.bank import is_finite, make_bank
-from jepa_readability.audit.blocks import fitting_threads, sample_rows
-from jepa_readability.audit.layout import to_numpy
-from jepa_readability.audit.moments import covariance
+from jepa_readability.audit import summaries
+from jepa_readability.audit.geometry import allocate, dc_figures, rank_within
+from jepa_readability.audit.inputs import is_finite, make_embeddings, to_numpy
+from jepa_readability.audit.linalg import covariance, fitting_threads, sample_rows
 from jepa_readability.audit.retrieval import ranks
-from jepa_readability.audit.spectra import dc_figures, rank_within
-from jepa_readability.audit.variance import allocate
-from jepa_readability.audit.verdict import verdict
+from jepa_readability.audit.verdict import combine, judge, verdict
 
 _FIGURES = (
-    "bits",
-    "bits_max",
-    "category_share",
-    "instance_share",
-    "dc_ratio",
-    "query_rank",
-    "candidate_rank",
-    "collapse",
+    *("bits", "bits_max", "category_share", "instance_share", "dc_ratio"),
+    *("query_rank", "candidate_rank", "collapse"),
 )
 _MOST_SPECTRA = 64
 
@@ -62,22 +53,22 @@ def glance(
     if plain and min(math.prod(query.shape[:-1]), query.shape[-1]) < 2:
         return undecided
     names = {"category": category, "instance": instance}
-    bank = make_bank(query, candidate, names, mask=mask, channel_axis=channel_axis)
-    assert bank.query is not None
-    sides = (bank.query, bank.candidate)
+    data = make_embeddings(query, candidate, names, mask=mask, channel_axis=channel_axis)
+    assert data.query is not None
+    sides = (data.query, data.candidate)
     if not all(map(is_finite, sides)):
         return undecided
 
-    with fitting_threads(*bank.candidate.shape):
-        ranked = ranks(*sides, rows=sample_rows(len(bank.candidate)), **bank.names)
-        shares, groups = allocate(bank.query, **bank.names)
-        _, target_groups = allocate(bank.candidate, category=bank.category)
+    with fitting_threads(*data.candidate.shape):
+        ranked = ranks(*sides, rows=sample_rows(len(data.candidate)), **data.names)
+        shares, groups = allocate(data.query, **data.names)
+        _, target_groups = allocate(data.candidate, category=data.category)
         spread, target_spread = map(covariance, sides)
-        own = collapse.judge(spread, groups)["collapse"]
-        theirs = collapse.judge(target_spread, target_groups)["collapse"]
-        used = [rank_within(side, bank.category, most=_MOST_SPECTRA) for side in sides]
+        own = judge(spread, groups)["collapse"]
+        theirs = judge(target_spread, target_groups)["collapse"]
+        used = [rank_within(side, data.category, most=_MOST_SPECTRA) for side in sides]
     bits, (ratio, energy) = summaries.bits(ranked), dc_figures(spread)
     outcome = verdict(bits, float(np.median(ranked.pool)), shares, energy)
-    kinds = collapse.combine(own, theirs, outcome)
+    kinds = combine(own, theirs, outcome)
     figures = (bits, summaries.bits_max(ranked), *shares[:2], ratio, *used, kinds)
     return dict(zip(_FIGURES, figures, strict=True)) | {"verdict": outcome}

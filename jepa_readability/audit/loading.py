@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jepa_readability.audit.names import read_names
+from jepa_readability.audit.inputs import read_names
 from jepa_readability.formats.arrays import UNNAMED
 from jepa_readability.formats.reading import (
     MASKS,

@@ -14,10 +14,9 @@ from typing import Any
 import numpy as np
 
 from jepa_readability.audit import summaries
-from jepa_readability.audit.blocks import sample_rows, unit
-from jepa_readability.audit.moments import group_means, moments
+from jepa_readability.audit.geometry import TOP
+from jepa_readability.audit.linalg import group_means, moments, sample_rows, unit
 from jepa_readability.audit.retrieval import Ranks, concatenate, ranks
-from jepa_readability.audit.spectra import TOP
 
 POOL = 20_000
 MATCH = 1.0  # Bits.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jepa_readability.audit.blocks import encode, sample_rows, unit
+from jepa_readability.audit.linalg import encode, sample_rows, unit
 from jepa_readability.data.statistics import majority, nearest_neighbours
 
 MOST_CLASSES = 1024

@@ -1,12 +1,14 @@
 """What a set of ranks amounts to: bits, MRR, their chance levels, and their uncertainty."""
 
+import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
-from jepa_readability.audit.retrieval import Ranks
+from jepa_readability.audit.retrieval import Ranks, ranks
 from jepa_readability.data.statistics import bootstrap
 
 KEYS = (
@@ -17,6 +19,8 @@ KEYS = (
 """What `summarise` returns."""
 _RESAMPLES = 1000
 _NULL_DRAWS = 1999
+_CEILINGS = {3: 0.862, 1_001: 8.531, 20_000: 12.845, 57_903: 14.379}
+_Check = tuple[str, float, float, float]  # Name, value, expected and tolerance.
 
 
 class Interval(NamedTuple):
@@ -126,3 +130,39 @@ def paired_bootstrap(first: Ranks, second: Ranks, *, seed: int = 0) -> Interval:
     if not np.array_equal(first.instance, second.instance):
         raise ValueError("A paired bootstrap needs the same queries in the same order.")
     return mean_interval(query_bits(first) - query_bits(second), first.instance, seed=seed)
+
+
+class SelfTestError(RuntimeError):
+    """An estimator gave a wrong answer to a known case, so no measurement can be trusted."""
+
+
+@functools.cache
+def self_test() -> tuple[str, ...]:
+    """Tries retrieval on known answers, once per process, and returns the checks' names."""
+    checks = list(_checks())
+    for name, value, expected, tolerance in checks:
+        if not abs(value - expected) <= tolerance:
+            raise SelfTestError(
+                f"The audit's self-test failed: {name} gave {value:.4g}, not {expected:.4g}. "
+                "Nothing was measured. Try JAX_PLATFORMS=cpu, or reinstall JAX and NumPy."
+            )
+    return tuple(check[0] for check in checks)
+
+
+def _checks() -> Iterator[_Check]:
+    rng = np.random.default_rng(0)
+    for pool, expected in _CEILINGS.items():
+        yield f"the ceiling of a pool of {pool:,}", float(ceiling(pool)), expected, 5e-4
+
+    # One size for NumPy's path and one for the device's.
+    for count, width in ((512, 32), (2048, 64)):
+        rows, others = rng.standard_normal((2, count, width), np.float32)
+        top, same = float(ceiling(count)), np.tile(rows[0], (count, 1))
+        for name, query, candidate, expected, tolerance in (
+            ("perfect", rows, rows, top, 1e-9),
+            ("offset", rows + 1000, rows + 1000, top, 1e-9),
+            ("random", others, rows, 0, 6 / np.sqrt(count)),
+            ("constant", same, same, top - np.log2((count + 1) / 2), 1e-9),
+        ):
+            value = bits(ranks(query, candidate))
+            yield f"{name} retrieval among {count:,}", value, expected, tolerance

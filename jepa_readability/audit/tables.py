@@ -4,8 +4,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from jepa_readability.audit.evidence import printable, sides
-from jepa_readability.audit.findings import FRAME_NAMES
+from jepa_readability.audit.findings import FRAME_NAMES, printable, sides
 
 NOTES = {
     "evidence": "Why",
@@ -31,7 +30,7 @@ _MOST_CATEGORIES = 5
 _Result = dict[str, Any]
 
 
-class Table(NamedTuple):
+class TextTable(NamedTuple):
     columns: tuple[str, ...]  # The first is the title.
     rows: Sequence[tuple[str, ...]]
 
@@ -67,7 +66,7 @@ def describe(result: _Result) -> str:
     return "\n\n".join(blocks)
 
 
-def tables(result: _Result) -> Iterator[Table]:
+def tables(result: _Result) -> Iterator[TextTable]:
     control = result["control"] or {}
     systems = {
         n: s for n, s in (("model", result), ("control", control)) if s.get("bits") is not None
@@ -79,27 +78,33 @@ def tables(result: _Result) -> Iterator[Table]:
     if mapped := result["linear_map"]:
         others.append((f"a linear map from the {mapped['from']}", mapped))
     if others:
-        yield Table(("Retrieval after", "bits"), [(name, _bits(score)) for name, score in others])
+        yield TextTable(
+            ("Retrieval after", "bits"), [(name, _bits(score)) for name, score in others]
+        )
     if hard := {name: s["hard_pools"] for name, s in systems.items() if s["hard_pools"]}:
         rows = [(f"K = {k}", *(_bits(score[k]) for score in hard.values())) for k in hard["model"]]
-        yield Table(("Hard pools", *hard), rows)
+        yield TextTable(("Hard pools", *hard), rows)
     if len(result["by_category"] or []) > 1:
         weakest = sorted(result["by_category"], key=lambda c: c["bits"])[:_MOST_CATEGORIES]
         rows = [
             (printable(c["name"]), f"{c['bits']:z.2f} of {c['bits_max']:.2f}", f"{c['queries']:,}")
             for c in weakest
         ]
-        yield Table(("Weakest categories", "bits", "queries"), rows)
+        yield TextTable(("Weakest categories", "bits", "queries"), rows)
     if probe := result["probe"]:
         keys = {"accuracy": "accuracy", "balanced accuracy": "balanced_accuracy", "AUC": "auc"}
         rows = [(n, f"{probe[k]:.3f}", f"{probe['shuffled_' + k]:.3f}") for n, k in keys.items()]
-        yield Table((f"Linear probe of the {probe['target']}", "held out", "shuffled labels"), rows)
+        yield TextTable(
+            (f"Linear probe of the {probe['target']}", "held out", "shuffled labels"), rows
+        )
     if knn := result.get("knn"):
         rows = [
             ("accuracy", f"{knn['accuracy']:.3f}", f"{knn['majority']:.3f}"),
             ("balanced accuracy", f"{knn['balanced_accuracy']:.3f}", ""),
         ]
-        yield Table((f"kNN, the {knn['neighbours']} nearest", "held out", "majority guess"), rows)
+        yield TextTable(
+            (f"kNN, the {knn['neighbours']} nearest", "held out", "majority guess"), rows
+        )
     if result["phase"]:
         yield _phase(result["phase"])
 
@@ -108,7 +113,7 @@ def _bits(score: _Result) -> str:
     return "{bits:z.2f} [{bits_low:z.2f}, {bits_high:z.2f}] of {bits_max:.2f}".format_map(score)
 
 
-def _retrieval(systems: dict[str, _Result]) -> Table:
+def _retrieval(systems: dict[str, _Result]) -> TextTable:
     forms = {
         "MRR": "{mrr:.3g} [{mrr_low:.3g}, {mrr_high:.3g}]",
         "MRR by chance": "{mrr_chance:.3g}",
@@ -123,20 +128,20 @@ def _retrieval(systems: dict[str, _Result]) -> Table:
     if difference := systems.get("control", {}).get("difference"):
         paired = "{value:+z.3f} [{low:+z.3f}, {high:+z.3f}]".format_map(difference)
         rows.append(("bits over the control, paired", paired, ""))
-    return Table(("Retrieval", *systems), rows)
+    return TextTable(("Retrieval", *systems), rows)
 
 
-def _geometry(result: _Result) -> Table:
+def _geometry(result: _Result) -> TextTable:
     shown = sides(result) | ({"control": result["control"]} if result["control"] else {})
     rows = [
         (name, *("" if s.get(key) is None else format(s[key], form) for s in shown.values()))
         for name, key, form in _GEOMETRY
         if key != "rank" or result["categories"]
     ]
-    return Table(("Geometry", *shown), [row for row in rows if any(row[1:])])
+    return TextTable(("Geometry", *shown), [row for row in rows if any(row[1:])])
 
 
-def _phase(phase: _Result) -> Table:
+def _phase(phase: _Result) -> TextTable:
     forms = [
         ("predicted from ρ = {share:.4f} alone", "bits_from_share", phase["match_from_share"]),
         ("with κ = {kappa:z.2f} and ε = {epsilon:.2f}", "bits_predicted", phase["match"]),
@@ -148,4 +153,4 @@ def _phase(phase: _Result) -> Table:
         for name, key, match in forms
         if phase[key] is not None
     ]
-    return Table((f"Phase model, for a pool of {phase['pool']:,}", "bits"), rows)
+    return TextTable((f"Phase model, for a pool of {phase['pool']:,}", "bits"), rows)

@@ -55,7 +55,7 @@ def _compare(workdirs: list[str], out: str) -> None:
 
 def print_results(workdir: str, with_page: bool) -> int:
     """Prints the summary table, and returns the number of failed runs."""
-    from jepa_readability.audit.evidence import printable
+    from jepa_readability.audit.findings import printable
     from jepa_readability.report.factors import curves, per_image, results, tables
     from jepa_readability.report.factors.finding import finding
     from jepa_readability.training.workdir import Workdir

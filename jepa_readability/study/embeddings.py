@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from jepa_readability.audit.layout import channels_last, kept_rows, to_numpy
+from jepa_readability.audit.inputs import channels_last, kept_rows, read_names, to_numpy
 from jepa_readability.audit.loading import key_for
-from jepa_readability.audit.names import read_names
 from jepa_readability.data.factors import FactorChoice, Factors, columns_of, is_class
 from jepa_readability.data.source import ProbeSet
 from jepa_readability.data.statistics import Splits

@@ -8,19 +8,24 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from jepa_readability.audit.blocks import fitting_threads
-from jepa_readability.audit.selftest import self_test
+from jepa_readability.audit.linalg import fitting_threads
+from jepa_readability.audit.summaries import self_test
 from jepa_readability.graph.papers import text
 from jepa_readability.graph.papers.corpus import read_corpus
-from jepa_readability.graph.papers.evaluate import Inference, Weights
-from jepa_readability.graph.papers.inputs import INPUTS
+from jepa_readability.graph.papers.evaluate import (
+    EmbeddedCorpus,
+    Inference,
+    Papers,
+    Retrieval,
+    Weights,
+)
+from jepa_readability.graph.papers.graphs import INPUTS
 from jepa_readability.graph.papers.objective import (
     FrozenPredictor,
     GraphJEPA,
     GraphJEPAConfig,
     GraphOptimizerConfig,
 )
-from jepa_readability.graph.papers.source import EmbeddedCorpus, Papers, Retrieval
 from jepa_readability.objectives import Objective
 from jepa_readability.report.graph.results import REFERENCES, collect
 from jepa_readability.runtime import devices

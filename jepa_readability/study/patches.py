@@ -8,11 +8,9 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from jepa_readability.graph.patches.batches import size_buckets
+from jepa_readability.graph.patches.batches import PatchedGraphs, size_buckets
 from jepa_readability.graph.patches.evaluate import Classification, check_classes, controls
-from jepa_readability.graph.patches.networks import HEADS
-from jepa_readability.graph.patches.objective import PatchJEPA
-from jepa_readability.graph.patches.source import PatchedGraphs
+from jepa_readability.graph.patches.objective import HEADS, PatchJEPA
 from jepa_readability.graph.patches.tu import GraphSet, read_tu
 from jepa_readability.report.patches.results import collect
 from jepa_readability.runtime import devices

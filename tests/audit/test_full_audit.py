@@ -10,7 +10,7 @@ import torch
 
 from jepa_readability import InputError
 from jepa_readability.audit import audit, describe, load
-from jepa_readability.audit.variance import Shares
+from jepa_readability.audit.geometry import Shares
 from jepa_readability.audit.verdict import verdict
 
 RNG = np.random.default_rng(0)

@@ -5,10 +5,9 @@ from scipy import linalg, stats
 from sklearn.decomposition import PCA
 from sklearn.preprocessing import normalize
 
-from jepa_readability.audit.moments import covariance, moments
-from jepa_readability.audit.spectra import alpha_req, lidar, rank_within
-from jepa_readability.audit.spectra import spectra as pooled_spectra
-from jepa_readability.audit.variance import shares
+from jepa_readability.audit.geometry import alpha_req, lidar, rank_within, shares
+from jepa_readability.audit.geometry import spectra as pooled_spectra
+from jepa_readability.audit.linalg import covariance, moments
 
 
 def bank(seed, count, width, offset=1.0):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from jepa_readability.audit import audit
-from jepa_readability.audit.linear_map import mapped_ranks
+from jepa_readability.audit.frames import mapped_ranks
 from jepa_readability.audit.probe import held_out
 
 

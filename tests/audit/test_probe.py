@@ -6,7 +6,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from jepa_readability.audit import audit, probe, retrieval, selftest, summaries
+from jepa_readability.audit import audit, probe, retrieval, summaries
 
 
 def test_probe_agrees_with_a_float64_pipeline():
@@ -44,17 +44,14 @@ def test_one_class_has_no_probe():
 @pytest.mark.parametrize(
     "module, name, broken, check",
     [
-        (metrics, "roc_auc_score", lambda *_: 1.0, "inverted scorer"),
-        (metrics, "balanced_accuracy_score", lambda a, b: np.mean(a == b), "majority guess"),
         (summaries, "ceiling", np.log2, "ceiling"),
         (retrieval, "device_counts", lambda *a: np.zeros((5, 512)), "among 2,048"),
-        (probe, "linear_probe", lambda *_: None, "separable"),
     ],
 )
 def test_self_test_catches_a_broken_estimator(monkeypatch, module, name, broken, check):
     monkeypatch.setattr(module, name, broken)
-    with pytest.raises(selftest.SelfTestError, match=check):
-        selftest.self_test.__wrapped__()
+    with pytest.raises(summaries.SelfTestError, match=check):
+        summaries.self_test.__wrapped__()
 
 
 @pytest.mark.parametrize("offset", [0, 3000])

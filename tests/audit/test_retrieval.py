@@ -2,26 +2,20 @@ import jax
 import ml_dtypes
 import numpy as np
 import pytest
-from scipy import linalg, stats
+from scipy import stats
+from scipy.linalg import inv, sqrtm
 from scipy.spatial.distance import cdist
 
-from jepa_readability.audit import (
-    blocks,
-    frames,
-    pools,
-    retrieval,
-    shared_product,
-    similarity,
-    summaries,
-)
+from jepa_readability.audit import frames, linalg, retrieval, summaries
 from jepa_readability.audit.retrieval import ranks, ranks_from_scores
+from jepa_readability.encoders.tokens import blocks
 
 
 @pytest.fixture(params=["host", "device"])
 def path(request, monkeypatch):
     """Small banks stay in NumPy, so the device's tiles are forced on them too."""
     if request.param == "device":
-        monkeypatch.setattr(blocks, "_SMALL", 0)
+        monkeypatch.setattr(linalg, "_SMALL", 0)
 
 
 def bank(seed=0, count=300, width=16, noise=1.5):
@@ -135,8 +129,8 @@ def test_tight_clusters_in_one_pool_keep_their_ranks(path):
     centres = 3000 * np.random.default_rng(0).standard_normal((3, 16), np.float32).repeat(100, 0)
     query, candidate = query + centres, candidate + centres
     rank = expected(query, candidate)[0]
-    every = pools.hard_pools(candidate)
-    for found in (ranks(query, candidate), pools.ranks_in_pools(query, candidate, every)[1000]):
+    every = retrieval.hard_pools(candidate)
+    for found in (ranks(query, candidate), retrieval.ranks_in_pools(query, candidate, every)[1000]):
         np.testing.assert_allclose(found.rank, rank, atol=1)
 
 
@@ -171,7 +165,7 @@ def test_frames_agree_with_numpy(path, count, width):
             "centred": eye,
             "without_pc1": eye - top[:1].T @ top[:1],
             "without_pc2": eye - top[:2].T @ top[:2],
-            "zca": linalg.inv(linalg.sqrtm(np.cov(c.T, bias=True) + 1e-5 * eye)),
+            "zca": inv(sqrtm(np.cov(c.T, bias=True) + 1e-5 * eye)),
         }
         for frame, matrix in matrices.items():
             rank = expected(q @ matrix, c @ matrix, instance=names["instance"][own])[0]
@@ -193,7 +187,7 @@ def test_a_shared_product_gives_each_frames_own_ranks(monkeypatch, case):
         candidate = candidate[np.arange(600) // 4 * 4]
     arguments = {"instance": names["instance"], "stored": True}
     apart = frames.ranks_in_frames(query, candidate, **arguments)
-    monkeypatch.setattr(blocks, "_SMALL", 0)
+    monkeypatch.setattr(linalg, "_SMALL", 0)
     together = frames.ranks_in_frames(query, candidate, **arguments)
     for name, wanted in apart.items():
         np.testing.assert_allclose(together[name].rank, wanted.rank, atol=1, err_msg=name)
@@ -212,7 +206,7 @@ def test_hard_pools_are_nearest_neighbours_topped_up_at_random(path):
     query, candidate, names = bank()
     rng = np.random.default_rng(1)
     reference, group = rng.standard_normal((300, 16)), rng.integers(4, size=300)
-    found = pools.hard_pools(reference, group=group, size=40, block=256, **names)
+    found = retrieval.hard_pools(reference, group=group, size=40, block=256, **names)
     near, nearness = cosines(reference, reference), []
     for i, pool in enumerate(found):
         allowed = (names["category"] == names["category"][i]) & (
@@ -224,11 +218,13 @@ def test_hard_pools_are_nearest_neighbours_topped_up_at_random(path):
         nearness += list(near[i, pool[len(mates) :]])
     assert abs(np.mean(nearness)) < 0.02  # The nearest outsiders would average about 0.3.
     np.testing.assert_array_equal(
-        pools.hard_pools(reference, group=group, size=40, block=7, **names), found
+        retrieval.hard_pools(reference, group=group, size=40, block=7, **names), found
     )
 
     scores = cosines(query, candidate)
-    for k, result in pools.ranks_in_pools(query, candidate, found, sizes=(2, 40), **names).items():
+    for k, result in retrieval.ranks_in_pools(
+        query, candidate, found, sizes=(2, 40), **names
+    ).items():
         rivals = np.take_along_axis(scores, found[:, :k], 1)
         assert_same_ranks(result.rank, 1 + (rivals > scores.diagonal()[:, None]).sum(1))
         np.testing.assert_array_equal(result.pool, k + 1)
@@ -236,8 +232,8 @@ def test_hard_pools_are_nearest_neighbours_topped_up_at_random(path):
 
 def test_a_hard_pool_larger_than_its_category_is_the_category():
     query, candidate, names = bank()
-    found = pools.hard_pools(candidate, rows=[5, 9], **names)
-    hard = pools.ranks_in_pools(query, candidate, found, rows=[5, 9], **names)[1000]
+    found = retrieval.hard_pools(candidate, rows=[5, 9], **names)
+    hard = retrieval.ranks_in_pools(query, candidate, found, rows=[5, 9], **names)[1000]
     np.testing.assert_array_equal(hard[:2], expected(query, candidate, **names)[:2, [5, 9]])
 
 
@@ -251,12 +247,12 @@ def precisions(function, arguments, platform):
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_products_ask_accelerators_for_the_highest_precision(platform):
     rows, column = np.zeros((8, 4), np.float32), np.zeros(8, np.float32)
-    side = similarity.Side(rows, column, np.zeros(8, np.int32))
-    assert precisions(blocks.device_product, (rows, rows), platform) == [True]
-    assert precisions(similarity.device_gaps, (side, side), platform) == [True]
+    side = retrieval.Side(rows, column, np.zeros(8, np.int32))
+    assert precisions(linalg.device_product, (rows, rows), platform) == [True]
+    assert precisions(retrieval.device_gaps, (side, side), platform) == [True]
     assert precisions(retrieval.device_counts, (side, side, column, column), platform) == [True]
     wide = np.zeros((2, 8), np.float32)
-    split = shared_product.Split(rows, wide, np.zeros((2, 3, 8), np.float32), wide, side.instance)
+    split = frames.Split(rows, wide, np.zeros((2, 3, 8), np.float32), wide, side.instance)
     bounds = np.zeros((2, 2, 8), np.float32)
-    assert precisions(shared_product.device_counts, (split, split, bounds), platform) == [True]
+    assert precisions(frames.shared_counts, (split, split, bounds), platform) == [True]
     assert precisions(jax.jit(lambda a, b: a @ b.T), (rows, rows), platform) == [False]

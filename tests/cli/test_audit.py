@@ -5,7 +5,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from jepa_readability.audit import audit, full_audit
-from jepa_readability.audit.selftest import SelfTestError
+from jepa_readability.audit.summaries import SelfTestError
 from jepa_readability.cli.main import main
 
 CANDIDATE, NOISE = np.random.default_rng(0).standard_normal((2, 60, 8), np.float32)

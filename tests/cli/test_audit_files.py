@@ -9,7 +9,7 @@ import torch
 
 from jepa_readability import InputError
 from jepa_readability.audit import audit, load
-from jepa_readability.audit.bank import make_bank
+from jepa_readability.audit.inputs import make_embeddings
 from jepa_readability.cli.main import main
 
 X, OTHER = np.random.default_rng(0).standard_normal((2, 60, 8), np.float32)
@@ -158,7 +158,7 @@ def test_classes_that_the_neighbours_outvote():
 
 def test_a_binary_label_in_the_shape_of_the_tokens(capsys):
     tokens, hot = X.reshape(20, 3, 8), HOT[:20]
-    assert make_bank(tokens, None, {"label": hot}).label_sets is None
+    assert make_embeddings(tokens, None, {"label": hot}).label_sets is None
     assert "give it the shape (20, 1, 3)" in capsys.readouterr().err
-    assert make_bank(tokens, None, {"label": hot[:, None]}).label_sets.shape[1] == 3
+    assert make_embeddings(tokens, None, {"label": hot[:, None]}).label_sets.shape[1] == 3
     assert not capsys.readouterr().err

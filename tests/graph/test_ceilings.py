@@ -3,12 +3,17 @@ import math
 import numpy as np
 import pytest
 
-from jepa_readability.graph.papers.bm25 import Index, tokens, without_overlap
-from jepa_readability.graph.papers.ceilings import ceilings, oracle_queries
 from jepa_readability.graph.papers.corpus import ASPECTS, Corpus
 from jepa_readability.graph.papers.graphs import build_graphs
-from jepa_readability.graph.papers.retrieval_task import RetrievalTask
 from jepa_readability.graph.papers.synthetic import Synthetic
+from jepa_readability.graph.papers.task import (
+    Index,
+    RetrievalTask,
+    ceilings,
+    oracle_queries,
+    tokens,
+    without_overlap,
+)
 
 
 def test_bm25_follows_its_formula():
@@ -77,8 +82,8 @@ def test_each_ceiling_sees_only_its_own_kind_of_signal():
 
 
 def test_a_large_corpus_asks_with_a_sample_against_the_whole_pool(monkeypatch):
-    monkeypatch.setattr("jepa_readability.graph.papers.retrieval_task._ALL_ASK_UP_TO", 99)
-    monkeypatch.setattr("jepa_readability.graph.papers.retrieval_task._SAMPLE", 15)
+    monkeypatch.setattr("jepa_readability.graph.papers.task._ALL_ASK_UP_TO", 99)
+    monkeypatch.setattr("jepa_readability.graph.papers.task._SAMPLE", 15)
     corpus, features = Synthetic(papers=100, width=16).generate()
     graphs = build_graphs(corpus, features)
     scores = RetrievalTask.create(corpus, graphs).score(

@@ -243,7 +243,7 @@ def test_a_broken_record_is_named_by_its_line(tmp_path, change, message):
         ("a.csv", "id,method\n1,é".encode("cp1252"), "not UTF-8"),
         ("a.csv", b"", "holds no papers"),
         ("a.csv", b"id,method,result,claims\n1,a,b,c\n", "needs at least 30"),
-        ("a.parquet", b"PAR1 cut off", "not a whole Parquet file"),
+        ("a.parquet", b"PAR1 cut off", "cut off or damaged"),
         ("a.xlsx", b"", "Can't tell the format"),
     ],
 )

@@ -8,11 +8,11 @@ from jepa_readability.graph.papers.evaluate import allocation
 from jepa_readability.graph.papers.graphs import (
     build_graphs,
     chunks,
+    fit_scaling,
     return_probabilities,
     sampler,
     take,
 )
-from jepa_readability.graph.papers.inputs import fit_scaling
 from jepa_readability.graph.papers.synthetic import Synthetic
 
 

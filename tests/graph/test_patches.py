@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from scipy import sparse, special
 
-from jepa_readability.graph.patches import batches, evaluate, partition
+from jepa_readability.graph.patches import batches, evaluate
+from jepa_readability.graph.patches.batches import partition
 from jepa_readability.graph.patches.objective import PatchJEPA
 from jepa_readability.graph.patches.tu import read_tu
 from jepa_readability.objectives.protocol import Context, apply_with_state, init_variables

@@ -28,7 +28,7 @@ def predictor_params(weights):
 
 
 class Untrimmed(IJEPA):
-    trims = Objective.trims
+    buckets = Objective.buckets
 
 
 @pytest.fixture(scope="module")

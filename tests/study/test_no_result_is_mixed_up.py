@@ -6,7 +6,7 @@ import pytest
 
 import jepa_readability
 from jepa_readability import InputError
-from jepa_readability.graph.papers import source
+from jepa_readability.data import source
 from jepa_readability.study import run as running
 from tests import tiny
 from tests.study.stored import GRAPH, HOME, STUDY, contents

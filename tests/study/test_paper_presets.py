@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from jepa_readability.graph.papers.source import EmbeddedCorpus
+from jepa_readability.graph.papers.evaluate import EmbeddedCorpus
 from jepa_readability.graph.papers.synthetic import Synthetic
 from jepa_readability.runtime.errors import InputError
 from jepa_readability.study.paper_presets import LADDER, SEALED_CANDIDATES, SETTINGS, resolve

@@ -11,10 +11,10 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GroupKFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 
-from jepa_readability.audit.blocks import spans, unit
-from jepa_readability.graph.papers.bm25 import grams, tokens
+from jepa_readability.audit.linalg import spans, unit
 from jepa_readability.graph.papers.corpus import ASPECTS, Corpus, Paper
 from jepa_readability.graph.papers.graphs import RELATIONS, Graphs
+from jepa_readability.graph.papers.task import grams, tokens
 
 # Rabby and Auer's gates on a relation that is derived from the data.
 FEWEST_EDGES, MOST_DUPLICATES, MOST_GENERICNESS = 2000, 0.2, 0.15

@@ -1,25 +1,70 @@
-"""A set's graphs and patches in flat arrays, and batches of them with little padding.
+"""A set's graphs, cut into patches, in flat arrays, and batches of them with little padding.
 
 Patches overlap, so a node has a *copy* in each patch that holds it, and an edge has a copy in each
 patch that holds both of its ends.
 """
 
+import dataclasses
 import functools
-from collections.abc import Iterator
+import hashlib
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pymetis
+from scipy import sparse
 from tqdm.auto import tqdm
 
-from jepa_readability.graph.patches.partition import (
-    adjacencies,
-    grow,
-    partition,
-    return_probabilities,
-)
+from jepa_readability.data.source import BatchFunction, ProbeSet, Source
+from jepa_readability.data.statistics import Splits
 from jepa_readability.graph.patches.tu import Features, GraphSet
+from jepa_readability.runtime.plan import Plan
+
+
+def adjacencies(graphs: GraphSet) -> Iterator[sparse.csr_array]:
+    """Each graph's adjacency matrix."""
+    nodes = len(graphs.graph_of)
+    ones = np.ones(len(graphs.edges), np.float32)
+    whole = sparse.csr_array((ones, tuple(graphs.edges.T)), (nodes, nodes))
+    ends = np.cumsum(graphs.node_counts())
+    for start, end in zip([0, *ends], ends, strict=False):
+        yield whole[start:end, start:end]
+
+
+def return_probabilities(adjacency: sparse.csr_array, steps: int) -> np.ndarray:
+    """(nodes, steps): the diagonals of (D⁻¹A)ᵏ for k = 1 to `steps`. An isolated node has zeros."""
+    step = sparse.diags_array(1 / np.maximum(adjacency.sum(1), 1)) @ adjacency
+    power, returns = np.eye(adjacency.shape[0], dtype=np.float32), []
+    for _ in range(steps):
+        power = step @ power
+        returns.append(power.diagonal().copy())
+    return np.stack(returns, 1)
+
+
+def partition(
+    adjacency: sparse.csr_array, count: int, drop: float, rng: np.random.Generator
+) -> np.ndarray:
+    """Each node's patch, by METIS on the graph less a share `drop` of its edges.
+
+    A graph of at most `count` nodes has one patch per node. METIS may leave a patch empty.
+    """
+    nodes = adjacency.shape[0]
+    if nodes <= count:
+        return np.arange(nodes)
+    upper = sparse.triu(adjacency, format="csr")
+    upper.data *= rng.random(upper.nnz) >= drop
+    kept = upper + upper.T  # A sum stores no zeros.
+    options = pymetis.Options(seed=int(rng.integers(2**31)))
+    graph = pymetis.CSRAdjacency(kept.indptr, kept.indices)
+    return np.asarray(pymetis.part_graph(count, graph, recursive=True, options=options)[1])
+
+
+def grow(adjacency: sparse.csr_array, patch_of: np.ndarray, count: int) -> np.ndarray:
+    """(nodes, count): whether each node is in each patch, or one hop from it."""
+    own = np.eye(count, dtype=np.float32)[patch_of]
+    return own + adjacency @ own > 0
 
 
 class Room(NamedTuple):
@@ -185,3 +230,30 @@ def chunks(store: Store, count: int, most: int) -> Iterator[tuple[np.ndarray, Ba
     room, stored = Room(*store.sizes[0, hands].sum(1).max(0).tolist()), jax.device_put(store)
     for graphs in hands:
         yield graphs, gather(stored, graphs, np.zeros_like(graphs), count, room)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PatchedGraphs(Source):
+    """The graphs, and the options of `build_store`. Training sees all of them, and no class."""
+
+    graphs: GraphSet
+    options: Mapping[str, Any]
+
+    @functools.cached_property
+    def identity(self) -> Mapping[str, Any]:  # type: ignore[override]
+        digest = hashlib.sha256()
+        for array in jax.tree.leaves(self.graphs[1:]):
+            digest.update(repr(array.shape).encode() + array.tobytes())
+        return {"graphs": digest.hexdigest()[:16]}
+
+    @functools.cached_property
+    def store(self) -> Store:
+        return build_store(self.graphs, **self.options)
+
+    def batches(self, size: int, plan: Plan) -> BatchFunction:
+        return sampler(self.store, self.options["count"], size)
+
+    def probe_set(self, size: int, plan: Plan) -> ProbeSet:
+        """Cross-validation gives every graph a turn in each role."""
+        every = np.arange(len(self.graphs.classes))
+        return ProbeSet(self.store, {"class": self.graphs.classes}, Splits(every, every, every))

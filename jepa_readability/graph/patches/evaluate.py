@@ -14,12 +14,11 @@ from sklearn.model_selection import StratifiedKFold, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from jepa_readability.audit.blocks import fitting_threads
 from jepa_readability.audit.glance import glance
+from jepa_readability.audit.linalg import fitting_threads
 from jepa_readability.data.source import evaluation_key
-from jepa_readability.graph.patches.batches import Batch, chunks
+from jepa_readability.graph.patches.batches import Batch, PatchedGraphs, chunks
 from jepa_readability.graph.patches.objective import PatchJEPA
-from jepa_readability.graph.patches.source import PatchedGraphs
 from jepa_readability.graph.patches.tu import GraphSet
 from jepa_readability.objectives.protocol import Context, apply_with_state
 from jepa_readability.probes.protocol import Evaluator

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from jepa_readability.audit import tables
-from jepa_readability.audit.evidence import printable
+from jepa_readability.audit.findings import printable
 from jepa_readability.report import drawing
 from jepa_readability.report.audit import figures
 from jepa_readability.runtime.files import local_path, write_text

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.ticker import PercentFormatter
 
 from jepa_readability.audit import phase
-from jepa_readability.audit.evidence import sides
+from jepa_readability.audit.findings import sides
 from jepa_readability.report.drawing import PALETTE, Plot, panels
 
 _WIDE = (6.4, 3.2)
