@@ -1,0 +1,90 @@
+"""Searches small worlds for Kakati's gap between a narrow and a wide I-JEPA predictor.
+
+    python -m experiments.width_gap --trials=decay --seeds=1,2,3
+
+Each run adds one row to `results/width_gap.csv`, whatever it shows, and a run that has a row is
+skipped. The search uses seeds 1 to 3 alone. Nothing in it counts until fresh seeds confirm it.
+"""
+
+import itertools
+import json
+import time
+from pathlib import Path
+
+import pandas as pd
+from absl import app, flags
+
+import jepa_readability
+
+_BASE = {
+    "measure.probes": ("linear", "attention"),
+    "measure.references": (),
+    "probe.steps": 20_000,
+    "probe.patience": 2000,
+    "probe.seeds": (0,),
+    "probe.noise": (0.0, 0.01, 0.1),
+    "audit.every": 500,
+    "plan.microbatch": 8,
+    "plan.steps_per_dispatch": 50,
+}
+# The sum of rate × weight decay is about 10 over 8,000 steps, where `desk` has under 1.
+_DECAY = {"train.learning_rate": (4e-4, 2e-3, 2e-6), "train.weight_decay": (0.3, 3.0)}
+
+# Changes to the `desk` preset.
+TRIALS = {
+    "desk": {},
+    "decay": _DECAY,
+}
+SETTINGS = {
+    "width8": {"ijepa.predictor_width": 8, "ijepa.predictor_depth": 1},
+    "width16": {"ijepa.predictor_width": 16, "ijepa.predictor_depth": 1},
+    "width64": {"ijepa.predictor_width": 64, "ijepa.predictor_depth": 1},
+    "width64_depth3": {"ijepa.predictor_width": 64, "ijepa.predictor_depth": 3},
+    "simclr": {"base": "simclr_shared"},
+    "untrained": {"base": "untrained"},
+}
+
+_TRIALS = flags.DEFINE_list("trials", list(TRIALS), "Which worlds and schedules.")
+_SETTINGS = flags.DEFINE_list("settings", ["width8", "width64"], "What is trained in each.")
+_SEEDS = flags.DEFINE_list("seeds", ["1", "2", "3"], "The training seeds.")
+_WORKDIR = flags.DEFINE_string("workdir", "runs/width_gap", "Where the runs' folders go.")
+_ROWS = flags.DEFINE_string(
+    "rows", str(Path(__file__).parent / "results/width_gap.csv"), "The table to add to."
+)
+
+
+def measure(trial: str, setting: str, seed: int) -> dict:
+    """Trains and probes one encoder, and returns its row."""
+    workdir, start = Path(_WORKDIR.value, f"{trial}-{setting}-{seed}"), time.monotonic()
+    config = {"preset": "desk", "settings": {setting: SETTINGS[setting]}} | _BASE | TRIALS[trial]
+    scores = jepa_readability.run(workdir, config=config, seeds=[seed], stages=["train", "measure"])
+    attention = scores[scores.probe == "attention"].set_index("target")
+    linear = scores[(scores.probe == "linear") & (scores.target == "z1")].set_index("noise")
+    row = {"trial": trial, "setting": setting, "seed": seed}
+    row |= {f"attention_{target}": score for target, score in attention.score.items()}
+    row |= {"best_step": attention.best_step.z1, "linear_z1": linear.score[0.0]}
+    row |= {f"normalised_z1_{noise}": score for noise, score in linear.normalised_score.items()}
+    row |= {"position_share": linear.position_share[0.0], "collapsed": scores.collapsed.any()}
+    for log in workdir.glob("settings/*/seed*/metrics.jsonl"):
+        steps = pd.DataFrame(map(json.loads, log.read_text().splitlines()))
+        audits = steps.dropna(subset="bits")
+        row |= audits.iloc[-1][["loss", "bits", "bits_max", "candidate_rank", "verdict"]].to_dict()
+        row["last_step_not_informative"] = audits.step[audits.verdict != "informative"].max()
+    return row | {"minutes": (time.monotonic() - start) / 60}
+
+
+def main(_: list[str]) -> None:
+    path = Path(_ROWS.value)
+
+    def stored() -> list[dict]:
+        return pd.read_csv(path).to_dict("records") if path.exists() else []
+
+    for seed, trial, setting in itertools.product(_SEEDS.value, _TRIALS.value, _SETTINGS.value):
+        run = trial, setting, int(seed)
+        if run not in [(row["trial"], row["setting"], row["seed"]) for row in stored()]:
+            row = measure(*run)
+            pd.DataFrame([*stored(), row]).to_csv(path, index=False, float_format="%.4g")
+
+
+if __name__ == "__main__":
+    app.run(main)
