@@ -22,16 +22,17 @@ from absl import app, flags, logging
 
 from experiments.speed.machine import hardware
 from jepa_readability.audit.glance import glance
-from jepa_readability.data.showers import labels_of, simulate
-from jepa_readability.encoders.tokens import raw_patches
+from jepa_readability.models.encoder import patchify
 from jepa_readability.objectives.protocol import apply
-from jepa_readability.probes.linear import linear_probe
 from jepa_readability.runtime import devices
 from jepa_readability.runtime.files import write_json
+from jepa_readability.runtime.plan import Plan, default_plan
+from jepa_readability.showers.linear import linear_probe
+from jepa_readability.showers.setting import ShowerSetting
+from jepa_readability.showers.source import labels_of, simulate
 from jepa_readability.simulator import sample_views
-from jepa_readability.study.showers import ShowerSetting
 from jepa_readability.study.sweep import make_sweep
-from jepa_readability.training import Plan, RunFolder, default_plan
+from jepa_readability.training import RunFolder
 
 Check = tuple[str, float, float]  # Its name, the error found, and the error allowed.
 
@@ -70,7 +71,7 @@ def gradients(setting: ShowerSetting, plan: Plan, views: Any) -> Iterator[Check]
 def measures(setting: ShowerSetting) -> Iterator[Check]:
     events = simulate(2400, world=setting.world)
     truth = labels_of(events.mask, events.xy, events.z, events.energy, setting.world.face)
-    tokens = raw_patches(4)(events.image)
+    tokens = patchify(events.image, 4)
 
     def ridge() -> list[float]:
         return [score.score for score in linear_probe(tokens, truth, [0]).scores[0].values()]

@@ -18,8 +18,8 @@ import numpy as np
 import pandas as pd
 
 from jepa_readability.audit import audit, summaries
-from jepa_readability.audit.blocks import device_product, sample_rows, spans
 from jepa_readability.audit.glance import glance
+from jepa_readability.audit.linalg import device_product, sample_rows, spans
 from jepa_readability.audit.retrieval import ranks
 
 POOL, WIDTH = 58_000, 768

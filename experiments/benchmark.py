@@ -18,7 +18,7 @@ from absl import app, flags
 from experiments.speed.machine import hardware
 from jepa_readability.runtime import devices
 from jepa_readability.runtime.files import write_json
-from jepa_readability.training import default_plan
+from jepa_readability.runtime.plan import default_plan
 
 CASES = ("starts", "simulator", "ijepa", "simclr", "byol", "mae", "attention", "linear")
 

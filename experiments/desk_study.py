@@ -11,7 +11,7 @@ The two shorter pilots never left the plateau, and the longest left it at step 3
 
 from ml_collections import ConfigDict
 
-from jepa_readability.study.presets import METHODS
+from jepa_readability.showers.presets import METHODS
 
 
 def get_config() -> ConfigDict:

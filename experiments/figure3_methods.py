@@ -6,7 +6,7 @@ cost: 36 runs of 250,000 steps, and 43 attention probes
 
 from ml_collections import ConfigDict
 
-from jepa_readability.study.presets import METHODS
+from jepa_readability.showers.presets import METHODS
 
 
 def get_config() -> ConfigDict:

@@ -10,8 +10,8 @@ import argparse
 from pathlib import Path
 
 from jepa_readability import run_graph
-from jepa_readability.report.graph import tables
-from jepa_readability.study.paper_presets import LADDER, SEALED_CANDIDATES, SEALED_LADDER, SETTINGS
+from jepa_readability.graph.papers.presets import LADDER, SEALED_CANDIDATES, SEALED_LADDER, SETTINGS
+from jepa_readability.graph.papers.results import as_text, long_table
 
 RESULTS = Path(__file__).parent / "results"
 VARIANTS = ("repaired_neither", "repaired_shared", "repaired_both", "repaired_constant_rate")
@@ -31,11 +31,11 @@ def main() -> None:
             arguments.workdir, corpus=arguments.corpus, settings=settings, seeds=seeds
         )
 
-    table = tables.long_table(results)
+    table = long_table(results)
     kept = ["system", "protocol", "seed", "step", "split", "bits", "bits_low", "bits_high"]
     kept += ["queries_aspect_share", "targets_aspect_share", "queries_rank", "gate", "verdict"]
     table[kept].to_csv(RESULTS / "graph_abstracts.csv", index=False, float_format="%.4f")
-    print(tables.as_text(results))
+    print(as_text(results))
 
     trained = table[table.system.isin(SEALED_CANDIDATES) & (table.step > 0)]
     choice = trained[trained.split == "select"].groupby("system").bits.mean()

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from jepa_readability import run_tu
-from jepa_readability.report.patches import summary
+from jepa_readability.study.kinds import open_report
 
 RESULTS = Path(__file__).parent / "results"
 
@@ -37,7 +37,7 @@ def main() -> None:
             rows.append(row)
     path = RESULTS / f"graph_{results['name'].lower()}.csv"
     pd.DataFrame(rows).astype({"seed": "Int64"}).to_csv(path, index=False, float_format="%.4f")
-    print(summary.as_text(results))
+    print(open_report(arguments.workdir).text())
 
 
 if __name__ == "__main__":

@@ -12,8 +12,8 @@ import pandas as pd
 
 from jepa_readability import run_graph
 from jepa_readability.audit.verdict import THRESHOLDS
+from jepa_readability.graph.papers.presets import LADDER, SEALED_LADDER
 from jepa_readability.report import drawing
-from jepa_readability.study.paper_presets import LADDER, SEALED_LADDER
 
 HERE = Path(__file__).parent
 SETTINGS = ["baseline", *LADDER, *SEALED_LADDER]

@@ -17,12 +17,12 @@ import jax
 import numpy as np
 
 from jepa_readability import run_graph
-from jepa_readability.graph.papers.source import EmbeddedCorpus
+from jepa_readability.graph.papers.evaluate import EmbeddedCorpus
+from jepa_readability.graph.papers.presets import DEFAULTS, resolve
+from jepa_readability.graph.papers.study import PaperSetting
 from jepa_readability.graph.papers.synthetic import Synthetic
 from jepa_readability.runtime import devices
-from jepa_readability.study.paper_presets import DEFAULTS, resolve
-from jepa_readability.study.papers import PaperSetting
-from jepa_readability.training import default_plan
+from jepa_readability.runtime.plan import default_plan
 from jepa_readability.training.stack import Stack
 from jepa_readability.training.trainer import Layout
 

@@ -6,7 +6,7 @@ cost: figure 3's runs, and 172 attention probes
 
 from ml_collections import ConfigDict
 
-from jepa_readability.study.presets import METHODS
+from jepa_readability.showers.presets import METHODS
 
 
 def get_config() -> ConfigDict:

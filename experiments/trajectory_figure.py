@@ -12,9 +12,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from jepa_readability.report.drawing import colours, legend_below, panels, style
-from jepa_readability.report.factors import published
-from jepa_readability.report.factors.curves import read_metrics
-from jepa_readability.training.workdir import Workdir
+from jepa_readability.showers.report import with_published
+from jepa_readability.study.kinds import open_report
 
 ROOT = Path(__file__).parents[1]
 SCORES = ROOT / "experiments/results/trajectory.csv"
@@ -29,7 +28,7 @@ def copy_tables(workdir: Path) -> None:
     pd.read_csv(workdir / "results.csv").to_csv(SCORES, index=False, float_format="%.5g")
     audits = {
         (name, seed): table.dropna(subset="verdict")[_AUDITED]
-        for name, seeds in read_metrics(Workdir.open(workdir)).items()
+        for name, seeds in open_report(workdir).metrics.items()
         for seed, table in seeds.items()
     }
     pd.concat(audits, names=["setting", "seed"]).to_csv(AUDITS, float_format="%.5g")
@@ -37,7 +36,7 @@ def copy_tables(workdir: Path) -> None:
 
 def _bands(ax: Axes, name: str) -> None:
     like = {"published_as": name, "probe": "attention", "probe_spots": 1000, "target": "z1"}
-    band = published.with_published(pd.DataFrame({"step": PUBLISHED_STEPS} | like))
+    band = with_published(pd.DataFrame({"step": PUBLISHED_STEPS} | like))
     look = {"color": PALETTE[name], "alpha": 0.2, "lw": 0, "label": f"{name}, published range"}
     ax.fill_between(band.step, band.published_min, band.published_max, **look)
 

@@ -7,15 +7,15 @@ from typing import Any
 _HOMES = {
     "InputError": "runtime.errors",
     "InputWarning": "runtime.errors",
-    "export_encoder": "study.encoders",
-    "load_encoder": "study.encoders",
+    "export_encoder": "encoders.saved",
+    "load_encoder": "encoders.saved",
     "probe": "study.probe",
     "run": "study.run",
-    "run_graph": "study.papers",
-    "run_tu": "study.patches",
-    "simulate": "data.showers",
-    "write_comparison": "study.compare",
-    "write_report": "report.page",
+    "run_graph": "graph.papers.study",
+    "run_tu": "graph.patches.study",
+    "simulate": "showers.source",
+    "write_comparison": "study.kinds",
+    "write_report": "study.kinds",
 }
 __all__ = list(_HOMES)
 

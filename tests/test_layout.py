@@ -6,15 +6,22 @@ import importlib
 import importlib.metadata
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from tests.study.stored import images_command
+
 ROOT = Path(__file__).parents[1]
-ORDER = (
-    *("runtime", "formats", "simulator", "data", "models", "objectives", "training"),
-    *("encoders", "audit", "probes", "graph", "report", "study", "cli"),
+CORE = (
+    *("runtime", "formats", "data", "models", "objectives", "training"),
+    *("encoders", "audit", "probes", "report", "study"),
 )
+PAPERS = ("simulator", "showers", "graph")
+ORDER = (*CORE, *PAPERS, "cli")
 
 
 def imports(folder):
@@ -39,6 +46,20 @@ def test_imports_point_up(package):
         assert top != "jepa_readability" or rest.partition(".")[0] in allowed, f"{path}: {name}"
 
 
+def test_a_user_s_own_data_loads_neither_paper(tmp_path):
+    run = [*images_command(tmp_path), f"--workdir={tmp_path}/study", "--settings=raw"]
+    np.save(tmp_path / "x.npy", np.random.default_rng(0).random((240, 4)))
+    probe = ["probe", f"--embeddings={tmp_path}/x.npy", f"--factors={tmp_path}/bars.npz:kind"]
+    code = f"""
+import sys
+from jepa_readability.cli.main import main
+main({run}), main({probe})
+print(*{{name.split(".")[1] for name in sys.modules if name.startswith("jepa_readability.")}})
+"""
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()[-1]
+    assert "study" in loaded.split() and not set(loaded.split()) & set(PAPERS)
+
+
 def test_every_requirement_is_imported():
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
@@ -55,7 +76,7 @@ def test_the_reference_of_flags_and_keys_is_current(capsys):
 
 
 def test_links_between_pages_lead_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / file if file else page
             assert target.exists(), f"{page}: {file}"

@@ -5,7 +5,8 @@ import jax
 import jax.numpy as jnp
 
 from jepa_readability.objectives import Objective
-from jepa_readability.training import OptimizerConfig, Plan, Trainer
+from jepa_readability.runtime.plan import Plan
+from jepa_readability.training import OptimizerConfig, Trainer
 
 
 class Toy(Objective):

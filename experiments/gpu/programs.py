@@ -1,6 +1,7 @@
 """The package's own programs at a study's sizes, each compiled for the H100."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,11 +10,10 @@ import numpy as np
 from experiments.gpu import h100
 from jepa_readability.audit import retrieval
 from jepa_readability.audit.linalg import BLOCK
-from jepa_readability.data import showers
-from jepa_readability.encoders import tokens
+from jepa_readability.encoders import model
 from jepa_readability.objectives.protocol import apply
-from jepa_readability.probes import attention, batches, linear
-from jepa_readability.study.showers import ShowerSetting
+from jepa_readability.showers import attention, linear, source
+from jepa_readability.showers.setting import ShowerSetting
 
 _DRAWS = 1000
 
@@ -64,31 +64,52 @@ def _token_shape(setting: ShowerSetting) -> tuple[int, int]:
     return setting.encoder.grid(setting.world.cells) ** 2, setting.encoder.width
 
 
+def linear_programs(shape: tuple[int, int], noise: Sequence[float]) -> list[tuple]:
+    """Each compiled part as (name, function, *arguments), for inspecting it on any platform."""
+    features = jax.jit(functools.partial(linear._features, linear._levels(noise)))
+    parts = ((4, shape[1]), "f"), ((), "i"), ((4,), "i"), ((len(source.TARGETS),), "f"), ((), "?")
+    *rows, y, weight = (np.zeros((linear._ROWS, *sizes), dtype) for sizes, dtype in parts)
+    means = np.zeros((2, *shape), np.float32)
+    x = jax.eval_shape(features, *rows, means)
+    mean = jax.ShapeDtypeStruct(x.shape[::2], x.dtype)
+    frame = linear._Frame(mean, mean, jax.eval_shape(linear._axes, x, mean, mean))
+    sums, count = linear._no_sums(frame), np.int32(1)
+    return [
+        ("means", linear._block_sums, np.zeros((64, *shape), np.float32), np.ones(64, bool)),
+        ("features", features, *rows, means),
+        ("moments", linear._moments, x, weight),
+        ("axes", linear._axes, x, mean, mean),
+        ("sums", linear._accumulate, sums, frame, x, y, weight),
+        ("solve", linear._solve, sums, count),
+        ("predict", linear._predict, jax.eval_shape(linear._solve, sums, count), frame, x),
+    ]
+
+
 def probes(setting: ShowerSetting, seeds: int) -> list[Program]:
     """What simulates and encodes the probes' events, the linear probe, and each attention probe."""
     shape, number = _token_shape(setting), _array(dtype="int32")
-    images = _array(1, tokens.CHUNK, *setting.world.image_shape)
+    images = _array(1, model.CHUNK, *setting.world.image_shape)
     params = setting.trainer.shapes.params["encoder"]
     found = [
         Program(name, h100.compile_for(function, *arguments, mapped=mapped))
         for name, function, mapped, *arguments in [
-            ("simulate", showers.simulator(setting.world, 0, setting.plan.renderer),
+            ("simulate", source.simulator(setting.world, 0, setting.plan.renderer),
              (True, False, False),
-             _array(1, showers.CHUNK, dtype="int32"), number, number),
-            ("encode", tokens.encode_microbatches(setting.encoder), (False, True),
+             _array(1, source.CHUNK, dtype="int32"), number, number),
+            ("encode", model.encode_microbatches(setting.encoder), (False, True),
              {"params": params}, _stacked(images, 1)),
         ]
     ]  # fmt: skip
     found += [
         Program(f"linear {name}", h100.compile_for(function, *arguments))
-        for name, function, *arguments in linear.programs(shape, setting.config["probe.noise"])
+        for name, function, *arguments in linear_programs(shape, setting.config["probe.noise"])
     ]
     pool = _array(1, setting.config["probe.events"], *shape, dtype="float16")
 
-    def rows(*axes: int) -> batches.Rows:
+    def rows(*axes: int) -> attention.Rows:
         slots = (1, seeds, *axes, attention.BATCH, setting.world.particles_max)
         index, live = _array(*slots[:-1], dtype="int32"), _array(*slots, dtype="bool")
-        return batches.Rows(index, _array(*slots, 2), _array(*slots, 3), live)
+        return attention.Rows(index, _array(*slots, 2), _array(*slots, 3), live)
 
     for name, reader in attention.NETWORKS.items():
         advance, predict = attention.programs(reader, 0)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from experiments.speed.torch_objectives import attention
-from jepa_readability.probes.linear import PENALTIES
+from jepa_readability.showers.linear import PENALTIES
 
 
 def _mlp(inputs: int, hidden: int) -> nn.Module:

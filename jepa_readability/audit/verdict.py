@@ -126,3 +126,12 @@ def combine(query: Sequence[str], candidate: Sequence[str], retrieval_verdict: s
     if retrieval_verdict == "collapsed" and "complete" not in query:
         present.add("category")
     return [kind for kind in KINDS if kind in present]
+
+
+def verdict_word(verdict: str, kinds: object = None) -> str:
+    """The retrieval verdict in a study, with the kinds of collapse if a list of them was logged.
+
+    It never says `collapsed`, which there means an encoder's constant tokens.
+    """
+    word = "degenerate" if verdict == "collapsed" else verdict
+    return f"{word} ({', '.join(kinds)})" if isinstance(kinds, list) and kinds else word

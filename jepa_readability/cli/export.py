@@ -19,7 +19,7 @@ FLAGS: options.Flags = {
 
 def execute(values: flags.FlagValues, arguments: list[str], _: dict[str, str]) -> None:
     require(arguments and values.out, "Name both: jepa-readability export RUN --out=FILE.")
-    from jepa_readability.study.encoders import export_encoder
+    from jepa_readability.encoders.saved import export_encoder
 
     path = export_encoder(arguments[0], values.out, step=values.checkpoint, copy=values.copy)
     print(f"Wrote {path}, of {path.stat().st_size / 1e6:.1f} MB.")

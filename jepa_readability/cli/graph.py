@@ -58,13 +58,11 @@ def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -
     overrides = overrides | ({} if values.steps is None else {"train.steps": values.steps})
     if values.tu:
         options.only(values, "tu", ("workdir", "seeds", "steps", "json"), {})
-        from jepa_readability.report.patches.summary import as_text
-        from jepa_readability.study.patches import run_tu
+        from jepa_readability.graph.patches.study import run_tu
 
         results = run_tu(values.workdir, values.tu, seeds=values.seeds, overrides=overrides)
     else:
-        from jepa_readability.report.graph.tables import as_text
-        from jepa_readability.study.papers import run_graph
+        from jepa_readability.graph.papers.study import run_graph
 
         results = run_graph(
             values.workdir,
@@ -76,15 +74,17 @@ def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -
             seeds=values.seeds,
             overrides=overrides,
         )
-    page = local_path(values.workdir) / "report.html"
-    print(json.dumps(results) if values.json else f"{as_text(results)}\n\nReport: {page}")
+    from jepa_readability.study.kinds import open_report
+
+    text, page = open_report(values.workdir).text(), local_path(values.workdir) / "report.html"
+    print(json.dumps(results) if values.json else f"{text}\n\nReport: {page}")
     failures = " ".join(results["failures"])
     require(not failures, f"{failures} Try a lower train.learning_rate in a new --workdir.")
 
 
 def _print_list() -> None:
-    from jepa_readability.study.paper_presets import KEYS, SETTINGS
-    from jepa_readability.study.patches import DEFAULTS
+    from jepa_readability.graph.papers.presets import KEYS, SETTINGS
+    from jepa_readability.graph.patches.study import DEFAULTS
 
     print("settings, and what each changes:")
     for name, changes in SETTINGS.items():

@@ -15,7 +15,6 @@ import itertools
 import json
 import sys
 from pathlib import Path
-from typing import Any
 
 from absl import flags
 
@@ -65,41 +64,9 @@ def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -
     rows = probe(**arguments, overrides=overrides)
     if plot := arguments["plot"]:
         print(f"The plot is in {plot}.", file=sys.stderr)
-    if "setting" not in rows:
-        _print_alone(rows, as_json)
-    elif as_json:
+    if "setting" not in rows and rows.collapsed.any():
+        print("This encoder has collapsed, so its movement is undefined.", file=sys.stderr)
+    if as_json:
         print(json.dumps(layers.as_json(rows) | ({"plot": plot} if plot else {})))
     else:
         print(layers.as_text(rows))
-
-
-def _print_alone(rows: Any, as_json: bool) -> None:
-    if rows.collapsed.any():
-        print("This encoder has collapsed, so its movement is undefined.", file=sys.stderr)
-    if as_json:
-        cleanest = rows[rows.noise == rows.noise.min()]
-        # A simulator's factor has two kinds of movement, and the first is the one by token.
-        by_metric = cleanest.groupby(["target", "metric"], sort=False).score.mean().droplevel(1)
-        scores = by_metric[~by_metric.index.duplicated()]
-        parts = {"scores": scores.to_json(), "rows": rows.to_json(orient="records")}
-        if "normalised_score" in rows:
-            parts["noise_curve"] = _curve(rows).to_json(orient="index")
-        print(json.dumps({key: json.loads(text) for key, text in parts.items()}))
-    elif "normalised_score" in rows:
-        # Apart, since side by side the effect of normalising would read as that of noise.
-        plain = rows[rows.noise == 0].drop(columns=rows.filter(like="normalised").columns)
-        if not plain.empty:
-            print(_text(plain), end="\n\n")
-        print(f"Scores of normalised tokens (copy: {rows['copy'][0]}), by the noise added to them:")
-        print(_text(_curve(rows).reset_index()))
-    else:
-        print(_text(rows))
-
-
-def _text(table: Any) -> str:
-    return table.to_string(index=False, float_format="{:.3f}".format)
-
-
-def _curve(rows: Any) -> Any:
-    curve = rows.pivot_table("normalised_score", "noise", "target", sort=False)
-    return curve.rename_axis(columns=None).rename(index="{:g}".format)

@@ -48,32 +48,28 @@ def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -
     arguments: dict = {name: values[name].value for name in _PASSED_ON} | {"overrides": overrides}
     import jax
 
-    from jepa_readability.cli.report import print_results
-    from jepa_readability.study import launch, run, status
+    from jepa_readability.study import kinds, launch, run
 
     if values.list:
         _list(arguments)
     elif values.dry_run:
-        print(status.dry_run(values.workdir, shard, **arguments).to_string(index=False))
+        print(run.dry_run(values.workdir, shard, **arguments).to_string(index=False))
         if values.executor:
             jobs_text = "a job per setting" if values.jobs is None else f"{values.jobs} jobs"
             asks = [f"{values.minutes} minutes", *values.sbatch]
             print(f"\n{values.executor} would get {jobs_text}, each with {', '.join(asks)}.")
     elif values.executor:
-        jobs = launch.launch(
-            values.workdir,
-            values.executor,
-            values.jobs,
-            values.minutes,
-            sbatch,
-            values.hosts,
-            **arguments,
-        )
+        arguments |= {name: values[name].value for name in ("executor", "jobs", "minutes", "hosts")}
+        jobs = launch.launch(values.workdir, sbatch=sbatch, **arguments)
         print(f"Submitted jobs {' '.join(jobs)}. `jepa-readability status` shows how they fare.")
     else:
         run.run(values.workdir, shard=shard, hosts=values.hosts, **arguments)
         if jax.process_index() == 0:
-            failures = print_results(values.workdir, "report" in values.stages)
+            report = kinds.open_report(values.workdir)
+            print(report.text())
+            if "report" in values.stages:
+                print(f"\nReport: {report.folder.path / 'report.html'}")
+            failures = len(report.folder.failures())
             require(not failures, f"{failures} of the runs failed. {_RETRY}")
 
 
@@ -110,13 +106,10 @@ def _option(text: str) -> tuple[str, str | bool]:
 
 
 def _list(arguments: dict[str, Any]) -> None:
-    from jepa_readability.study.config import flatten
-    from jepa_readability.study.presets import CONTROLS, SETTINGS, UNPUBLISHED
+    from jepa_readability.runtime.config import flatten
     from jepa_readability.study.run import prepare
 
     first = prepare(**arguments)[0].settings[0]
-    print("published settings:", *SETTINGS, sep="\n  ")
-    print("\nother objectives:", *UNPUBLISHED, sep="\n  ")
-    print("\ncontrols:", *CONTROLS, sep="\n  ")
+    print("settings:", *sorted(first.named), sep="\n  ")
     lines = (f"{key} = {value}" for key, value in flatten(first.config).items())
     print(f"\nconfig keys, as {first.name} has them:", *lines, sep="\n  ")

@@ -25,20 +25,16 @@ FLAGS: options.Flags = {
 
 def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -> None:
     require(values.out, "Name the file to write with --out=FILE.npz.")
-    other = [key for key in overrides if not key.startswith("world.")]
-    require(not other, f"`simulate` takes only --config.world.KEY, not {', '.join(other)}.")
-
-    from jepa_readability.data.showers import simulate, write_events
     from jepa_readability.runtime import devices
-    from jepa_readability.runtime.plan import default_plan
-    from jepa_readability.study.choices import EVENT_KEYS, Choices, partial_setting
+    from jepa_readability.runtime.config import nest, refuse_unused
+    from jepa_readability.showers.setting import EVENT_KEYS, ShowerSetting
+    from jepa_readability.showers.source import simulate, write_events
 
     devices.set_up()
-    choices = Choices.create(values.preset, overrides, {})
-    choices.use(*EVENT_KEYS)
-    choices.refuse_rest("these events")
-    world = partial_setting(choices.config, "world.").world
-    devices.announce(f"renderer={default_plan().renderer}")
+    setting = ShowerSetting("events", nest(ShowerSetting.resolve(values.preset, {}, overrides)))
+    refuse_unused([f"--config.{key}" for key in overrides if key not in EVENT_KEYS], "these events")
+    world = setting.world
+    devices.announce(f"renderer={setting.plan.renderer}")
     # Opened first, so that a bad path is found before the work.
     with replacing(local_path(values.out)) as file:
         events = simulate(values.events, values.spots, values.seed, world)

@@ -6,8 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 import ml_dtypes
 import numpy as np
 
-from jepa_readability.formats.arrays import list_names
-from jepa_readability.runtime.errors import require, warn
+from jepa_readability.runtime.errors import list_names, require, warn
 
 MOST_FACTORS = 256
 MOST_CLASSES = 1000

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -48,6 +49,17 @@ class Scale(NamedTuple):
     def __call__(self, images: Any) -> Any:
         mean, std = (np.array(values, np.float32) for values in self)
         return (images.astype(np.float32) - mean) / std
+
+    def for_shape(self, shape: tuple[int, ...]) -> Callable[[np.ndarray], np.ndarray]:
+        """This scaling, for images as the user has them, which must be of `shape`."""
+
+        def scale(images: np.ndarray) -> np.ndarray:
+            images = np.asarray(images)[..., None] if np.ndim(images) == 3 else np.asarray(images)
+            same = images.shape[1:] == tuple(shape)
+            require(same, f"This encoder is for images of {tuple(shape)}, not {images.shape[1:]}.")
+            return self(images)
+
+        return scale
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,7 +16,7 @@ from jepa_readability.data.pixels import Scale, image_shape
 from jepa_readability.data.source import BatchFunction, ProbeSet, Source, Views, evaluation_key
 from jepa_readability.data.statistics import Splits
 from jepa_readability.runtime.devices import WHOLE, Share
-from jepa_readability.runtime.errors import InputError, require, require_range
+from jepa_readability.runtime.errors import blaming, require, require_range
 from jepa_readability.runtime.plan import Plan
 
 _CHUNK = 128
@@ -51,26 +51,19 @@ class CheckedSimulator:
         self.scale, self.span = Scale.of(images), (float(images.min()), float(images.max()))
 
     def _check_tracing(self) -> None:
-        def trace() -> Any:
-            def example(key: jax.Array) -> tuple:
-                factors = self.simulator.sample(key)
-                named = isinstance(factors, Mapping) and all(isinstance(k, str) for k in factors)
-                require(named and factors, f"{self.name}.sample must return a dict of factors.")
-                image = self.simulator.render(key, factors)
-                return {k: jnp.asarray(v) for k, v in factors.items()}, jnp.asarray(image)
+        def example(key: jax.Array) -> tuple:
+            factors = self.simulator.sample(key)
+            named = isinstance(factors, Mapping) and all(isinstance(k, str) for k in factors)
+            require(named and factors, f"{self.name}.sample must return a dict of factors.")
+            image = self.simulator.render(key, factors)
+            return {k: jnp.asarray(v) for k, v in factors.items()}, jnp.asarray(image)
 
-            try:
-                return jax.make_jaxpr(example)(evaluation_key())
-            except InputError:
-                raise
-            except Exception as error:  # The user's own code may raise anything.
-                cause = " ".join(str(error).split("\n")[0].split())[:200]
-                raise InputError(
-                    f"{self.name} can't be compiled ({type(error).__name__}: {cause}). Its "
-                    "`sample` and `render` must be pure JAX, with shapes that never vary."
-                ) from error
-
-        first, *others = (trace() for _ in range(4))
+        remedy = "Its `sample` and `render` must be pure JAX, with shapes that never vary."
+        with blaming(f"{self.name} can't be compiled", remedy):
+            # A new function each time, since JAX remembers the trace of one that it has seen.
+            first, *others = (
+                jax.make_jaxpr(lambda k: example(k))(evaluation_key()) for _ in range(4)
+            )
         for other in others:
             require(
                 first.out_avals == other.out_avals,
@@ -182,9 +175,11 @@ class Simulated(Source):
     def check_size(self, size: int) -> None:
         require_range("probe.events", size, 1, _MOST_VALUES // math.prod(self.data.image_shape))
 
-    def probe_set(self, size: int, plan: Plan) -> ProbeSet:
+    def make_probe_set(self, size: int, plan: Plan) -> ProbeSet:
         self.check_size(size)
-        return _probe_set(self.data, size)
+        factors, images = self.data.draw(np.arange(size))
+        columns = self.data.choice.read(factors, self.data.name, quiet=True)
+        return ProbeSet(images, columns, Splits.in_order(size, size // 6))
 
     def replicas(self, events: int, replicas: int, plan: Plan) -> Iterator[tuple[str, np.ndarray]]:
         numbers, probed = np.arange(events).repeat(replicas), self.data.choice.factors
@@ -193,10 +188,3 @@ class Simulated(Source):
                 factors, images = self.data.draw(numbers, name)
                 if np.ptp(factors[name].astype(float), axis=0).any():
                     yield name, images
-
-
-@functools.lru_cache(maxsize=1)
-def _probe_set(data: CheckedSimulator, size: int) -> ProbeSet:
-    factors, images = data.draw(np.arange(size))
-    columns = data.choice.read(factors, data.name, quiet=True)
-    return ProbeSet(images, columns, Splits.in_order(size, size // 6))

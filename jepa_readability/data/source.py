@@ -94,6 +94,9 @@ class Stream(NamedTuple):
     store: RowStore
 
 
+LATEST_PROBE_SET: dict[tuple, tuple["Source", ProbeSet]] = {}
+
+
 class Source(abc.ABC):
     """Data to train on, with known factors to probe."""
 
@@ -112,9 +115,17 @@ class Source(abc.ABC):
         """What the trainer must read ahead for `batches`, if anything."""
         return None
 
-    @abc.abstractmethod
     def probe_set(self, size: int, plan: Plan) -> ProbeSet:
-        """The same examples at every call. Stored data may ignore `size`."""
+        """The same examples at every call. They are kept until others are asked for."""
+        key = self.probe_key, size, plan
+        if key not in LATEST_PROBE_SET:
+            LATEST_PROBE_SET.clear()
+            LATEST_PROBE_SET[key] = self, self.make_probe_set(size, plan)
+        return LATEST_PROBE_SET[key][1]
+
+    def make_probe_set(self, size: int, plan: Plan) -> ProbeSet:
+        """At most `size` examples, for a source that has factors."""
+        raise NotImplementedError
 
     @property
     def probe_key(self) -> str:
@@ -122,5 +133,8 @@ class Source(abc.ABC):
         return repr(self.identity)
 
     def replicas(self, events: int, replicas: int, plan: Plan) -> Iterable[tuple[str, np.ndarray]]:
-        """By factor, images (events · replicas, ...), of which an event's differ only in it."""
+        """By factor, images (events · replicas, ...), of which an event's differ only in it.
+
+        A source's only factor needs no name.
+        """
         raise InputError("Movement needs a simulator, which can redraw one factor.")

@@ -19,11 +19,11 @@ from jepa_readability.data.factors import FactorChoice, Factors, names_column, s
 from jepa_readability.data.pixels import Augmentation, Scale, image_shape
 from jepa_readability.data.source import BatchFunction, ProbeSet, RowStore, Source, Stream, Views
 from jepa_readability.data.statistics import Splits
-from jepa_readability.formats.arrays import Entries, list_names, numpy_entries
+from jepa_readability.formats.arrays import Entries, numpy_entries
 from jepa_readability.formats.hdf5 import hdf5_datasets
 from jepa_readability.formats.reading import HDF5_SUFFIXES
 from jepa_readability.runtime.devices import WHOLE, Share
-from jepa_readability.runtime.errors import InputError, require, require_range, warn
+from jepa_readability.runtime.errors import InputError, list_names, require, require_range, warn
 from jepa_readability.runtime.plan import Plan
 
 FEWEST_IMAGES = 30
@@ -250,22 +250,16 @@ class StoredImages(Source):
         result = jax.ShapeDtypeStruct((*index.shape, *store.shape[1:]), store.dtype)
         return jax.pure_callback(store.__getitem__, result, index, vmap_method="expand_dims")
 
-    def probe_set(self, size: int, plan: Plan) -> ProbeSet:
-        return _probe_set(self.data, size)
+    def make_probe_set(self, size: int, plan: Plan) -> ProbeSet:
+        train, validation, test = self.data.splits
+        held = min(len(test), size // 6)
+        splits = Splits(train[: size - 2 * held], validation[:held], test[:held])
+        return subset(self.data.images, self.data.factors, splits)
 
 
 @functools.lru_cache(maxsize=1)
 def _whole(store: RowStore) -> np.ndarray:
     return store[np.arange(store.shape[0])]
-
-
-@functools.lru_cache(maxsize=1)
-def _probe_set(data: Dataset, size: int) -> ProbeSet:
-    """At most `size` rows, of which a sixth at most validate and as many test."""
-    train, validation, test = data.splits
-    held = min(len(test), size // 6)
-    splits = Splits(train[: size - 2 * held], validation[:held], test[:held])
-    return subset(data.images, data.factors, splits)
 
 
 def subset(store: Any, factors: Factors, splits: Splits) -> ProbeSet:

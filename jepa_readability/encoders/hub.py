@@ -2,20 +2,13 @@
 
 import contextlib
 import importlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jepa_readability.formats.arrays import list_names
-from jepa_readability.runtime.errors import InputError, require
+from jepa_readability.runtime.errors import InputError, blaming, cause, list_names, require
 from jepa_readability.runtime.files import local_path, read_json
 
 _EXTRAS = {"timm": "timm"}
-
-
-def cause(error: BaseException) -> str:
-    """Another library's error, in part of a line."""
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
 
 
 def need(package: str, purpose: str) -> Any:
@@ -29,17 +22,9 @@ def need(package: str, purpose: str) -> Any:
         ) from error
 
 
-@contextlib.contextmanager
-def _loading(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (InputError, MemoryError):
-        raise
-    except Exception as error:  # The hub's clients and the readers of weights raise many kinds.
-        raise InputError(
-            f"Can't load hf:{name} ({cause(error)}). Check the name, and the connection or the "
-            "folder's files."
-        ) from error
+def _loading(name: str) -> contextlib.AbstractContextManager:
+    remedy = "Check the name, and the connection or the folder's files."
+    return blaming(f"Can't load hf:{name}", remedy)
 
 
 def _place(name: str) -> str:

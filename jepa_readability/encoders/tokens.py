@@ -1,122 +1,20 @@
-"""From any encoder to the (events, tokens, width) array that every probe reads."""
+"""Arrays of tokens (images, tokens, width): checking them, and pooling them to vectors."""
 
-import dataclasses
-import functools
 import math
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-import flax.linen as nn
-import jax
 import numpy as np
-from tqdm.auto import tqdm
 
-from jepa_readability.encoders.pooling import MOST_FEATURES, pixels, pool
-from jepa_readability.models.encoder import patchify
-from jepa_readability.runtime.devices import across_devices
-from jepa_readability.runtime.errors import require, require_range
-from jepa_readability.runtime.plan import Plan, default_plan
+from jepa_readability.runtime.errors import require
 
 MAX_WIDTH = 2048
 LARGEST_VALUE = 1e15  # Its square must fit in float32.
 _BLOCK_VALUES = 2**21
-CHUNK = 100
-
-# Images (events, x, y, layer) to tokens (events, tokens, width), on a square row-major grid.
-TokenFunction = Callable[[np.ndarray], Any]
-
-
-def raw_patches(patch: int) -> TokenFunction:
-    """The reference that keeps everything: each patch's own values."""
-    return functools.partial(patchify, patch=patch)  # type: ignore[arg-type]
-
-
-@functools.cache
-def encode_microbatches(encoder: nn.Module) -> Callable:
-    def encode(variables: dict, microbatches: jax.Array) -> jax.Array:
-        with jax.default_matmul_precision("highest"):
-            return jax.lax.map(lambda images: encoder.apply(variables, images), microbatches)
-
-    return across_devices(encode, (None, 0))
-
-
-def frozen(encoder: nn.Module, variables: dict, plan: Plan | None = None) -> TokenFunction:
-    """`encoder` with these variables, in float32, on all local devices."""
-    devices = jax.local_device_count()
-    microbatch = 2 if (plan or default_plan()).kernels == "cpu" else CHUNK
-
-    def tokens(images: np.ndarray) -> np.ndarray:
-        images = np.asarray(images, np.float32)
-        padded = np.pad(images, [(0, -len(images) % (devices * microbatch)), *[(0, 0)] * 3])
-        microbatches = padded.reshape(devices, -1, microbatch, *images.shape[1:])
-        out = np.asarray(encode_microbatches(encoder)(variables, microbatches))
-        # An oblong map keeps its sides, which a count of tokens wouldn't show.
-        sides = getattr(encoder, "oblong", ()) or out.shape[3:-1]
-        return out.reshape(-1, *sides, out.shape[-1])[: len(images)]
-
-    return tokens
-
-
-def spool(chunks: Iterable[np.ndarray]) -> np.ndarray:
-    """The chunks end to end, mapped from a temporary file, since they may not fit in memory."""
-    with tempfile.TemporaryFile() as file:
-        for chunk in chunks:
-            file.write(np.ascontiguousarray(chunk).data)
-        file.flush()
-        return np.memmap(file, chunk.dtype, "r").reshape(-1, *chunk.shape[1:])
-
-
-def encode(function: TokenFunction, images: np.ndarray, grid: bool = True) -> np.ndarray:
-    """The tokens of all images, in float32. With `grid`, they must form a square one."""
-
-    def chunk(start: int) -> np.ndarray:
-        some = images[start : start + CHUNK]
-        tokens = np.asarray(function(some), np.float32)
-        if grid:
-            check_shape(tokens.shape, len(some))
-        return tokens
-
-    return spool(map(chunk, tqdm(range(0, len(images), CHUNK), "encoding", leave=False, delay=2)))
-
-
-@dataclasses.dataclass
-class Model:
-    """A frozen encoder. It keeps its latest outputs, which several probes may ask for.
-
-    Attributes:
-      prefix: how many class and register tokens come before the grid.
-      raw: whether its features are the pixels themselves.
-    """
-
-    function: TokenFunction
-    known: tuple[Any, np.ndarray] | None = None  # Images, and their tokens.
-    prefix: int = 0
-    raw: bool = False
-    pooled: tuple[Any, str, np.ndarray] | None = None
-
-    def tokens(self, images: np.ndarray) -> np.ndarray:
-        if self.known is None or self.known[0] is not images:
-            self.known = images, encode(self.function, images)
-        return self.known[1]
-
-    def features(self, images: Any, pooling: str = "mean") -> np.ndarray:
-        """One vector for each image."""
-
-        def chunk(start: int) -> np.ndarray:
-            some = images[start : start + CHUNK]
-            if self.raw:
-                return pixels(some)
-            vectors = pool(np.asarray(self.function(some), np.float32), pooling, self.prefix)
-            require(len(vectors) == len(some), "An encoder must give one row for each image.")
-            require_range("The number of features", vectors.shape[1], 1, 2 * MOST_FEATURES)
-            require(np.isfinite(vectors).all(), "The encoder gives NaN or infinity. Check it.")
-            return vectors
-
-        if self.pooled is None or self.pooled[0] is not images or self.pooled[1] != pooling:
-            starts = tqdm(range(0, len(images), CHUNK), "encoding", leave=False, delay=2)
-            self.pooled = images, pooling, np.concatenate(list(map(chunk, starts)))
-        return self.pooled[2]
+POOLINGS = ("mean", "class", "grid")
+MOST_FEATURES = 16_384
+_GRID = 4
 
 
 def check_shape(shape: tuple[int, ...], events: int) -> int:
@@ -135,13 +33,22 @@ def check_shape(shape: tuple[int, ...], events: int) -> int:
     return grid
 
 
-def spans(tokens: np.ndarray) -> list[slice]:
+def spool(chunks: Iterable[np.ndarray]) -> np.ndarray:
+    """The chunks end to end, mapped from a temporary file, since they may not fit in memory."""
+    with tempfile.TemporaryFile() as file:
+        for chunk in chunks:
+            file.write(np.ascontiguousarray(chunk).data)
+        file.flush()
+        return np.memmap(file, chunk.dtype, "r").reshape(-1, *chunk.shape[1:])
+
+
+def event_spans(tokens: np.ndarray) -> list[slice]:
     """The events, a few at a time."""
     step = max(_BLOCK_VALUES // tokens[0].size, 1)
     return [slice(start, start + step) for start in range(0, len(tokens), step)]
 
 
-def checked(tokens: np.ndarray, span: slice) -> np.ndarray:
+def usable_block(tokens: np.ndarray, span: slice) -> np.ndarray:
     """Some events in float32, unless they hold values that no probe could use."""
     with np.errstate(over="ignore"):
         block = np.asarray(tokens[span], np.float32)
@@ -154,5 +61,53 @@ def checked(tokens: np.ndarray, span: slice) -> np.ndarray:
     return block
 
 
-def blocks(tokens: np.ndarray) -> Iterator[np.ndarray]:
-    return (checked(tokens, span) for span in spans(tokens))
+def usable_blocks(tokens: np.ndarray) -> Iterator[np.ndarray]:
+    return (usable_block(tokens, span) for span in event_spans(tokens))
+
+
+def as_float32(values: Any) -> np.ndarray:
+    array = np.asarray(values.detach().float().cpu() if hasattr(values, "detach") else values)
+    require(
+        np.can_cast(array.dtype, np.float64), f"Tokens must be real numbers, not {array.dtype}."
+    )
+    with np.errstate(over="ignore"):
+        return array.astype(np.float32, copy=False)
+
+
+def average_to(maps: np.ndarray, rows: int, columns: int) -> np.ndarray:
+    """Maps (images, y, x, width), averaged in blocks to at most this size, and flattened."""
+    for axis, most in ((1, rows), (2, columns)):
+        if (size := maps.shape[axis]) > most:
+            edges = np.arange(most + 1) * size // most
+            counts = np.diff(edges).astype(np.float32).reshape(-1, *[1] * (3 - axis))
+            maps = np.add.reduceat(maps, edges[:-1], axis) / counts
+    return maps.reshape(len(maps), -1)
+
+
+def pixels(images: np.ndarray) -> np.ndarray:
+    """Each image's pixels, averaged in blocks if there are over `MOST_FEATURES`."""
+    _, height, width, _ = images.shape
+    shrink = min(math.sqrt(MOST_FEATURES / images[0].size), 1)
+    return average_to(
+        images.astype(np.float32), *(max(int(n * shrink), 1) for n in (height, width))
+    )
+
+
+def pool(tokens: np.ndarray, pooling: str, prefix: int = 0) -> np.ndarray:
+    """One vector for each image, from its vector, tokens (tokens, width) or map (y, x, width).
+
+    `prefix` class and register tokens come before the grid, and only `class` reads one of them.
+    """
+    require(tokens.ndim in (2, 3, 4), f"An encoder must give 2 to 4 axes, not {tokens.shape}.")
+    if pooling == "class":
+        require(prefix, "This encoder has no class token. Set probe.pooling to mean or grid.")
+        return tokens[:, 0]
+    if tokens.ndim < 4:
+        tokens = tokens.reshape(len(tokens), -1, tokens.shape[-1])[:, prefix:]
+        side = math.isqrt(tokens.shape[1]) if pooling == "grid" else tokens.shape[1]
+        require(
+            side and (pooling != "grid" or side**2 == tokens.shape[1]),
+            f"{tokens.shape[1]} tokens are no square grid. Check --drop_tokens or probe.pooling.",
+        )
+        tokens = tokens.reshape(len(tokens), side, -1, tokens.shape[-1])
+    return average_to(tokens, *[_GRID if pooling == "grid" else 1] * 2)

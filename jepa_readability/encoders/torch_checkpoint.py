@@ -1,20 +1,16 @@
-"""The PyTorch checkpoints that Kakati released."""
+"""PyTorch checkpoints in the original I-JEPA's layout, such as those that Kakati released."""
 
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from jepa_readability.encoders.tokens import TokenFunction, frozen
-from jepa_readability.formats.arrays import list_names
 from jepa_readability.formats.pytorch import load_weights
 from jepa_readability.models import Encoder
 from jepa_readability.models.transformer import positions
-from jepa_readability.runtime.errors import InputError, require, require_choice, warn
-from jepa_readability.runtime.plan import Plan
+from jepa_readability.runtime.errors import InputError, list_names, require, require_choice, warn
 
 _ENTRIES = {
     "default": ("target_encoder", "encoder", "model"),
@@ -26,16 +22,11 @@ _REMEDY = "For another model, save its tokens and use --tokens."
 Weights = Mapping[str, np.ndarray]
 
 
-class Checkpoint(NamedTuple):
-    function: TokenFunction
-    encoder: Encoder
-    copy: str  # `ema` or `online`.
+def read_checkpoint(path: Path, copy: str, heads: int) -> tuple[Encoder, dict, str, Callable]:
+    """The encoder, its variables, their copy, and a check of its images.
 
-
-def read_checkpoint(
-    path: Path, copy: str, heads: int, plan: Plan | None = None, freeze: Callable = frozen
-) -> Checkpoint:
-    """The encoder in a checkpoint. Its weights give every size but the number of heads."""
+    The weights give every size but the number of heads.
+    """
     require_choice("The copy", copy, tuple(_ENTRIES))
     entry, weights = _read_weights(path, _ENTRIES[copy])
     try:
@@ -59,7 +50,6 @@ def read_checkpoint(
         jax.tree.map(np.shape, params) == jax.tree.map(np.shape, expected),
         f"{path} holds another kind of Transformer. {_REMEDY}",
     )
-    function = freeze(encoder, {"params": params}, plan)
     grid = _grid(path, weights.get("pos_embed"), width)
 
     def checked(images: np.ndarray) -> np.ndarray:
@@ -68,9 +58,9 @@ def read_checkpoint(
             images.shape[1:] == (side * patch, side * patch, layers) and grid in (None, side),
             f"{path} was trained on another image size than {images.shape[1:]}. Check --preset.",
         )
-        return function(images)
+        return images
 
-    return Checkpoint(checked, encoder, "ema" if entry == "target_encoder" else "online")
+    return encoder, {"params": params}, "ema" if entry == "target_encoder" else "online", checked
 
 
 def _grid(path: Path, stored: np.ndarray | None, width: int) -> int | None:

@@ -1,4 +1,4 @@
-"""A PyTorch module as a `Network`, and its untrained twin. Importing this needs PyTorch."""
+"""A PyTorch module as a `Model`, and its untrained twin. Importing this needs PyTorch."""
 
 import contextlib
 import copy
@@ -8,7 +8,7 @@ import inspect
 import itertools
 import math
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,12 +16,78 @@ import torch
 from torch import nn
 
 from jepa_readability.encoders import hub
-from jepa_readability.encoders.layers import Network, Output, channels_last, states
-from jepa_readability.encoders.torch_inputs import Inputs
-from jepa_readability.runtime.errors import InputError, require, warn
+from jepa_readability.encoders.model import NO_TOKENS, Model, Output, as_map, states
+from jepa_readability.runtime.errors import InputError, blaming, cause, require, warn
 
+Span = tuple[float, float]
 _BATCH = 16
 _USUAL_PREFIXES = (1, 2, 4, 5, 8, 9)
+
+
+def black_and_white(span: Span) -> Span:
+    """The values that become 0 and 1, for images whose least and greatest pixel are `span`."""
+    low, high = span
+    for white in (1, 255):
+        if low >= 0 and white / 4 < high <= white:
+            return 0, white
+    return min(low, 0), high
+
+
+def channel_weights(given: int, wanted: int) -> np.ndarray:
+    """(given, wanted): each new channel is the mean over its equal share of the given ones."""
+    fine = np.eye(given, dtype=np.float32).repeat(wanted, 1)
+    return fine.reshape(given, wanted, given).mean(2)
+
+
+@dataclasses.dataclass(frozen=True)
+class Preprocessing:
+    """What a model asks of its images. None leaves that property as it is.
+
+    Attributes:
+      span: the values that are scaled to 0 and 1, before `mean` and `std` apply.
+    """
+
+    channels: int | None = None
+    size: tuple[int, ...] | None = None
+    span: Span | None = None
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
+    interpolation: str = "bilinear"
+
+    def __call__(self, images: np.ndarray, device: torch.device) -> torch.Tensor:
+        """(images, y, x, channels) to (images, channels, y, x), with no crop."""
+        x = torch.tensor(np.asarray(images, np.float32), device=device)
+        if self.span:
+            x = (x - self.span[0]) / (self.span[1] - self.span[0])
+        if self.channels not in (None, x.shape[-1]):
+            x = x @ x.new_tensor(channel_weights(x.shape[-1], self.channels))
+        if self.mean is not None and self.std is not None:
+            mean, std = (x.new_tensor(v).flatten() for v in (self.mean, self.std))
+            if len(mean) not in (1, x.shape[-1]):  # An RGB model that was given other channels.
+                mean, std = mean.mean(), std.mean()
+            x = (x - mean) / std
+        x = x.permute(0, 3, 1, 2).contiguous()
+        if self.size not in (None, tuple(x.shape[2:])):
+            x = torch.nn.functional.interpolate(
+                x, self.size, mode=self.interpolation, antialias=True
+            )
+        return x
+
+    def describe(self, shape: tuple[int, ...]) -> str:
+        """What happens to images of this shape, in a sentence."""
+        steps = []
+        if self.span:
+            steps.append("pixels from {:.3g} to {:.3g} become 0 to 1".format(*self.span))
+        if self.channels not in (None, shape[-1]):
+            steps.append(f"its {self.channels} channels are made from {shape[-1]}")
+        if self.size not in (None, shape[:2]):
+            steps.append("images are resized to {} × {}".format(*self.size))
+        steps.append(
+            "it names no mean and deviation, so none is applied"
+            if self.mean is None or self.std is None
+            else "its own mean and deviation are applied"
+        )
+        return f"For this model, {'; '.join(steps)}."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,12 +101,23 @@ class TorchModel:
     module: Any
     drop_tokens: int = 0
 
-    def inputs(self) -> Inputs:
+    def preprocessing(self) -> Preprocessing:
         """What the model says of its images."""
         first = next((m for m in self.module.modules() if hasattr(m, "weight")), None)
         # Modules may be declared out of order, so only the channels of a picture are believed.
         stem = isinstance(first, nn.Conv2d) and first.in_channels in (1, 3)
-        return Inputs(getattr(first, "in_channels", None) if stem else None)
+        return Preprocessing(getattr(first, "in_channels", None) if stem else None)
+
+    def preprocessing_for(self, example: np.ndarray, span: Span, side: int | None) -> Preprocessing:
+        """For images like `example`, whose least and greatest pixel are `span`."""
+        steps = self.preprocessing()
+        # A plain module says nothing of its units, so floats are taken to be in them already.
+        if type(self) is not TorchModel or example.dtype == np.uint8:
+            steps = dataclasses.replace(steps, span=black_and_white(span))
+        if side:
+            steps = dataclasses.replace(steps, size=(side, side))
+        print(steps.describe(example.shape), file=sys.stderr)
+        return steps
 
     def blocks(self) -> dict[str, nn.Module]:
         """The members of its outermost lists of modules, or else its children."""
@@ -59,9 +136,8 @@ class TorchModel:
         module = self.module
         if self.drop_tokens or hasattr(module, "num_prefix_tokens"):
             return self.drop_tokens or module.num_prefix_tokens
-        if getattr(module, "cls_token", None) is not None and hasattr(
-            module, "num_register_tokens"
-        ):
+        has_class_token = getattr(module, "cls_token", None) is not None
+        if has_class_token and hasattr(module, "num_register_tokens"):
             return 1 + module.num_register_tokens
         extra = tokens - math.isqrt(tokens) ** 2
         if size[0] != size[1] or extra not in _USUAL_PREFIXES:
@@ -71,13 +147,8 @@ class TorchModel:
 
     def new_module(self) -> nn.Module:
         """A copy in which no trained value is left."""
-        try:
+        with blaming("The module can't be copied for its twin", "Pass a function that calls it."):
             twin = copy.deepcopy(self.module)
-        except Exception as error:  # The user's own code may raise anything.
-            raise InputError(
-                f"The module can't be copied for its untrained twin ({hub.cause(error)}). Pass a "
-                "function that calls it."
-            ) from error
         weights = {k: x for k, x in twin.named_parameters() if x.is_floating_point()}
         for weight in weights.values():
             weight.fill_(math.nan)
@@ -100,7 +171,7 @@ class TorchModel:
                 torch.cuda.default_generators[gpu].manual_seed(seed)
             return dataclasses.replace(self, module=self.new_module().to(device))
 
-    def network(self, inputs: Inputs) -> Network:
+    def model(self, inputs: Preprocessing) -> Model:
         def outputs(images: np.ndarray) -> list[Output]:
             device, dtype = _placement(self.module)
             x = inputs(images, device).to(dtype)
@@ -112,21 +183,18 @@ class TorchModel:
             except Exception as error:  # The user's own code may raise anything.
                 raise InputError(
                     f"{type(self.module).__name__} fails on images of {tuple(x.shape)} "
-                    f"({hub.cause(error)}). Check their channels, and --image_size."
+                    f"({cause(error)}). Check their channels, and --image_size."
                 ) from error
             size = tuple(x.shape[2:])
-            require(
-                not self.drop_tokens or any(y.ndim == 3 for _, y in layers),
-                "--drop_tokens has no effect, since there is no axis of tokens. Leave it out.",
-            )
+            require(not self.drop_tokens or any(y.ndim == 3 for _, y in layers), NO_TOKENS)
             return [
                 Output(y, self.prefix(y.shape[1], size), name)
                 if y.ndim == 3
-                else Output(channels_last(y, size[0] == size[1]), 0, name)
+                else Output(as_map(y, size[0] == size[1]), 0, name)
                 for name, y in layers
             ]
 
-        return Network(outputs, _BATCH)
+        return Model(outputs, _BATCH)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,12 +203,12 @@ class TimmModel(TorchModel):
 
     name: str = ""  # On the hub or on disk, if it was loaded from there.
 
-    def inputs(self) -> Inputs:
+    def preprocessing(self) -> Preprocessing:
         config = getattr(self.module, "pretrained_cfg", None) or self.module.default_cfg
         # One that was built for another size keeps its first config.
         built = getattr(getattr(self.module, "patch_embed", None), "img_size", None)
         stem = next((m for m in self.module.modules() if isinstance(m, nn.Conv2d)), None)
-        return Inputs(
+        return Preprocessing(
             stem.in_channels if stem else config["input_size"][0],
             tuple(built or config["input_size"][1:]),
             mean=config.get("mean"),
@@ -171,7 +239,7 @@ class TransformersModel(TorchModel):
         base = self.module.base_model
         return getattr(base, "vision_model", base)
 
-    def inputs(self) -> Inputs:
+    def preprocessing(self) -> Preprocessing:
         config = self.vision.config
         require(
             "pixel_values" in inspect.signature(self.vision.forward).parameters,
@@ -191,7 +259,7 @@ class TransformersModel(TorchModel):
             rescaled = saved.get("do_rescale", True)
             white = 255 * (saved.get("rescale_factor", 1 / 255) if rescaled else 1)
             mean, std = np.divide(mean, white), np.divide(std, white)
-        return Inputs(
+        return Preprocessing(
             getattr(config, "num_channels", 3),
             tuple(np.broadcast_to(size, 2).tolist()) if size else None,
             mean=mean,

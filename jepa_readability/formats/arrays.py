@@ -15,7 +15,7 @@ import ml_dtypes
 import numpy as np
 import safetensors
 
-from jepa_readability.runtime.errors import InputError, require
+from jepa_readability.runtime.errors import InputError, list_names, require
 from jepa_readability.runtime.files import local_path
 
 UNNAMED = ""  # The key of an array that has no name, as in a `.npy`.
@@ -103,12 +103,6 @@ def _reading(path: Path) -> Iterator[None]:
 def view_bfloat16(array: np.ndarray) -> np.ndarray:
     """NumPy saves bfloat16 as two bytes of no type."""
     return array.view(ml_dtypes.bfloat16) if array.dtype == np.dtype("V2") else array
-
-
-def list_names(names: Sequence[str]) -> str:
-    """The first names in a file, for a message."""
-    shown = ", ".join(name if name.isprintable() else repr(name) for name in names[:20])
-    return (shown or "nothing") + (f" and {len(names) - 20:,} more" if len(names) > 20 else "")
 
 
 def read_npz(

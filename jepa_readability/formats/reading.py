@@ -15,13 +15,12 @@ from jepa_readability.formats.arrays import (
     Entries,
     Entry,
     RaggedError,
-    list_names,
     numpy_entries,
     safetensors_entries,
 )
 from jepa_readability.formats.pytorch import torch_entries
 from jepa_readability.formats.shards import folder_entries
-from jepa_readability.runtime.errors import InputError, require, warn
+from jepa_readability.runtime.errors import InputError, list_names, require, warn
 from jepa_readability.runtime.files import local_path
 
 Location = str | os.PathLike  # `PATH` or `PATH:KEY`.

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from jepa_readability.formats.arrays import Entries, Entry, list_names
-from jepa_readability.runtime.errors import InputError, require, warn
+from jepa_readability.formats.arrays import Entries, Entry
+from jepa_readability.runtime.errors import InputError, list_names, require, warn
 
 Opener = Callable[[Path, int | None], Entries]  # From a file, and its rows if they are known.
 

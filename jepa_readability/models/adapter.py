@@ -1,15 +1,18 @@
 """A user's own Flax encoder, in the form that objectives and probes expect."""
 
+import dataclasses
 import functools
 import inspect
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jepa_readability.runtime.errors import InputError, require
+from jepa_readability.runtime.errors import InputError, blaming, require
+from jepa_readability.runtime.user_code import load_class
 
 DEFAULT_HEADS = 2  # Of a predictor, if the encoder has no field `heads`.
 
@@ -87,3 +90,17 @@ class Adapter(nn.Module):
         square = side**2 == self.tokens and not self.oblong
         require(square, f"To be masked, {name} must give a square grid of tokens.")
         return side
+
+
+def own_encoder(name: str, keys: Mapping[str, Any], image_shape: tuple[int, ...]) -> Adapter:
+    """The encoder `FILE.py:Class`, with those of `keys` that are its fields."""
+    cls = load_class(name, nn.Module)
+    fields = tuple((f.name, keys[f.name]) for f in dataclasses.fields(cls) if f.name in keys)
+    return _adapter(cls, fields, tuple(image_shape))
+
+
+@functools.cache
+def _adapter(cls: type[nn.Module], fields: tuple, image_shape: tuple[int, ...]) -> Adapter:
+    with blaming(f"Can't build {cls.__name__}", "encoder.KEY sets a field."):
+        module = cls(**dict(fields))
+    return Adapter.around(module, image_shape)

@@ -2,18 +2,19 @@
 
 import copy
 import dataclasses
+from collections.abc import Sequence
 from typing import ClassVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jepa_readability.data.factors import Factors, is_class
 from jepa_readability.data.source import Source
 from jepa_readability.data.statistics import Score, Splits, bootstrap, majority, nearest_neighbours
-from jepa_readability.encoders.pooling import POOLINGS
-from jepa_readability.encoders.tokens import Model
+from jepa_readability.encoders.model import Model, constant_model
+from jepa_readability.encoders.tokens import POOLINGS
 from jepa_readability.probes.protocol import Evaluator
-from jepa_readability.probes.ridge import apart, solve, strongest_axes
 from jepa_readability.runtime.errors import require, require_choice, require_range
 
 PENALTIES = tuple(10.0**power for power in range(-6, 4))
@@ -49,6 +50,9 @@ class ImageProbe(Evaluator):
         features = model.features(probe_set.inputs, self.pooling)
         return self.score(features, dict(probe_set.factors), probe_set.splits)
 
+    def constant_rows(self, source: Source) -> list[dict]:
+        return [row | {"collapsed": False} for row in self.rows(constant_model(), source)]
+
     def score(self, features: np.ndarray, factors: Factors, splits: Splits) -> list[dict]:
         """A row per factor. Features that are equal, to rounding, get the constant guess."""
         self.check(factors, len(features[splits.train]))
@@ -58,7 +62,7 @@ class ImageProbe(Evaluator):
         own = copy.deepcopy((features, factors)) if self.fingerprint else (features, factors)
         predictions = predict(*own, splits)
         return [
-            {"probe": self.name, "probe_seed": 0, "noise": 0.0, "target": name}
+            {"target": name}
             | score(values[splits.test], predictions[name])._asdict()
             | {"metric": "accuracy" if is_class(values) else "r2", "collapsed": collapsed}
             for name, values in factors.items()
@@ -105,24 +109,32 @@ class Ridge(ImageProbe):
         require_range("The number of classes and numbers to probe", outputs, 1, _MOST_OUTPUTS)
 
     def predict(self, features: np.ndarray, factors: Factors, splits: Splits) -> Factors:
-        x = features[:, _varies(features[splits.train])]
-        x -= x[splits.train].mean(0, np.float64).astype(x.dtype)
-        x /= np.abs(x[splits.train]).max(0)  # So that no square overflows or vanishes.
-        x /= np.sqrt(np.einsum("ij,ij->j", x[splits.train], x[splits.train]) / len(x[splits.train]))
+        x = _standardised(features, splits.train)
         targets = [np.eye(y.max() + 1)[y] if is_class(y) else y[:, None] for y in factors.values()]
         edges, y = np.cumsum([0, *(t.shape[1] for t in targets)]), np.hstack(targets)
         mean, spread = y[splits.train].mean(0), np.ptp(y, axis=0).clip(1e-300)
         queries = np.concatenate([x[splits.validation], x[splits.test]])
         fits = np.asarray(ridge(x[splits.train], (y[splits.train] - mean) / spread, queries))
-        count, predictions = len(y[splits.validation]), {}
-        for (name, values), start, stop in zip(factors.items(), edges, edges[1:], strict=False):
-            own = slice(start, stop)
-            fit = fits[..., own] * spread[own] + mean[own]
-            # A penalty too small for float32 can fail to factorise; it then never wins.
-            errors = np.square(fit[:, :count] - y[splits.validation, own]).mean((1, 2))
-            best = fit[np.nanargmin(errors), count:]
-            predictions[name] = best.argmax(1) if is_class(values) else best[:, 0]
+        predictions = {}
+        for name, own in zip(factors, map(slice, edges, edges[1:]), strict=True):
+            best = _best_fit(fits[..., own] * spread[own] + mean[own], y[splits.validation, own])
+            predictions[name] = best.argmax(1) if is_class(factors[name]) else best[:, 0]
         return predictions
+
+
+def _standardised(features: np.ndarray, train: slice) -> np.ndarray:
+    x = features[:, _varies(features[train])]
+    x -= x[train].mean(0, np.float64).astype(x.dtype)
+    x /= np.abs(x[train]).max(0)  # So that no square overflows or vanishes.
+    x /= np.sqrt(np.einsum("ij,ij->j", x[train], x[train]) / len(x[train]))
+    return x
+
+
+def _best_fit(fits: np.ndarray, validation: np.ndarray) -> np.ndarray:
+    """The test rows of the fit that does best on the validation rows, which come first."""
+    errors = np.square(fits[:, : len(validation)] - validation).mean((1, 2))
+    # A penalty too small for float32 can fail to factorise; it then never wins.
+    return fits[np.nanargmin(errors), len(validation) :]
 
 
 @jax.jit
@@ -132,11 +144,11 @@ def ridge(x: jax.Array, y: jax.Array, queries: jax.Array) -> jax.Array:
     with jax.default_matmul_precision("highest"):
         if width > rows:  # The dual problem is the smaller.
             axes = strongest_axes(x.T, _STRONG_DIRECTIONS)
-            x, y = apart(x.T, axes).T, apart(y.T, axes).T
+            x, y = split_by_axes(x.T, axes).T, split_by_axes(y.T, axes).T
             gram, left, right = x @ x.T / rows, queries @ x.T / rows, y
         else:
             axes = strongest_axes(x, _STRONG_DIRECTIONS)
-            x, queries = apart(x, axes), apart(queries, axes)
+            x, queries = split_by_axes(x, axes), split_by_axes(queries, axes)
             gram, left, right = x.T @ x / rows, queries, x.T @ y / rows
         return jax.lax.map(lambda weights: left @ weights, solve(gram, right, PENALTIES))
 
@@ -159,3 +171,29 @@ class NearestNeighbours(ImageProbe):
         near = nearest_neighbours(features, splits.train, splits.test, self.neighbours)
         votes = {name: values[splits.train][near] for name, values in factors.items()}
         return {name: majority(y) if is_class(y) else y.mean(1) for name, y in votes.items()}
+
+
+def strongest_axes(x: jax.Array, most: int) -> jax.Array:
+    """Orthonormal columns (width, at most `most`) that span the strongest directions of x.
+
+    A float32 Gram matrix rounds away the directions under about 1% of the features' size, unless
+    the strongest ones are first moved into columns of their own. Trace at the highest precision.
+    """
+    draws = jax.random.normal(jax.random.key(0), (x.shape[1], min(*x.shape, most)))
+    return jnp.linalg.qr(x.T @ (x @ draws))[0]
+
+
+def split_by_axes(x: jax.Array, axes: jax.Array) -> jax.Array:
+    """x's coordinates along `axes`, then its residual. Ridge's predictions don't change."""
+    along = x @ axes
+    return jnp.hstack([along, x - along @ axes.T])
+
+
+def solve(gram: jax.Array, right: jax.Array, penalties: Sequence[float]) -> jax.Array:
+    """(gram + λ I)⁻¹ right for each λ. One too small for float32 can give NaN."""
+
+    def one(penalty: jax.Array) -> jax.Array:
+        factor = jax.scipy.linalg.cho_factor(gram + penalty * jnp.eye(len(gram)), lower=True)
+        return jax.scipy.linalg.cho_solve(factor, right)
+
+    return jax.lax.map(one, jnp.array(penalties))

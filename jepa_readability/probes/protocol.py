@@ -2,11 +2,53 @@
 
 import abc
 import dataclasses
+import time
+from pathlib import Path
 from typing import Any, ClassVar
 
+import jax
+import numpy as np
+
 from jepa_readability.data.source import Source
-from jepa_readability.probes.checkpoint import ProbeCheckpoint
+from jepa_readability.formats.arrays import read_npz
+from jepa_readability.runtime.errors import InputError, require
+from jepa_readability.runtime.files import replacing
 from jepa_readability.runtime.plan import Plan, default_plan
+
+
+@dataclasses.dataclass
+class ProbeCheckpoint:
+    """The arrays of an unfinished probe, which fall due `seconds` after they were last saved."""
+
+    path: Path
+    seconds: float
+    _saved: float = dataclasses.field(default_factory=time.monotonic, init=False)
+
+    @property
+    def due(self) -> bool:
+        return time.monotonic() - self._saved >= self.seconds
+
+    def save(self, tree: Any) -> None:
+        with replacing(self.path) as file:
+            np.savez(file, **_named(tree))
+        self._saved = time.monotonic()
+
+    def restore_like(self, template: Any) -> Any:
+        names = list(_named(template))
+        try:
+            arrays = read_npz(self.path, names)
+        except InputError as error:
+            raise InputError(
+                f"The unfinished probe {self.path} is damaged. Delete it to fit that probe anew."
+            ) from error
+        return jax.tree.unflatten(jax.tree.structure(template), [arrays[name] for name in names])
+
+
+def _named(tree: Any) -> dict[str, Any]:
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="/"): leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,3 +75,16 @@ class Evaluator(abc.ABC):
     @abc.abstractmethod
     def rows(self, model: Any, source: Source) -> list[dict]:
         """Rows of the results table, with `target` and `score`, or none if the model diverged."""
+
+    def constant_rows(self, source: Source) -> list[dict]:
+        """The rows of a guess that sees no image, if that has a score."""
+        return []
+
+    def complete(self, rows: list[dict]) -> list[dict]:
+        """`rows` as plain values, with the columns that a probe may leave out."""
+        whole = all({"target", "score"} <= row.keys() for row in rows)
+        require(whole, f"Each row of the {self.name} probe needs a `target` and a `score`.")
+        first = {"probe": self.name, "probe_seed": 0, "noise": 0.0}
+        last = {"metric": "score", "collapsed": False}
+        rows = [first | row | {k: v for k, v in last.items() if k not in row} for row in rows]
+        return [{key: np.asarray(value).item() for key, value in row.items()} for row in rows]

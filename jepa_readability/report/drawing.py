@@ -7,7 +7,7 @@ import re
 import textwrap
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jinja2
 import matplotlib as mpl
@@ -17,13 +17,8 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 from matplotlib.ticker import LogFormatter
 
-from jepa_readability.report import latex
-from jepa_readability.report.outputs import write_own
+from jepa_readability.report.files import tabular, write_own
 from jepa_readability.runtime.errors import InputError, warn
-from jepa_readability.runtime.files import write_bytes, write_text
-
-if TYPE_CHECKING:
-    from jepa_readability.training.workdir import Workdir
 
 # Okabe and Ito's colours for colour-blind readers, with an indigo for their faint yellow.
 PALETTE = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#56b4e9", "#cc79a7", "#332288")
@@ -37,7 +32,7 @@ _LETTER, _LINE = 0.08, 0.18  # A mean width and a height in inches, at 10 points
 _LONGEST_NAME = 30
 
 templates = jinja2.Environment(
-    loader=jinja2.PackageLoader("jepa_readability.report", "."),
+    loader=jinja2.PackageLoader("jepa_readability", "."),
     autoescape=True,
     undefined=jinja2.StrictUndefined,
 )
@@ -136,7 +131,7 @@ def _set_text(figure: Figure) -> None:
     """Wraps long names, and keeps any text from being read as maths."""
     for ax in figure.axes:
         rows, columns = ax.get_gridspec().get_geometry()  # type: ignore[union-attr]
-        room = figure.get_figwidth() / columns - 0.5 * (not ax.images)
+        room = figure.get_figwidth() / columns - (0 if ax.images else 0.5)
         if _names_rows(ax) and (ticks := ax.get_yticklabels()):
             names = [_wrap_name(tick.get_text()) for tick in ticks]
             ax.set_yticks(ax.get_yticks(), names)
@@ -197,7 +192,7 @@ def render(template: str, plots: Iterable[Plot], **values: Any) -> Rendered:
         """Called by `parts.table`, so that the LaTeX tables are always the page's."""
         names = itertools.chain([f"{name}.tex"], (f"{name}_{n}.tex" for n in itertools.count(2)))
         if not frame.empty:
-            tables[next(n for n in names if n not in tables)] = latex.tabular(frame).encode()
+            tables[next(n for n in names if n not in tables)] = tabular(frame).encode()
         return ""
 
     drawn = [(p, int(96 * p.figure.get_figwidth()), embed(p, figures)) for p in plots]
@@ -213,14 +208,3 @@ def write_beside(folder: Path, files: Mapping[str, bytes]) -> None:
         write_own(folder, files, "Nothing there was updated. Move that away, and report again.")
     except InputError as error:
         warn(str(error))
-
-
-def write_page(folder: "Workdir", template: str, plots: Iterable[Plot], **values: Any) -> Path:
-    """Writes a study's `report.html`, its plots to `figures/`, and its tables to `tables/`."""
-    report = render(template, plots, versions=folder.versions(), **values)
-    for name, data in report.figures.items():
-        write_bytes(folder.path / "figures" / name, data)
-    write_text(folder.path / "report.html", report.page)
-    with folder.locked():  # Shards that end together each write the report.
-        write_beside(folder.path / "tables", report.tables)
-    return folder.path / "report.html"

@@ -1,11 +1,14 @@
-"""An encoder's scores beside its references: as text, as JSON, and as a plot by layer."""
+"""The rows of `probe`: as text, as JSON, and as a plot by layer."""
 
 import json
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from matplotlib.ticker import MaxNLocator
 
+from jepa_readability.report.drawing import colours, legend_below, panels
+from jepa_readability.report.scores import METRICS
 from jepa_readability.runtime.errors import require, warn
 from jepa_readability.runtime.files import naming, replacing, require_room
 
@@ -19,7 +22,6 @@ FIGURES = (
     "dc_ratio",
 )
 _FORMATS = (".png", ".pdf", ".svg")
-_METRICS = {"r2": "R²", "accuracy": "accuracy", "d": "d"}
 _LEVELS = {"raw": ("pixels", "--"), "constant": ("constant guess", ":")}
 _MOST_PANELS = 23
 
@@ -28,6 +30,7 @@ def _scores(rows: pd.DataFrame) -> pd.DataFrame:
     """At the least noise, and averaged over a probe's seeds."""
     cleanest = rows[(rows.noise == rows[rows.setting != "constant"].noise.min())]
     kept = pd.concat([cleanest[cleanest.setting != "constant"], rows[rows.setting == "constant"]])
+    kept = kept.astype(dict.fromkeys(("score", "low", "high"), float))
     groups = kept.groupby(["setting", "layer", "target", "metric"], sort=False, dropna=False)
     return groups[["score", "low", "high"]].mean().reset_index()
 
@@ -39,6 +42,8 @@ def _figures(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def as_text(rows: pd.DataFrame) -> str:
+    if "setting" not in rows:
+        return _alone_as_text(rows)
     scores = _scores(rows)
     if scores[scores.setting == scores.setting[0]].layer.nunique() > 1:
         title = "by layer; --json and the plot have their intervals"
@@ -58,24 +63,42 @@ def as_text(rows: pd.DataFrame) -> str:
     return "\n".join(parts)
 
 
+def _alone_as_text(rows: pd.DataFrame) -> str:
+    if "normalised_score" not in rows:
+        return _text(rows)
+    # Apart, since side by side the effect of normalising would read as that of noise.
+    plain = rows[rows.noise == 0].drop(columns=rows.filter(like="normalised").columns)
+    title = f"Scores of normalised tokens (copy: {rows['copy'][0]}), by the noise added to them:"
+    curve = f"{title}\n{_text(_noise_curve(rows).reset_index())}"
+    return curve if plain.empty else f"{_text(plain)}\n\n{curve}"
+
+
+def _noise_curve(rows: pd.DataFrame) -> pd.DataFrame:
+    curve = rows.pivot_table("normalised_score", "noise", "target", sort=False)
+    return curve.rename_axis(columns=None).rename(index="{:g}".format)
+
+
 def _text(table: pd.DataFrame) -> str:
-    layers = ["" if pd.isna(layer) else str(int(layer)) for layer in table.layer]
-    table = table.assign(layer=layers) if any(layers) else table.drop(columns="layer")
+    layers = ["" if pd.isna(layer) else str(int(layer)) for layer in table.get("layer", ())]
+    table = (
+        table.assign(layer=layers) if any(layers) else table.drop(columns="layer", errors="ignore")
+    )
     return table.to_string(index=False, float_format="{:.3f}".format, na_rep="-")
 
 
 def as_json(rows: pd.DataFrame) -> dict[str, Any]:
     """`scores` and `references` are by factor, at the deepest layer that was probed."""
-    deepest = _scores(rows).drop_duplicates(["setting", "target"], keep="last")
-    by_setting = {
-        setting: json.loads(part.set_index("target").score.to_json())
-        for setting, part in deepest.groupby("setting", sort=False)
-    }
-    return {
-        "scores": by_setting.pop(rows.setting[0]),
-        "references": by_setting,
-        "rows": json.loads(rows.to_json(orient="records")),
-    }
+    # A factor has two kinds of movement, and its score is the one by token.
+    main = rows[(rows.metric != "movement_pooled") | (rows.target == "movement_pooled")]
+    whole = main if "setting" in rows else main.assign(setting="", layer=0)
+    deepest = _scores(whole).drop_duplicates(["setting", "target"], keep="last")
+    own, *others = deepest.set_index("target").groupby("setting", sort=False).score
+    result = {"scores": json.loads(own[1].to_json())}
+    if "setting" in rows:
+        result["references"] = {setting: json.loads(x.to_json()) for setting, x in others}
+    elif "normalised_score" in rows:
+        result["noise_curve"] = json.loads(_noise_curve(rows).to_json(orient="index"))
+    return result | {"rows": json.loads(rows.to_json(orient="records"))}
 
 
 def check_plot(path: Path) -> None:
@@ -91,16 +114,16 @@ def check_plot(path: Path) -> None:
 
 def write_plot(rows: pd.DataFrame, path: Path) -> None:
     """A panel for each factor, and one for the rank. Bands are 95% intervals."""
-    from matplotlib.ticker import MaxNLocator
-
-    from jepa_readability.report.drawing import colours, legend_below, panels
-
     factors = list(_scores(rows).groupby("target", sort=False))
     if len(factors) > _MOST_PANELS:
         warn(f"The plot shows the first {_MOST_PANELS} of {len(factors)} factors.")
     ranks = _figures(rows).rename(columns={"standardised_rank": "score"})
-    parts = [(name, _METRICS[part.metric.iloc[0]], part) for name, part in factors[:_MOST_PANELS]]
-    parts += [("collapse", "standardised rank", ranks)] * bool(len(ranks))
+    parts = [
+        (name, METRICS.get(metric := part.metric.iloc[0], metric), part)
+        for name, part in factors[:_MOST_PANELS]
+    ]
+    if len(ranks):
+        parts.append(("collapse", "standardised rank", ranks))
     figure, axes = panels(len(parts), 4 if len(parts) > 6 else 3, (3.0, 2.4))
     colour: dict = colours(rows.setting) | {"raw": "tab:orange", "constant": "grey"}
     for ax, (title, metric, part) in zip(axes, parts, strict=True):

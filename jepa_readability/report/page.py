@@ -1,28 +1,234 @@
-"""The one entry point to a study's report, whichever its kind."""
+"""What every kind of study reports, and the page of a study of known factors."""
 
-import importlib
-import os
+import abc
+import functools
+import textwrap
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
 
-from jepa_readability.runtime.files import local_path
+import numpy as np
+import pandas as pd
+
+from jepa_readability.audit.findings import printable
+from jepa_readability.audit.verdict import THRESHOLDS, verdict_word
+from jepa_readability.data.pixels import Augmentation
+from jepa_readability.formats.arrays import numpy_entries
+from jepa_readability.report import drawing, plots
+from jepa_readability.report.drawing import Plot
+from jepa_readability.report.plots import Metrics
+from jepa_readability.report.scores import (
+    file_name,
+    final,
+    noise_free,
+    per_seed,
+    read_results,
+    write_results,
+)
+from jepa_readability.report.summary import collapses, comparisons, lead, summary, with_interval
+from jepa_readability.runtime.config import section
+from jepa_readability.runtime.errors import InputError, require, warn
+from jepa_readability.runtime.files import read_json, write_bytes, write_text
 from jepa_readability.training.workdir import Workdir
 
-
-def kind_of(workdir: str | os.PathLike) -> str | None:
-    """A copy of `graph.json` counts as a graph study, since it is all that the page needs."""
-    path = local_path(workdir)
-    copied = (path / "graph.json").exists() and not (path / "format.json").exists()
-    return (Workdir(path) if copied else Workdir.open(path)).kind()
+_LAST_LOSSES = 10
+_RESTORE = "Restore it, since nothing else says whether its scores are comparable."
 
 
-def write_report(workdir: str | os.PathLike) -> Path:
-    """Rewrites a study's `results.csv`, page, figures and tables from what its folder holds.
+class Report(abc.ABC):
+    """A study's folder, as scores that can be compared, as text and as a page."""
 
-    Args:
-      workdir: a folder of `run`, `run_graph` or `run_tu`.
+    template: ClassVar[str]
 
-    Returns:
-      The path of `report.html`.
-    """
-    package = kind if (kind := kind_of(workdir)) in ("graph", "patches") else "factors"
-    return importlib.import_module(f"{__package__}.{package}.page").write(workdir)
+    def __init__(self, folder: Workdir) -> None:
+        self.folder = folder
+
+    @abc.abstractmethod
+    def scores(self) -> pd.DataFrame:
+        """A `score_table`."""
+
+    @abc.abstractmethod
+    def configs(self) -> dict[str, dict]:
+        """By setting, the keys that its scores rest on."""
+
+    def probe_config(self, setting: str, probe: str) -> dict:
+        return {}
+
+    @abc.abstractmethod
+    def write(self) -> Path:
+        """Rewrites `results.csv` and the page, and returns the page's path."""
+
+    @abc.abstractmethod
+    def text(self) -> str:
+        """The main results, for a terminal."""
+
+    def read_basis(self, path: Path) -> dict:
+        require(path.is_file(), f"{path} is missing. {_RESTORE}")
+        return read_json(path, _RESTORE, dict)
+
+    def write_page(self, figures: Iterable[Plot], **values: Any) -> Path:
+        """Writes `report.html`, its plots to `figures/`, and its tables to `tables/`."""
+        folder = self.folder
+        page = drawing.render(self.template, figures, versions=folder.versions(), **values)
+        for name, data in page.figures.items():
+            write_bytes(folder.path / "figures" / name, data)
+        write_text(folder.path / "report.html", page.page)
+        with folder.locked():  # Shards that end together each write the report.
+            drawing.write_beside(folder.path / "tables", page.tables)
+        return folder.path / "report.html"
+
+
+class Finding(NamedTuple):
+    tone: str  # good, note or bad.
+    headline: str
+    detail: str
+
+
+class FactorReport(Report):
+    """A subclass adds to its `tables` and `plots`."""
+
+    template = "report/study.html"
+
+    def scores(self) -> pd.DataFrame:
+        return per_seed(read_results(self.folder))
+
+    def configs(self) -> dict[str, dict]:
+        return self.folder.configs()
+
+    def probe_config(self, setting: str, probe: str) -> dict:
+        return self.read_basis(self.folder.setting(setting) / f"{probe}.json")
+
+    @functools.cached_property
+    def metrics(self) -> Metrics:
+        metrics: dict[str, dict[int, pd.DataFrame]] = {}
+        for name, seed, run in self.folder.all_runs():
+            if rows := run.metrics():
+                metrics.setdefault(name, {})[seed] = pd.DataFrame(rows).set_index("step")
+        return metrics
+
+    def tables(self, table: pd.DataFrame) -> Iterator[tuple[str, str, pd.DataFrame]]:
+        """The summaries of these scores, each after its file's name and its legend."""
+        scores = final(noise_free(table))
+        legend = (
+            "R² is the share of a number's variance that a probe explains, and accuracy is for a "
+            "class. Each is the median over seeds, with the median of their 95% intervals. "
+            "`raw` is the pixels, and `constant` guesses the mean or the commonest class."
+        )
+        by_factor = scores[scores.main].sort_values("target", kind="stable")
+        yield (
+            "factors",
+            legend,
+            summary(by_factor, ["measure", "probe_spots"], "probe", with_interval),
+        )
+        legend = "Movement when only one factor is redrawn: median [range] over seeds."
+        moves = scores[~scores.main].sort_values("target", kind="stable")
+        yield "movement", legend, summary(moves, ["measure"], None)
+
+    def plots(self, table: pd.DataFrame, colours: Mapping) -> Iterator[Plot]:
+        """Whichever figures these scores allow."""
+        yield from plots.final_scores(final(noise_free(table)), colours, "factors")
+        yield from plots.over_training(noise_free(table), colours, "factors_training")
+
+    def pictures(self, examples: Mapping[str, np.ndarray]) -> Iterator[Plot]:
+        yield plots.view_pairs(examples["pairs"])
+
+    def text(self) -> str:
+        table, failures = self.scores(), self.folder.failures()
+        blocks = [
+            f"{textwrap.fill(legend, 100)}\n\n{frame.map(_shown).to_string(index=False)}"
+            for name, legend, frame in self.tables(table)
+            if not frame.empty and name in ("scores", "factors", "movement")
+        ] or ["No noise-free score has been measured yet."]
+        sentences = [] if failures else control_finding(self.metrics, self.configs())
+        lines = [*failures, *collapses(table), *(textwrap.fill(x, 100) for x in sentences)]
+        return "\n\n".join([*blocks, "\n".join(lines)]).rstrip()
+
+    def write(self) -> Path:
+        folder, configs, metrics = self.folder, self.configs(), self.metrics
+        write_results(folder)
+        table, colours, damage = self.scores(), drawing.colours(configs), folder.truncated_logs()
+        figures = [*self.plots(table, colours), *plots.losses(metrics, colours)]
+        figures += plots.audits(metrics, colours)
+        if (path := folder.path / "examples.npz").exists():
+            try:
+                figures += self.pictures({k: x.read() for k, x in numpy_entries(path).items()})
+            except (InputError, KeyError):
+                remedy = "Delete it, and `run` draws them again."
+                damage.append(
+                    f"{path.name} is damaged, so the page has no example images. {remedy}"
+                )
+        warn(*damage)
+        scores = final(noise_free(table))
+        sentence, by = lead(scores, configs)
+        control = [] if folder.failures() else control_finding(metrics, configs)
+        first = ["audit"] if control else [file_name(x, *by) for x in ("scores", "factors") if by]
+        augmented = (section(config, "augment") for config in configs.values())
+        return self.write_page(
+            sorted(figures, key=lambda plot: plot.name not in first),
+            name=folder.path.resolve().name,
+            steps=max((step for *_, run in folder.all_runs() for step in run.steps()), default=0),
+            finding=control,
+            lead=sentence,
+            tables=[entry for entry in self.tables(table) if not entry[-1].empty],
+            comparisons=comparisons(scores),
+            verdicts=_verdicts(metrics),
+            warnings=folder.failures() + collapses(table) + damage,
+            augmented=dict.fromkeys(
+                x for keys in augmented if keys for x in Augmentation(**keys).effects()
+            ),
+            configs=configs,
+        )
+
+
+def _shown(cell: object) -> object:
+    return printable(cell) if isinstance(cell, str) else cell
+
+
+def _verdicts(metrics: Metrics) -> pd.DataFrame:
+    """Each run's latest audit."""
+    rows = []
+    for name, seed, table in plots.audited(metrics):
+        last = table.iloc[-1]
+        bits = "-" if pd.isna(last.bits) else f"{last.bits:.2f} of {last.bits_max:.2f}"
+        word = verdict_word(last.verdict, last.get("collapse"))
+        rows.append((name, seed, table.index[-1], bits, word))
+    return pd.DataFrame(rows, columns=["setting", "seed", "step", "bits", "verdict"])
+
+
+def _endings(metrics: Mapping, configs: Mapping, objective: str) -> pd.DataFrame:
+    """The latest audit of each run that has trained, with its loss around then."""
+    rows = []
+    for name in (name for name in metrics if configs[name]["objective"] == objective):
+        for table in metrics[name].values():
+            table = table.reindex(columns=["bits", "loss"])
+            if step := table.bits.last_valid_index():
+                loss = table.loss.loc[:step].dropna().tail(_LAST_LOSSES).mean()
+                rows.append((table.bits[step], loss))
+    return pd.DataFrame(rows, columns=["bits", "loss"])
+
+
+def _span(values: pd.Series, form: str) -> str:
+    low, high = format(values.min(), form), format(values.max(), form)
+    return low if low == high else f"{low} to {high}"
+
+
+def control_finding(metrics: Metrics, configs: Mapping) -> list[str]:
+    """Sentences on I-JEPA's runs beside the collapse control's, or none unless there are both."""
+    healthy, control = (_endings(metrics, configs, o) for o in ("ijepa", "ijepa_collapsing"))
+    if healthy.empty or control.empty:
+        return []
+    bar = THRESHOLDS.bits
+    passed, missed = (int((runs.bits >= bar).sum()) for runs in (healthy, control))
+    learned = "I-JEPA learned" if passed == len(healthy) else "I-JEPA has not learned in every run"
+    caught = f"is not caught in {missed} of {len(control)} runs" if missed else "is caught"
+    lower = control.loss.max() < healthy.loss.min()
+    return [
+        "The audit asks how well a prediction picks out its own event's target among others: "
+        f"0 bits is chance, and {bar:g} bit is the bar.",
+        f"{learned}: {passed} of {len(healthy)} runs reach the bar, with "
+        f"{_span(healthy.bits, 'z.2f')} bits.",
+        f"The control, which is built to collapse, {caught}: it has {_span(control.bits, 'z.2f')} "
+        f"bits, {'although its loss is lower,' if lower and not missed else 'and its loss is'} "
+        f"{_span(control.loss, '.1g')} against {_span(healthy.loss, '.1g')}."
+        + (" The loss alone would have picked the broken model." if lower and not missed else ""),
+    ]

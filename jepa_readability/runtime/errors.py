@@ -1,6 +1,8 @@
 """The one exception that means "the user can fix this", and warnings."""
 
+import contextlib
 import warnings
+from collections.abc import Iterator, Sequence
 
 
 class InputError(ValueError):
@@ -31,3 +33,25 @@ def require_range(name: str, value: float, low: float, high: float) -> None:
 def require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
     """Raises `InputError` unless `value` is one of `choices`."""
     require(value in choices, f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+
+
+def cause(error: BaseException) -> str:
+    """Another library's error, in part of a line."""
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+
+
+@contextlib.contextmanager
+def blaming(fault: str, remedy: str = "") -> Iterator[None]:
+    """Makes an `InputError` of any failure in a user's code or a library that raises many kinds."""
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:
+        raise InputError(f"{fault} ({cause(error)}). {remedy}".strip()) from error
+
+
+def list_names(names: Sequence[str]) -> str:
+    """The first few names, for a message."""
+    shown = ", ".join(name if name.isprintable() else repr(name) for name in names[:20])
+    return (shown or "nothing") + (f" and {len(names) - 20:,} more" if len(names) > 20 else "")

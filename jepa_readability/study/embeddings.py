@@ -11,20 +11,20 @@ import pandas as pd
 from jepa_readability.audit.inputs import channels_last, kept_rows, read_names, to_numpy
 from jepa_readability.audit.loading import key_for
 from jepa_readability.data.factors import FactorChoice, Factors, columns_of, is_class
-from jepa_readability.data.source import ProbeSet
+from jepa_readability.data.source import BatchFunction, ProbeSet, Source
 from jepa_readability.data.statistics import Splits
-from jepa_readability.data.stored import FEWEST_IMAGES, RowSubset
-from jepa_readability.encoders.layers import as_float32
-from jepa_readability.encoders.tokens import spans
+from jepa_readability.data.stored import FEWEST_IMAGES, RowSubset, subset
+from jepa_readability.encoders.tokens import as_float32, event_spans
 from jepa_readability.formats import read_columns
 from jepa_readability.formats.reading import MASKS, Location, open_arrays, split_source
+from jepa_readability.runtime.config import Keys
 from jepa_readability.runtime.errors import require, require_range, warn
+from jepa_readability.runtime.plan import Plan
 
-ROWS = 100_000  # The most that are probed, unless the user says otherwise.
-_MOST_HELD_OUT = 2000
+MOST_ROWS = 100_000  # The most that are probed, unless the user says otherwise.
 
 
-class Inputs(NamedTuple):
+class SavedRows(NamedTuple):
     """As the user gave them: arrays, or their sources."""
 
     embeddings: Any
@@ -33,7 +33,9 @@ class Inputs(NamedTuple):
     channel_axis: int | None
 
 
-def embeddings_probe_set(inputs: Inputs, choice: FactorChoice, most: int, prefix: int) -> ProbeSet:
+def embeddings_probe_set(
+    inputs: SavedRows, choice: FactorChoice, most: int, prefix: int
+) -> ProbeSet:
     """At most `most` rows, shuffled as stored images are, since files are often sorted."""
     file = inputs.embeddings if isinstance(inputs.embeddings, Location) else None
     factors = inputs.factors
@@ -57,7 +59,7 @@ def embeddings_probe_set(inputs: Inputs, choice: FactorChoice, most: int, prefix
         if empty := np.sum(~store.real.any(1)):
             warn(f"The mask keeps nothing of {empty:,} of {count:,} rows, which are left out.")
         usable &= store.real.any(1)
-    for span in spans(array):
+    for span in event_spans(array):
         finite = np.isfinite(as_float32(store[span])).all(tuple(range(1, array.ndim)))
         row = span.start + finite.argmin()
         require(finite.all(), f"Row {row} of {name} holds NaN or infinity. Fix it.")
@@ -68,14 +70,27 @@ def embeddings_probe_set(inputs: Inputs, choice: FactorChoice, most: int, prefix
     values = choice.read({key: column[kept] for key, column in columns.items()}, origin)
     if count > most:
         warn(f"Probing {most:,} of {count:,} rows, chosen at random. --events changes that.")
-    order = np.random.default_rng(0).permutation(count)[:most]
-    held = min(len(order) // 6, _MOST_HELD_OUT)
-    rows = np.concatenate([order[2 * held :], order[held : 2 * held], order[:held]])
-    shuffled = {key: column[rows] for key, column in values.items()}
-    return ProbeSet(RowSubset(store, kept[rows]), shuffled, Splits.in_order(len(rows), held))  # type: ignore[arg-type]
+    return subset(RowSubset(store, kept), values, Splits.shuffled(count, most))
 
 
-def _read(inputs: Inputs, name: str) -> tuple[np.ndarray, Any, tuple[Path, str] | None]:
+@dataclasses.dataclass(frozen=True)
+class FixedSource(Source):
+    """Saved rows, which can be probed but not trained on."""
+
+    rows: ProbeSet
+
+    @property
+    def identity(self) -> Keys:
+        return {}
+
+    def batches(self, size: int, plan: Plan) -> BatchFunction:
+        raise NotImplementedError
+
+    def probe_set(self, size: int, plan: Plan) -> ProbeSet:
+        return self.rows
+
+
+def _read(inputs: SavedRows, name: str) -> tuple[np.ndarray, Any, tuple[Path, str] | None]:
     """The embeddings, their mask if there is one, and the file and key that it came from."""
     embeddings, factors, mask, _ = inputs
     saved, place = None, None

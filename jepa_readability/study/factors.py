@@ -1,57 +1,152 @@
-"""A setting of the study of known factors."""
+"""A setting of a study of known factors, and how layers of choices become its config."""
 
 import abc
 import dataclasses
-import functools
 import itertools
+import math
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import jax
 import numpy as np
 
-from jepa_readability.data.showers import MIN_EVENTS
+from jepa_readability.data.pixels import Augmentation
 from jepa_readability.data.source import Source
-from jepa_readability.encoders.runs import COPIES, encoder_weights
-from jepa_readability.encoders.tokens import Model, TokenFunction, frozen, raw_patches
+from jepa_readability.encoders.model import Model, constant_model, frozen, raw_model
+from jepa_readability.encoders.saved import COPIES, encoder_weights
 from jepa_readability.models import Encoder
+from jepa_readability.models.adapter import DEFAULT_HEADS, own_encoder
 from jepa_readability.models.encoder import untrained
 from jepa_readability.objectives import Masking, Objective
 from jepa_readability.objectives.ijepa import CollapsingIJEPA
-from jepa_readability.probes.evaluators import EVALUATORS
-from jepa_readability.probes.per_image import ImageProbe
+from jepa_readability.probes.movement import Movement
+from jepa_readability.probes.per_image import ImageProbe, NearestNeighbours, Ridge
 from jepa_readability.probes.protocol import Evaluator
+from jepa_readability.runtime.config import Keys, coerce, flatten, section, typed
 from jepa_readability.runtime.errors import require, require_choice, require_range
 from jepa_readability.runtime.files import replacing
-from jepa_readability.study import custom, defaults, monitor
-from jepa_readability.study.config import Keys, flatten
-from jepa_readability.study.defaults import OBJECTIVES
-from jepa_readability.study.presets import CONSTANT, REFERENCES
-from jepa_readability.study.setting import EvalJob, Setting
-from jepa_readability.training import Callback, OptimizerConfig, RunFolder
+from jepa_readability.runtime.plan import default_plan
+from jepa_readability.runtime.user_code import fingerprint, is_custom, load_class, short_name
+from jepa_readability.study.custom import (
+    OBJECTIVES,
+    declared,
+    encoder_keys,
+    field_value,
+    fields_of,
+    own_objective,
+)
+from jepa_readability.study.kinds import setting_class
+from jepa_readability.study.presets import (
+    CONSTANT,
+    HEAD_DEPTHS,
+    HEAD_WIDTHS,
+    PRESETS,
+    REFERENCES,
+    SETTINGS,
+)
+from jepa_readability.study.setting import Job, Setting
+from jepa_readability.training import OptimizerConfig, Recording, RunFolder
 from jepa_readability.training.workdir import Workdir
 
+if TYPE_CHECKING:
+    from jepa_readability.study.request import Request
+
 _CLASSES = OBJECTIVES | {"ijepa_collapsing": CollapsingIJEPA}
+# Lists that are empty by default, which can't show the type of their items.
+_NAMES = ("factors", "classes", "numbers", "match", "studied", "redrawn")
+_LISTS = flatten(dict.fromkeys(_NAMES, ("",)) | dict.fromkeys(("mean", "std"), (0.0,)), "data.")
+_WARMUP_SHARE = 0.08
 
 
 class FactorSetting(Setting):
     """An objective to train on images, or one of the references."""
 
-    implied = staticmethod(defaults.implied)
+    named: ClassVar[dict[str, Keys]] = SETTINGS
+    probes: ClassVar[dict[str, type[Evaluator]]] = {
+        "movement": Movement,
+        "ridge": Ridge,
+        "knn": NearestNeighbours,
+    }
+
+    @classmethod
+    def defaults(cls) -> Keys:
+        """The classes' own, and this machine's plan."""
+        sections = {
+            "data": {"path": "", "images": "", **dict.fromkeys(section(_LISTS, "data"), ())},
+            "views": {"condition": "shared"},
+            "augment": fields_of(Augmentation),
+            "encoder": fields_of(Encoder),
+            "objective": "ijepa",
+            **{name: fields_of(x, "encoder", "masking") for name, x in OBJECTIVES.items()},
+            "masks": fields_of(Masking),
+            "train": {"batch": 128, **fields_of(OptimizerConfig)},
+            "plan": dataclasses.asdict(plan := default_plan()),
+            "record": fields_of(Recording),
+            "measure": {"steps": (), "probes": ("ridge", "knn"), "copies": ("default",)},
+            "measure.references": REFERENCES,
+            "probe": {k: v for p in cls.probes.values() for k, v in p(plan=plan).config.items()},
+            "audit": {"every": 1000, "events": 128},
+        }
+        return flatten(sections)
+
+    @classmethod
+    def scale(cls, preset: str) -> Keys:
+        require_choice("The preset", preset, tuple(PRESETS))
+        return PRESETS[preset].keys
+
+    @classmethod
+    def defaults_for_data(cls, preset: str, config: Keys, chosen: Keys) -> Keys:
+        """Values that suit the data, in place of a preset's. `config` is resolved without them."""
+        return {}
+
+    @classmethod
+    def resolve(cls, preset: str, setting: Keys, chosen: Keys) -> Keys:
+        """One config from its layers, each of which beats those before it.
+
+        They are the defaults, the preset, what suits the data, the defaults of the user's own
+        objective, the named `setting`, and the user's `chosen` keys.
+        """
+        defaults, scale, chosen, encoder = cls.defaults(), cls.scale(preset), dict(chosen), {}
+        if module := chosen.pop("encoder.module", None):
+            require(is_custom(module), f"encoder must be FILE.py:Class, not {module!r}.")
+            fields = {key: chosen.pop(key) for key in list(chosen) if key.startswith("encoder.")}
+            encoder = encoder_keys(module, fields)
+            # Predictors take its number of heads, and its examples may depend on each other.
+            heads = coerce("encoder.heads", encoder.get("encoder.heads", DEFAULT_HEADS), 0)
+            scale = scale | {"encoder.heads": heads, "plan.microbatch": 0}
+        chosen = _typed(chosen, defaults)
+        config = defaults | scale | setting | chosen
+        if is_custom(name := config["objective"]):
+            own = {k: v for k, v in declared(name, defaults).items() if k not in setting}
+            chosen = _typed(own, defaults) | chosen
+        config |= cls.defaults_for_data(preset, config, chosen) | setting | chosen
+        config |= _derived(config, defaults) | chosen
+        if module:
+            config = {key: value for key, value in config.items() if not key.startswith("encoder.")}
+        return config | encoder
+
+    @classmethod
+    def variants(cls, config: Keys) -> list[Keys]:
+        """The changes that make each of the settings that `config` stands for."""
+        return [{}]
+
+    @classmethod
+    @abc.abstractmethod
+    def for_probe(cls, request: "Request") -> Self:
+        """The setting whose source `probe` reads. It takes up the choices that it uses."""
 
     @property
     @abc.abstractmethod
     def image_shape(self) -> tuple[int, ...]: ...
 
+    @abc.abstractmethod
+    def pixel_range(self) -> tuple[float, float]: ...
+
     @property
     @abc.abstractmethod
     def data_identity(self) -> Keys:
         """The part of `identity` that the data and their views decide."""
-
-    @abc.abstractmethod
-    def probe_sources(self) -> Iterator[tuple[str, Keys, Source]]:
-        """What is probed, with the end of its files' names and its columns."""
 
     @abc.abstractmethod
     def examples(self) -> dict[str, Any]:
@@ -61,6 +156,14 @@ class FactorSetting(Setting):
     def check_data(self) -> None:
         """Refuses keys that don't suit the data."""
 
+    def probe_sources(self) -> Iterator[tuple[str, int | None, Source]]:
+        """What is probed, with the end of its files' names and its `probe_spots`."""
+        yield "images", None, self.source
+
+    def prepare(self, images: np.ndarray) -> np.ndarray:
+        """Does to a probe set's inputs whatever training does."""
+        return images
+
     def published_as(self, probe: str) -> str | None:
         return None
 
@@ -69,19 +172,23 @@ class FactorSetting(Setting):
         return self.config.objective not in (*REFERENCES, CONSTANT)
 
     @property
+    def seeded(self) -> bool:
+        return self.config.objective not in ("raw", CONSTANT)
+
+    @property
     def encoder(self) -> Any:
-        keys = self.config.encoder
-        if "module" in keys:
-            return custom.build_encoder(keys.module, keys, self.image_shape)
+        if "module" in (keys := self.config.encoder):
+            return own_encoder(keys.module, keys, self.image_shape)
         return Encoder(**keys)
 
     @property
     def objective(self) -> Objective:
         name = self.config.objective
         fields = dict(self.config[self.family]) if self.family else {}
-        fields |= {"masking": Masking(**self.config.masks)} if self.family == "ijepa" else {}
-        if custom.is_custom(name):
-            return custom.build(name, self.encoder, {**fields, **self.config.get("custom", {})})
+        if self.family == "ijepa":
+            fields["masking"] = Masking(**self.config.masks)
+        if is_custom(name):
+            return own_objective(name, self.encoder, {**fields, **self.config.get("custom", {})})
         return _CLASSES[name](self.encoder, **fields)
 
     @property
@@ -91,10 +198,10 @@ class FactorSetting(Setting):
         if not self.trains:
             return None
         require(
-            name in _CLASSES or custom.is_custom(name),
+            name in _CLASSES or is_custom(name),
             f"objective must be one of {', '.join(_CLASSES)}, or FILE.py:Class, not {name!r}.",
         )
-        cls = _CLASSES.get(name) or custom.load(name)
+        cls = _CLASSES.get(name) or load_class(name, Objective)
         return next((family for family, base in OBJECTIVES.items() if issubclass(cls, base)), None)
 
     @property
@@ -104,108 +211,86 @@ class FactorSetting(Setting):
     @property
     def user_code(self) -> dict[str, str]:
         names = {"objective": self.config.objective, "encoder": self.config.encoder.get("module")}
-        return {role: name for role, name in names.items() if custom.is_custom(name)}
+        return {role: name for role, name in names.items() if is_custom(name)}
 
     @property
     def identity(self) -> Keys:
         sections, code = ["encoder", "objective"], self.user_code
         if self.trains:
-            sections += ["train", self.family or "", "masks" * (self.family == "ijepa")]
-            sections += ["custom"] * ("objective" in code)
+            sections += ["train", self.family or ""]
+        if self.family == "ijepa":
+            sections.append("masks")
+        if "objective" in code:
+            sections.append("custom")
         keys = flatten({name: part for name, part in self.config.items() if name in sections})
-        keys |= {
-            k: custom.short(keys[k])
-            for k in ("objective", "encoder.module")
-            if custom.is_custom(keys.get(k))
-        }
-        sources = {f"{role}_source": custom.fingerprint(name) for role, name in code.items()}
+        classes = (key for key in ("objective", "encoder.module") if is_custom(keys.get(key)))
+        keys |= {key: short_name(keys[key]) for key in classes}
+        sources = {f"{role}_source": fingerprint(name) for role, name in code.items()}
         return self.data_identity | keys | sources
 
     def read_keys(self) -> set[str]:
         """The config keys that have an effect here."""
         keys = {f"probe.{key}" for probe in self.evaluators for key in probe.config}
-        sections = ("measure.", "record.", "plan.", *["audit."] * self.trains)
-        keys |= {key for key in flatten(self.config) if key.startswith(sections)}
+        sections = ["measure", "record", "plan", *(["audit"] if self.trains else [])]
+        keys |= {key for key in self.defaults() if key.partition(".")[0] in sections}
         return keys | self.identity.keys()
 
     def evaluator(self, name: str) -> Evaluator:
-        own = custom.is_custom(name)
-        if not own:
-            require_choice("measure.probes", name, (*EVALUATORS, "FILE.py:Class"))
-        probe = custom.load(name, Evaluator) if own else EVALUATORS[name]
-        # A user's probe shares only these keys, so that its own defaults stand.
-        fields = dataclasses.fields(
-            ImageProbe if own and issubclass(probe, ImageProbe) else Evaluator if own else probe
+        keys = self.config.probe
+        if not is_custom(name):
+            require_choice("measure.probes", name, (*self.probes, "FILE.py:Class"))
+            probe = self.probes[name]
+            return probe(plan=self.plan, **{k: keys[k] for k in fields_of(probe) if k in keys})
+        own = load_class(name, Evaluator)
+        title = getattr(own, "name", "")
+        require(
+            re.fullmatch(r"\w{1,40}", title) and title not in (*self.probes, "config"),
+            f"{own.__name__} needs a `name` of its own, of letters and digits.",
         )
-        keys = {f.name: self.config.probe[f.name] for f in fields if f.name in self.config.probe}
-        if own:
-            title = getattr(probe, "name", "")
-            require(
-                re.fullmatch(r"\w{1,40}", title) and title not in (*EVALUATORS, "config"),
-                f"{probe.__name__} needs a `name` of its own, of letters and digits.",
-            )
-            for key in keys:
-                require(
-                    getattr(probe, key) == getattr(ImageProbe, key),
-                    f"{probe.__name__} declares `{key}`, which is a config key. Set probe.{key}.",
-                )
-            keys["fingerprint"] = custom.fingerprint(name)
-        return probe(plan=self.plan, **keys)
+        # A user's probe shares only these keys, so that its own defaults stand.
+        shared = ("events", "pooling") if issubclass(own, ImageProbe) else ()
+        for key in shared:
+            same = getattr(own, key) == getattr(ImageProbe, key)
+            require(same, f"{own.__name__} declares `{key}`, a config key. Set probe.{key}.")
+        return own(plan=self.plan, fingerprint=fingerprint(name), **{k: keys[k] for k in shared})
 
     @property
     def evaluators(self) -> list[Evaluator]:
         probes = [self.evaluator(name) for name in dict.fromkeys(self.config.measure.probes)]
         return [p for p in probes if self.config.objective != CONSTANT or isinstance(p, ImageProbe)]
 
-    def callbacks(self) -> list[Callback]:
-        return [monitor.audit(self)] if self.config.audit.every else []
-
-    def on_inputs(self, function: TokenFunction) -> TokenFunction:
-        """`function`, after whatever training does to a probe set's inputs."""
-        return function
-
-    def reference(self, seed: int) -> Model:
-        if self.config.objective == CONSTANT:
-            return Model(lambda images: np.ones((len(images), 1, 1)))
-        if self.config.objective == "raw":
-            return Model(self.on_inputs(raw_patches(self.encoder.patch)), raw=True)
-        variables = untrained(self.encoder, jax.random.key(seed), self.image_shape)
-        return Model(self.on_inputs(frozen(self.encoder, variables, self.plan)))
-
-    def jobs(self, seed: int, run: RunFolder, stop_at: int | None) -> Iterator[EvalJob]:
+    def jobs(self, run: RunFolder, stop_at: int | None) -> Iterator[Job]:
         measure, end, copies = self.config.measure, self.last_step(stop_at), {"none"}
         if self.trains:
             has_ema = "encoder" in self.objective.ema
-            copies = {
-                "ema" if has_ema and copy != "online" else "online" for copy in measure.copies
-            }
-
-        def load(step: int, copy: str) -> Model:
-            if not self.trains:
-                return self.reference(seed)
-            variables, _ = encoder_weights(run, step, copy)
-            return Model(self.on_inputs(frozen(self.encoder, variables, self.plan)))
-
-        def record(columns: Keys, probe: str, rows: list[dict]) -> list[dict]:
-            columns = columns | {"published_as": self.published_as(probe), "probe": probe}
-            columns |= {"probe_seed": 0, "noise": 0.0, "metric": "score", "collapsed": False}
-            # The constant guess has no encoder to collapse.
-            fixed = {"collapsed": False} if self.config.objective == CONSTANT else {}
-            complete = all({"target", "score"} <= row.keys() for row in rows)
-            require(complete, f"Each row of the {probe} probe needs a `target` and a `score`.")
-            return jax.tree.map(lambda x: np.asarray(x).item(), [columns | r | fixed for r in rows])
-
-        steps, probes = sorted({end, *(s for s in measure.steps if s < end)}), self.evaluators
-        for step, copy, (tag, columns, source) in itertools.product(
-            steps, sorted(copies), self.probe_sources()
+            copies = {"ema" if has_ema and c != "online" else "online" for c in measure.copies}
+        steps = sorted({end, *(step for step in measure.steps if step < end)})
+        for step, copy, (tag, spots, source), probe in itertools.product(
+            steps, sorted(copies), self.probe_sources(), self.evaluators
         ):
-            model = functools.cache(functools.partial(load, step, copy))
-            for probe in probes:
-                path = run.path / f"measurements/step{step}-{copy}-{probe.name}-{tag}.json"
-                content = functools.partial(
-                    record, {"step": step, "copy": copy} | columns, probe.name
-                )
-                yield EvalJob(probe, model, source, step, path, content)
+            path = run.path / f"measurements/step{step}-{copy}-{probe.name}-{tag}.json"
+            yield Job(probe, source, path, step, copy, spots)
+
+    def model(self, run: RunFolder, seed: int, step: int, copy: str) -> Model:
+        if not self.trains:
+            return self.reference(self.config.objective, seed)
+        variables, _ = encoder_weights(run, step, copy)
+        return frozen(self.encoder, variables, self.plan).after(self.prepare)
+
+    def reference(self, name: str, seed: int, all_layers: bool = False) -> Model:
+        if name == CONSTANT:
+            return constant_model()
+        if name == "raw":
+            return raw_model(self.encoder.patch).after(self.prepare)
+        variables = untrained(self.encoder, jax.random.key(seed), self.image_shape)
+        return frozen(self.encoder, variables, self.plan, all_layers).after(self.prepare)
+
+    def record(self, job: Job, rows: list[dict]) -> list[dict]:
+        columns: Keys = {"step": job.step, "copy": job.copy, "probe_spots": job.spots}
+        columns["published_as"] = self.published_as(job.evaluator.name)
+        # The constant guess has no encoder to collapse.
+        fixed = {"collapsed": False} if self.config.objective == CONSTANT else {}
+        return [columns | row | fixed for row in job.evaluator.complete(rows)]
 
     def prepare_report(self, folder: Workdir) -> None:
         if not (path := folder.path / "examples.npz").exists():
@@ -218,35 +303,41 @@ class FactorSetting(Setting):
             re.fullmatch(r"[^\W_][\w.,=+-]{0,199}", self.name),
             f"A setting can't be named {self.name!r}. Use letters, digits and _ . , = + -",
         )
-        measure, probe = self.config.measure, self.config.probe
-        known = {"copies": COPIES, "references": REFERENCES}
-        for key, choices in known.items():
+        measure, probe, evaluators = self.config.measure, self.config.probe, self.evaluators
+        for key, choices in {"copies": COPIES, "references": REFERENCES}.items():
             for value in measure[key]:
                 require_choice(f"measure.{key}", value, choices)
         for step in measure.steps:
             require_range("measure.steps", step, 0, 10**9)
-        require_range("probe.events", probe.events, MIN_EVENTS, 10**6)
-        require_range("The number of levels in probe.noise", len(probe.noise), 1, 16)
-        for level in probe.noise:
-            require_range("probe.noise", level, 0, 1000)
+        require_range("probe.events", probe.events, 120, 10**6)
         require_range("audit.every", self.config.audit.every, 0, 10**9)
         require_range("audit.events", self.config.audit.events, 16, 4096)
-        names = [evaluator.name for evaluator in self.evaluators]
-        require(len(set(names)) == len(names), "Two probes have the same `name`. Rename one.")
+        names = {evaluator.name for evaluator in evaluators}
+        require(len(names) == len(evaluators), "Two probes have the same `name`. Rename one.")
         self.check_data()
         require(
-            probe.pooling != "class" or not any(isinstance(p, ImageProbe) for p in self.evaluators),
+            probe.pooling != "class" or not any(isinstance(p, ImageProbe) for p in evaluators),
             "A study's encoders have no class token. Set probe.pooling to mean or grid.",
         )
-        _ = (
-            self.recording,
-            self.source,
-            self.encoder,
-            self.evaluator("attention"),
-            Masking(**self.config.masks),
+        _ = self.recording, self.source, self.encoder, Masking(**self.config.masks)
+        require(
+            not self.trains or "encoder" in self.trainer.shapes.params,
+            f"{self.config.objective} never calls self.encoder, which is what is probed.",
         )
-        if self.trains:
-            require(
-                "encoder" in self.trainer.shapes.params,
-                f"{self.config.objective} never calls self.encoder, which is what is probed.",
-            )
+
+
+def _typed(chosen: Keys, defaults: Keys) -> Keys:
+    """A config may serve both kinds of study, so the other's keys are known, though never read."""
+    own = {key: field_value(key, x) for key, x in chosen.items() if key.startswith("custom.")}
+    rest = {key: value for key, value in chosen.items() if key not in own}
+    known = defaults if rest.keys() <= defaults.keys() else setting_class("showers").defaults()
+    return typed(rest, known | _LISTS) | own
+
+
+def _derived(config: Keys, defaults: Keys) -> Keys:
+    """Head sizes follow the encoder's, and the warm-up follows the steps."""
+    unit = math.lcm(4, max(config["encoder.heads"], 1))
+    wider, deeper = (config[k] / defaults[k] for k in ("encoder.width", "encoder.depth"))
+    derived = {key: max(round(config[key] * wider / unit), 1) * unit for key in HEAD_WIDTHS}
+    derived |= {key: max(round(config[key] * deeper), 1) for key in HEAD_DEPTHS}
+    return derived | {"train.warmup_steps": round(_WARMUP_SHARE * config["train.steps"])}

@@ -1,36 +1,42 @@
-"""Probing one encoder, or saved tokens or embeddings, outside a study."""
+"""Probing one encoder, or saved tokens or embeddings, with a study's sources and evaluators."""
 
-import dataclasses
+import itertools
 import os
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from tqdm.auto import tqdm
 
-from jepa_readability.data.factors import FactorChoice
-from jepa_readability.data.pixels import NO_AUGMENTATION
-from jepa_readability.data.showers import MIN_EVENTS, fixed_events, probe_set_of, read_events
-from jepa_readability.data.simulated import Simulated
-from jepa_readability.data.source import ProbeSet, Source
-from jepa_readability.data.stored import FEWEST_IMAGES, Dataset, StoredImages
-from jepa_readability.encoders.layers import Network, Selection
-from jepa_readability.encoders.tokens import Model, check_shape
+from jepa_readability.audit import collapse_figures
+from jepa_readability.data.factors import FactorChoice, is_class
+from jepa_readability.data.source import LATEST_PROBE_SET, ProbeSet, Source
+from jepa_readability.data.statistics import Score, Splits, outvoted
+from jepa_readability.data.stored import FEWEST_IMAGES
+from jepa_readability.encoders.model import Layers, Model, raw_model
+from jepa_readability.encoders.tokens import check_shape
 from jepa_readability.formats import read_matrix
-from jepa_readability.probes.evaluators import EVALUATORS, ObjectProbe
-from jepa_readability.probes.per_image import ImageProbe
-from jepa_readability.report.layers import check_plot, write_plot
+from jepa_readability.probes.per_image import ImageProbe, NearestNeighbours
+from jepa_readability.probes.protocol import Evaluator
+from jepa_readability.report.layers import FIGURES, check_plot, write_plot
 from jepa_readability.runtime import devices
-from jepa_readability.runtime.errors import require, require_choice, require_range
+from jepa_readability.runtime.config import coerce, flatten, nest, set_up
+from jepa_readability.runtime.errors import require, require_choice, require_range, warn
 from jepa_readability.runtime.files import local_path
-from jepa_readability.study.choices import EVENT_KEYS, Choices, partial_setting
-from jepa_readability.study.comparison import compare
-from jepa_readability.study.config import coerce, set_up
-from jepa_readability.study.embeddings import ROWS, Inputs, embeddings_probe_set, without_frames
-from jepa_readability.study.images import open_data
-from jepa_readability.study.request import KINDS, PYTORCH, Loaded, Request, kind_of
+from jepa_readability.study.embeddings import (
+    MOST_ROWS,
+    FixedSource,
+    SavedRows,
+    embeddings_probe_set,
+    without_frames,
+)
+from jepa_readability.study.images import FACTOR_KEYS
+from jepa_readability.study.kinds import setting_class
+from jepa_readability.study.request import PYTORCH, Request, kind_of
 
-_FACTOR_KEYS = ("data.factors", "data.classes", "data.numbers")
+_WIDEST_AUDITED = 4096  # A wider covariance would cost more than the probes.
 
 
 def probe(
@@ -113,58 +119,57 @@ def probe(
     require(saved or mask is None, "--mask is for --embeddings. Leave it out.")
     require(plot is None or layers is not None, "--plot draws scores by layer. Add --layers=all.")
 
+    own_data = saved or data is not None or bool(flatten(overrides or {}).get("data.path"))
+    require(not (own_data and events_file), "--events_file is for showers. Leave it out.")
+    require(
+        not (own_data and preset) or kind == "untrained",
+        "On your own data, --preset only sizes the untrained encoder. Leave it out.",
+    )
+    cls = setting_class("images" if own_data else "showers")
+    probe = cls.defaults()["measure.probes"][0] if probe is None else probe
+    require_choice("The probe of these data", probe, tuple(cls.probes))
+    if moves := probe == "movement":
+        require(not (events_file or saved), "Movement draws its own events. Give only an encoder.")
+        require(layers is None, "Movement is of the last layer. Leave out --layers.")
+    by_layer = layers is not None or kind in PYTORCH
+    request = Request(
+        kind=kind,
+        encoder=encoder,
+        probe=probe,
+        setting_class=cls,
+        compared=issubclass(cls.probes[probe], ImageProbe) or (by_layer and not moves),
+        preset=preset,
+        events_file=events_file,
+        layers=_layer_numbers(layers),
+        seed=seed,
+        checkpoint=checkpoint,
+        copy=copy,
+        drop_tokens=drop_tokens,
+        image_size=image_size,
+        trust_code=trust_code,
+    )
     shorthands = {
         "data": ("data.path", None if data is None else os.fspath(data)),
         "steps": ("probe.steps", steps),
         "spots": ("measure.spots", spots),
         "events": ("probe.events", events),
     }
-    choices = Choices.create(preset, overrides or {}, shorthands)
-    own_data = saved or bool(choices.config["data.path"])
-    require(not (own_data and events_file), "--events_file is for showers. Leave it out.")
-    require(
-        not (own_data and preset) or kind == "untrained",
-        "On your own data, --preset only sizes the untrained encoder. Leave it out.",
-    )
-    probe = ("ridge" if own_data else "linear") if probe is None else probe
-    _check_probe(probe, own_data, saved, events_file, layers)
-    choices.agree({"measure.probes": (probe,)}, "the probe", "Choose it with --probe.")
-    compared = issubclass(EVALUATORS[probe], ImageProbe) or (
-        probe != "movement" and (layers is not None or kind in PYTORCH)
-    )
-    options = seed, checkpoint, copy, drop_tokens, image_size, trust_code
-    request = Request(kind, encoder, compared, _selection(layers), *options)
+    request.choose(overrides or {}, shorthands)
+    request.agree({"measure.probes": (probe,)}, "the probe", "Choose it with --probe.")
     if saved:
-        return _probe_embeddings(
-            request, choices, probe, Inputs(embeddings, factors, mask, channel_axis)
-        )
+        return _probe_embeddings(request, SavedRows(embeddings, factors, mask, channel_axis))
     if plot is not None:
         check_plot(local_path(plot))
     try:
-        if own_data:
-            rows = _probe_data(request, choices, probe)
-        else:
-            rows = _probe_showers(request, choices, probe, events_file, tokens)
+        rows = _probe_encoder(request, tokens)
     finally:
-        fixed_events.cache_clear()
+        LATEST_PROBE_SET.clear()
     if plot is not None:
         write_plot(rows, local_path(plot))
     return rows
 
 
-def _check_probe(probe: str, own_data: bool, saved: bool, events_file: Any, layers: Any) -> None:
-    require_choice("The probe", probe, tuple(EVALUATORS))
-    require(
-        not own_data or not issubclass(EVALUATORS[probe], ObjectProbe),
-        f"The {probe} probe reads showers' particles. Use ridge or knn on your data.",
-    )
-    if probe == "movement":
-        alone = events_file is None and not saved
-        require(alone, "Movement draws its own events, so give it only an encoder.")
-        require(layers is None, "Movement is of the last layer. Leave out --layers.")
-
-
-def _selection(layers: Any) -> Selection:
+def _layer_numbers(layers: Any) -> Layers:
     if layers is None or (isinstance(layers, str) and layers == "all"):
         return layers
     numbers = sorted(set(coerce("Unless it is `all`, each of --layers", layers, (0,))))
@@ -172,132 +177,93 @@ def _selection(layers: Any) -> Selection:
     return numbers
 
 
-def _evaluator(request: Request, choices: Choices, probe: str, where: str = "") -> Any:
-    """The probe, once every other choice has been taken up."""
-    keys = [f"probe.{key}" for key in EVALUATORS[probe]().config]
-    if request.compared and "probe.noise" not in choices.pending:
-        choices.config["probe.noise"] = (0.0,)  # A noise curve for each layer takes far longer.
-    pixels = request.kind == "raw"
-    choices.use(*(key for key in keys if not (pixels and key == "probe.pooling")))
-    own = partial_setting(choices.config, "probe.")
-    plan = own.plan if request.kind == "embeddings" else choices.plan()
-    choices.refuse_rest(f"the {probe} probe of {KINDS[request.kind]}{where}")
-    return dataclasses.replace(own.evaluator(probe), plan=plan)
-
-
-def _probe_embeddings(
-    request: Request, choices: Choices, probe: str, inputs: Inputs
-) -> pd.DataFrame:
-    most = choices.config["probe.events"] if "probe.events" in choices.pending else ROWS
-    require_range("--events", most, FEWEST_IMAGES, 10**7)
-    choices.use(*_FACTOR_KEYS)
-    evaluator = _evaluator(request, choices, probe)
-    choice = FactorChoice(*(choices.config[key] for key in _FACTOR_KEYS))
-    probe_set = embeddings_probe_set(inputs, choice, most, request.drop_tokens)
+def _probe_embeddings(request: Request, saved: SavedRows) -> pd.DataFrame:
+    request.chosen.pop("data.path", None)  # It is refused, and needn't be opened first.
+    request.fixed["probe.events"] = MOST_ROWS
+    request.use(*FACTOR_KEYS)
+    config = request.resolve()
+    evaluator = request.evaluator(request.setting_class("embeddings", nest(config)))
+    require_range("--events", config["probe.events"], FEWEST_IMAGES, 10**7)
+    choice = FactorChoice(*(config[key] for key in FACTOR_KEYS))
+    probe_set = embeddings_probe_set(saved, choice, config["probe.events"], request.drop_tokens)
     devices.announce("float32")
     return _compare_saved(request, evaluator, probe_set)
 
 
-def _compare_saved(request: Request, evaluator: Any, probe_set: ProbeSet) -> pd.DataFrame:
-    network = Network.of(without_frames, request.drop_tokens)
-    rows = compare(evaluator, probe_set, {"embeddings": lambda: network})
+def _probe_encoder(request: Request, tokens: Any) -> pd.DataFrame:
+    setting = request.setting_class.for_probe(request)
+    evaluator, source = request.evaluator(setting), setting.source
+    copy = request.saved.copy if request.saved else "none"
+    require_range("--events", setting.config.probe.events, FEWEST_IMAGES, 10**7)
+    devices.announce("float32")
+    if request.kind == "tokens":
+        stored = isinstance(tokens, str | os.PathLike)
+        array = np.asarray(read_matrix(tokens, "--tokens=") if stored else tokens)
+        require(np.can_cast(array.dtype, np.float64), f"Tokens must be real, not {array.dtype}.")
+        events = source.probe_set(setting.config.probe.events, setting.plan)._replace(inputs=array)
+        grid = array[:, request.drop_tokens :] if array.ndim == 3 else array
+        check_shape(grid.shape, events.splits.test.stop)
+        if request.compared:
+            return _compare_saved(request, evaluator, events)
+        model, source = Model.of(np.asarray).knowing(array, None, grid), FixedSource(events)
+    elif request.compared:
+        require_range("encoder.patch", patch := setting.config.encoder.patch, 1, 64)
+        own = request.models(setting) if request.kind != "raw" else ()
+        rows = _compare(
+            request, evaluator, source, itertools.chain(own, [("raw", raw_model(patch))])
+        )
+        return rows.assign(copy=np.where(rows.setting == "trained", copy, "none"))
+    else:
+        _, model = next(request.models(setting))
+    return pd.DataFrame(evaluator.complete(evaluator.rows(model, source))).assign(copy=copy)
+
+
+def _compare_saved(request: Request, evaluator: Evaluator, probe_set: ProbeSet) -> pd.DataFrame:
+    models = [("embeddings", Model.of(without_frames, request.drop_tokens))]
+    rows = _compare(request, evaluator, FixedSource(probe_set), models)
     return rows.assign(layer=pd.array([None] * len(rows), "Int64"), copy="none")
 
 
-def _probe_data(request: Request, choices: Choices, probe: str) -> pd.DataFrame:
-    require_range("--events", choices.config["probe.events"], FEWEST_IMAGES, 10**7)
-    data = open_data(choices.config)
-    source: Source
-    if isinstance(data, Dataset):
-        choices.use("data.images")
-        source = StoredImages(data, data.scale, NO_AUGMENTATION)
-    else:
-        source = Simulated(data, data.scale)
-    choices.use("data.path", *_FACTOR_KEYS)
-    loaded = None if request.kind in PYTORCH else request.load(choices, data)
-    evaluator = _evaluator(request, choices, probe, " on your data")
-    devices.announce("float32")
-    if loaded is None:
-        example = source.probe_set(FEWEST_IMAGES, evaluator.plan).inputs[:1][0]
-        loaded = request.load_pytorch(data.span, example)
-    return _rows(request, loaded, evaluator, source, patch=1)
-
-
-def _probe_showers(
-    request: Request, choices: Choices, probe: str, events_file: Any, tokens: Any
+def _compare(
+    request: Request, evaluator: Evaluator, source: Source, models: Iterable[tuple[str, Model]]
 ) -> pd.DataFrame:
-    kind = request.kind
-    file = None if events_file is None else _read_events(events_file, choices, kind)
-    loaded = None if kind in (*PYTORCH, "tokens") else request.load(choices, None)
-    if file is None:
-        choices.use(*EVENT_KEYS, "measure.spots")
-    if request.compared and issubclass(EVALUATORS[probe], ObjectProbe):
-        choices.use("encoder.patch")  # Of the pixels.
-        require_range("encoder.patch", choices.config["encoder.patch"], 1, 64)
-    # The probe's own keys alone, since our encoder needn't fit the world of someone else's.
-    own = partial_setting(choices.config | {"world.cells": 8}, "probe.", "measure.", "world.cells")
-    evaluator = _evaluator(request, choices, probe, f" and {events_file}" if file else "")
-    require(len(own.config.measure.spots) == 1, "`probe` takes one number of --spots.")
-    own.check()
-
-    devices.announce("float32")
-    showers = (own if file else partial_setting(choices.config, "world.")).source
-    source = dataclasses.replace(showers, spots=own.config.measure.spots[0], stored=file)
-    if file and kind == "tokens":
-        return _probe_tokens(request, evaluator, file, tokens)
-    if file:
-        shape = file.inputs.shape[1:]
-        expected = tuple(choices.config[f"world.{key}"] for key in ("cells", "cells", "layers"))
-        remedy = "Simulate in the run's world." if kind == "run" else "Check --preset."
-        require(shape == expected, f"The images are {shape}, not {expected}. {remedy}")
-    if loaded is None:
-        # Of the first events, so that the scale doesn't depend on their number.
-        some = source.probe_set(MIN_EVENTS, evaluator.plan).inputs[:MIN_EVENTS]
-        loaded = request.load_pytorch((float(some.min()), float(some.max())), some[0])
-    return _rows(request, loaded, evaluator, source, choices.config["encoder.patch"])
-
-
-def _probe_tokens(request: Request, evaluator: Any, events: ProbeSet, tokens: Any) -> pd.DataFrame:
-    stored = isinstance(tokens, str | os.PathLike)
-    array = np.asarray(read_matrix(tokens, "--tokens=") if stored else tokens)
-    require(
-        np.can_cast(array.dtype, np.float64), f"Tokens must be real numbers, not {array.dtype}."
-    )
-    grid = array[:, request.drop_tokens :] if array.ndim == 3 else array
-    check_shape(grid.shape, events.splits.test.stop)
-    if request.compared:
-        return _compare_saved(request, evaluator, events._replace(inputs=array))
-    return pd.DataFrame(evaluator.score(grid, events.objects)).assign(copy="none")
-
-
-def _rows(
-    request: Request, loaded: Loaded, evaluator: Any, source: Source, patch: int
-) -> pd.DataFrame:
-    network = loaded.network
-    if not request.compared:
-        model = Model(network.last)
-        return pd.DataFrame(evaluator.rows(model, source)).assign(copy=loaded.copy)
-    name = "untrained" if request.kind == "untrained" else "trained"
-    networks = {} if request.kind == "raw" else {name: lambda: network}
-    networks |= {"untrained": loaded.twin} if loaded.twin else {}
-    probe_set = source.probe_set(evaluator.events, evaluator.plan)
-    rows = compare(evaluator, probe_set, networks, request.layers, patch)
-    return rows.assign(copy=np.where(rows.setting == "trained", loaded.copy, "none"))
-
-
-def _read_events(path: str | os.PathLike, choices: Choices, kind: str) -> ProbeSet:
-    """Without the images, unless they are needed."""
-    sized = choices.pending.keys() & {"world.cells", "world.layers"}
-    arrays, known = read_events(path, images=kind != "tokens" or bool(sized))
-    if "world.face" not in known:
-        require(
-            choices.preset or "world.face" in choices.pending,
-            f"{path} lacks `face`, the width of the block, which places each particle among the "
-            "tokens. Save it too, or give the --preset or --config.world.face of these events.",
+    """Rows by `setting`, `layer` and `target`, which end with a constant guess."""
+    rows: list[dict] = []
+    for setting, model in models:
+        inputs, factors, splits, _ = source.probe_set(evaluator.config["events"], evaluator.plan)
+        if not rows:
+            _describe(evaluator, factors, splits)
+        chosen, pooling = (
+            None if setting == "raw" else request.layers,
+            evaluator.config.get("pooling"),
         )
-        known["world.face"] = choices.config["world.face"]
-        require(known["world.face"] > 0, "world.face must be positive.")
-    choices.agree(known, str(path), "Leave it out, or simulate other events.")
-    if kind == "tokens":
-        choices.agree_with_preset({"world.face": known["world.face"]}, str(path))
-    return probe_set_of(arrays, known["world.face"])
+        for layer in tqdm(model.layers(inputs, chosen, pooling), "probing", leave=False, delay=2):
+            where = {"setting": setting, "layer": 0 if setting == "raw" else layer.number}
+            details = _figures(layer.vectors, setting) | {"layer_name": layer.name}
+            scores = evaluator.complete(evaluator.rows(layer.model, source))
+            rows += [where | row | details for row in scores]
+    targets, guesses = {row["target"] for row in rows}, evaluator.constant_rows(source)
+    rows += [
+        {"setting": "constant"} | r for r in evaluator.complete(guesses) if r["target"] in targets
+    ]
+    table = pd.DataFrame(rows).astype({"layer": "Int64"} | dict.fromkeys(Score._fields, float))
+    return table if table.layer_name.fillna("").any() else table.drop(columns="layer_name")
+
+
+def _describe(evaluator: Evaluator, factors: Mapping[str, np.ndarray], splits: Splits) -> None:
+    sizes = (split.stop - split.start for split in splits)
+    print("Rows: {:,} train, {:,} validate and {:,} test.".format(*sizes), file=sys.stderr)
+    for name, y in factors.items():
+        if isinstance(evaluator, NearestNeighbours) and is_class(y):
+            _, counts = np.unique(y[splits.train], return_counts=True)
+            warn(*outvoted(name, float(np.median(counts)), evaluator.neighbours))
+
+
+def _figures(vectors: np.ndarray, setting: str) -> dict[str, Any]:
+    if 2 <= vectors.shape[1] <= _WIDEST_AUDITED:
+        figures = collapse_figures(vectors)
+        kinds = ",".join(figures["collapse"]) or "none"
+        return {key: figures[key] for key in FIGURES} | {"collapse": kinds}
+    if setting != "raw":
+        warn(f"Collapse figures need a width of 2 to {_WIDEST_AUDITED:,}, not {vectors.shape[1]}.")
+    return dict.fromkeys(FIGURES)

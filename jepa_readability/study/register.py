@@ -9,19 +9,20 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from jepa_readability.probes.protocol import Evaluator
+from jepa_readability.runtime.config import Keys, flatten
 from jepa_readability.runtime.errors import require
 from jepa_readability.runtime.files import read_json, write_json
-from jepa_readability.study import custom
-from jepa_readability.study.config import Keys, flatten
+from jepa_readability.runtime.user_code import is_kept, keep_source, kept_source
+from jepa_readability.study.kinds import require_kind
 from jepa_readability.study.setting import Setting
 from jepa_readability.study.sweep import Sweep
-from jepa_readability.training import RunFolder
+from jepa_readability.training import RunFolder, migrate
 from jepa_readability.training.workdir import Workdir
 
 
 def check(folder: Workdir, sweep: Sweep, measures: bool, stop_at: int | None = None) -> None:
     """Refuses a sweep that disagrees with the folder's work, or asks for what it has passed."""
-    folder.require_kind(sweep.settings[0].kind)
+    require_kind(folder, sweep.settings[0].kind)
     for setting in sweep.settings:
         runs = folder.runs(setting.name)
         if folder.has_work(setting.name):
@@ -30,7 +31,7 @@ def check(folder: Workdir, sweep: Sweep, measures: bool, stop_at: int | None = N
             if any(run.measurements(probe.name) for run in runs.values()):
                 _check_method(folder, setting, probe)
         for seed in runs.keys() & sweep.seeds if measures else ():
-            _check_steps(setting, seed, runs[seed], stop_at)
+            _check_steps(setting, runs[seed], stop_at)
 
 
 def register(
@@ -41,12 +42,13 @@ def register(
     implied = first.implied()
     with folder.locked():
         check(folder, sweep, measures, stop_at)
+        folder.set_kind(first.kind)
         preset = {"preset": sweep.preset} if sweep.preset else {}
         folder.record_versions(**preset, plan=dict(first.config.plan))
         for setting, seeds in sweep.share():
             home, identity = folder.setting(setting.name), _identity(folder, setting)
             for role, name in setting.user_code.items():
-                custom.keep_source(role, name, home, identity)
+                keep_source(role, name, home, identity)
             if _changes(home / "config.json", identity, implied, "Delete it.") != []:
                 # The config in its place has no work, but may have logged losses.
                 for metrics in home.glob("seed*/metrics.jsonl"):
@@ -60,7 +62,7 @@ def register(
                 folder.run(setting.name, seed).path.mkdir(exist_ok=True)
         # Implied keys are spelt out, so that a report can set old settings beside new ones.
         for name, stored in folder.configs().items():
-            home, whole = folder.setting(name), completed(stored, implied)
+            home, whole = folder.setting(name), migrate.completed(stored, implied)
             # An unfinished probe is found by a digest of the stored config.
             if whole != stored and not any(home.glob("seed*/measurements/*.npz")):
                 write_json(home / "config.json", whole)
@@ -85,16 +87,6 @@ def guarded_run(folder: Workdir, setting: Setting, seed: int) -> RunFolder:
     return RunFolder(folder.run(setting.name, seed).path, guard)
 
 
-def completed(stored: Keys, implied: Keys) -> Keys:
-    """`stored`, with the keys that its sections have gained since it was written."""
-    sections = {key.partition(".")[0] for key in stored}
-    sections -= (
-        {"encoder"} if "encoder.module" in stored else set()
-    )  # Those are the built-in one's.
-    gained = {k: v for k, v in implied.items() if k.partition(".")[0] in sections}
-    return stored | {k: v for k, v in gained.items() if k not in stored}
-
-
 def check_unchanged(path: Path, record: Mapping, implied: Keys, remedy: str) -> None:
     """Refuses a `record` that differs from the one stored at `path`, if there is one."""
     changes = _changes(path, record, implied, "Restore it, or use a new --workdir.") or []
@@ -106,7 +98,7 @@ def _changes(path: Path, record: Mapping, implied: Keys, if_damaged: str) -> lis
     """A phrase for each key whose value is not the stored one, or None if nothing is stored."""
     if not path.exists():
         return None
-    sides = read_json(path, if_damaged, dict), record
+    sides = migrate.config(read_json(path, if_damaged, dict)), record
     old, new = (json.loads(json.dumps({**implied, **side})) for side in sides)
     keys = (key for key in sorted(old.keys() | new.keys()) if old.get(key) != new.get(key))
     return [f"{key} was {old.get(key)} and is now {new.get(key)}" for key in keys]
@@ -117,7 +109,7 @@ def _identity(folder: Workdir, setting: Setting) -> Keys:
     identity, home = setting.identity, folder.setting(setting.name)
     stored = folder.config(setting.name) or {}
     for role, name in setting.user_code.items():
-        if custom.is_kept(role, name, home, stored):
+        if is_kept(role, name, home, stored):
             identity[f"{role}_source"] = stored[f"{role}_source"]
     return identity
 
@@ -130,7 +122,7 @@ def _check_config(folder: Workdir, setting: Setting, remedy: str) -> None:
     home, identity = folder.setting(setting.name), _identity(folder, setting)
     stored = folder.config(setting.name) or {}
     for role in setting.user_code:
-        copy, key = custom.kept_source(role, home, stored), f"{role}_source"
+        copy, key = kept_source(role, home, stored), f"{role}_source"
         if copy.exists() and stored[key] != identity[key]:
             remedy += f" Or put back the {role}'s source, which is kept as {copy}"
     check_unchanged(home / "config.json", identity, setting.implied(), remedy)
@@ -143,9 +135,9 @@ def _check_method(folder: Workdir, setting: Setting, probe: Evaluator) -> None:
     check_unchanged(path, method, setting.implied(), f"Keep the stored values or, {anew}")
 
 
-def _check_steps(setting: Setting, seed: int, run: RunFolder, stop_at: int | None) -> None:
+def _check_steps(setting: Setting, run: RunFolder, stop_at: int | None) -> None:
     saved = run.steps()
-    wanted = {job.step for job in setting.jobs(seed, run, stop_at) if not job.path.exists()}
+    wanted = {job.step for job in setting.jobs(run, stop_at) if not job.path.exists()}
     passed = sorted(step for step in wanted - set(saved) if step < max(saved, default=0))
     require(
         not passed,

@@ -1,32 +1,29 @@
-"""Loading each kind of encoder for `probe`, and the choices that each one uses."""
+"""What a caller asks of `probe`, so that each choice either applies or is refused."""
 
 import dataclasses
+import functools
+import math
 import os
 import sys
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import jax
-import numpy as np
 
-from jepa_readability.data.simulated import CheckedSimulator
 from jepa_readability.data.source import MAX_SEED
-from jepa_readability.data.stored import Dataset
 from jepa_readability.encoders import hub
-from jepa_readability.encoders.layers import Network, Selection, frozen_layers
-from jepa_readability.encoders.tokens import TokenFunction, frozen
-from jepa_readability.encoders.torch_checkpoint import read_checkpoint
+from jepa_readability.encoders.model import Layers, Model, frozen
+from jepa_readability.encoders.saved import SIZES, SavedEncoder, is_checkpoint
 from jepa_readability.models import Encoder
 from jepa_readability.models.encoder import untrained
+from jepa_readability.probes.protocol import Evaluator
+from jepa_readability.runtime.config import Keys, coerce, flatten, refuse_unused, section
 from jepa_readability.runtime.errors import require, require_range
 from jepa_readability.runtime.files import local_path
-from jepa_readability.study.choices import Choices, partial_setting
-from jepa_readability.study.encoders import image_shape, is_exported, read_saved, stored_encoder
-from jepa_readability.study.images import fitted
+from jepa_readability.study.factors import FactorSetting
 from jepa_readability.study.presets import REFERENCES
 
-KINDS = {
+ENCODERS = {
     "untrained": "the untrained encoder",
     "raw": "raw patches",
     "run": "a run",
@@ -39,14 +36,11 @@ KINDS = {
 }
 PYTORCH = ("module", "hub")
 _HUB = "hf:"
-_SIZES = ("patch", "width", "depth", "heads", "mlp_ratio")
-_NO_COPY = "none"  # As in `results.csv`.
-
-Data = Dataset | CheckedSimulator
+_PROBES_OBEY = ("plan.deterministic", "plan.kernels", "plan.render_chunk", "plan.renderer")
 
 
 def kind_of(encoder: object) -> str:
-    """One of `KINDS`."""
+    """One of `ENCODERS`."""
     if not isinstance(encoder, str | os.PathLike):
         require(
             callable(encoder),
@@ -65,41 +59,44 @@ def kind_of(encoder: object) -> str:
     )
     pretrained = (path / "config.json").is_file() and any(path.glob("*.safetensors"))
     require(not pretrained, f"{path} is not a run. For a pretrained model, write {_HUB}{path}.")
-    return "checkpoint" if path.is_file() and not is_exported(path) else "run"
+    return "checkpoint" if is_checkpoint(path) else "run"
 
 
-class Loaded(NamedTuple):
-    """An encoder, and how to make the same architecture with new weights."""
-
-    network: Network
-    twin: Callable[[], Network] | None = None
-    copy: str = _NO_COPY
-
-
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(kw_only=True)
 class Request:
-    """An encoder, and the flags of `probe` that say how to load it.
+    """The arguments of `probe`. Whatever reads a config key says so with `use` or `agree`.
 
     Attributes:
-      compared: whether it is to stand beside its references, layer by layer.
+      setting_class: of the data's kind.
+      compared: whether the encoder is to stand beside its references, layer by layer.
+      chosen: the caller's config keys.
+      unused: those of them that nothing has taken up yet, each with the flag that set it.
+      fixed: keys that follow from the other arguments.
     """
 
     kind: str
     encoder: Any
+    probe: str
+    setting_class: type[FactorSetting]
     compared: bool
-    layers: Selection
+    preset: str | None
+    events_file: Any
+    layers: Layers
     seed: int | None
     checkpoint: int | None
     copy: str
     drop_tokens: int
     image_size: int | None
     trust_code: bool
+    chosen: Keys = dataclasses.field(default_factory=dict)
+    unused: dict[str, str] = dataclasses.field(default_factory=dict)
+    fixed: Keys = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         """Refuses a flag that is for another kind of encoder."""
         twinned = ["run", "checkpoint", *PYTORCH]
         for flag, given, kinds in (
-            ("seed", self.seed is not None, ["untrained", *twinned * self.compared]),
+            ("seed", self.seed is not None, ["untrained", *(twinned if self.compared else [])]),
             ("checkpoint", self.checkpoint is not None, ["run"]),
             ("copy", self.copy != "default", ["run", "checkpoint"]),
             ("drop_tokens", self.drop_tokens, ["function", "tokens", "embeddings", "module"]),
@@ -107,119 +104,109 @@ class Request:
             ("image_size", self.image_size is not None, PYTORCH),
             ("trust_code", self.trust_code, ["run"]),
         ):
-            takers = " or ".join(KINDS[name] for name in kinds)
+            takers = " or ".join(ENCODERS[name] for name in kinds)
             require(
                 not given or self.kind in kinds,
-                f"--{flag} is for {takers}, not for {KINDS[self.kind]}. Leave it out.",
+                f"--{flag} is for {takers}, not for {ENCODERS[self.kind]}. Leave it out.",
             )
         require_range("drop_tokens", self.drop_tokens, 0, 1024)
-        require_range("The seed", self._seed, 0, MAX_SEED)
+        require_range("The seed", self.seed or 0, 0, MAX_SEED)
         if self.image_size is not None:
             require_range("--image_size", self.image_size, 4, 2048)
 
-    @property
-    def _seed(self) -> int:
-        return 1 if self.seed is None else self.seed
+    def choose(self, overrides: Mapping[str, Any], flags: Mapping[str, tuple[str, Any]]) -> None:
+        """`flags` gives each shorthand's key and its value, which is None if it was left out."""
+        self.chosen = flatten(overrides)
+        self.unused = {key: f"--config.{key}" for key in self.chosen}
+        for flag, (key, value) in flags.items():
+            if value is not None:
+                same = self._typed(key, self.chosen.get(key, value)) == self._typed(key, value)
+                require(same, f"--{flag} and --config.{key} disagree. Give only one of them.")
+                self.chosen[key], self.unused[key] = value, f"--{flag}"
+        require("encoder.module" not in self.chosen, "Name the encoder with --encoder.")
 
-    @property
-    def _freeze(self) -> Callable:
-        return frozen_layers if self.compared else frozen
+    def _typed(self, key: str, value: Any) -> Any:
+        return coerce(key, value, self.setting_class.defaults().get(key, 0))
 
-    def load(self, choices: Choices, data: Data | None) -> Loaded:
-        """Any but a PyTorch model. Without `data`, a run also puts its world in `choices`."""
-        if self.kind == "run":
-            return self._run(choices, data)
-        if self.kind == "checkpoint":
-            return self._checkpoint(choices, data)
-        if self.kind == "function":
-            return Loaded(Network.of(self.encoder, self.drop_tokens, self.layers is not None))
-        return Loaded(Network.of(self._reference(choices, data), listed=True))
+    def resolve(self) -> Keys:
+        """The config so far. A preset gives only its world and its encoder."""
+        cls = self.setting_class
+        own = {k: v for k, v in cls.defaults().items() if k.startswith("probe.")} | self.fixed
+        preset = "paper" if self.preset is None else self.preset
+        return cls.resolve(preset, own, self.chosen) | {"objective": "untrained"}
 
-    def load_pytorch(self, span: tuple[float, float], example: np.ndarray) -> Loaded:
-        """For images like `example`, whose least and greatest pixel are `span`."""
-        hub.need("torch", "A Hugging Face model")
-        from jepa_readability.encoders.torch_inputs import black_and_white
-        from jepa_readability.encoders.torch_modules import TorchModel, adapt
+    def use(self, *keys: str) -> None:
+        for key in keys:
+            self.unused.pop(key, None)
 
-        source = str(self.encoder).removeprefix(_HUB) if self.kind == "hub" else self.encoder
-        model = adapt(source, self.drop_tokens)
-        inputs = model.inputs()
-        # A plain module says nothing of its units, so floats are taken to be in them already.
-        if type(model) is not TorchModel or example.dtype == np.uint8:
-            inputs = dataclasses.replace(inputs, span=black_and_white(span))
-        if self.image_size:
-            inputs = dataclasses.replace(inputs, size=(self.image_size,) * 2)
-        print(inputs.describe(example.shape), file=sys.stderr)
-        return Loaded(model.network(inputs), lambda: model.twin(self._seed).network(inputs))
+    def agree(self, values: Keys, source: str, remedy: str = "Leave it out.") -> None:
+        """A choice may repeat one of the `values` that `source` brings, but can't change it."""
+        for key in filter(values.__contains__, list(self.unused)):
+            fault = f"{self.unused.pop(key)} can't change {source}"
+            _require_same(key, self._typed(key, self.chosen[key]), values[key], fault, remedy)
 
-    def _reference(self, choices: Choices, data: Data | None) -> TokenFunction:
-        if self.kind == "raw" and self.compared:
-            return np.asarray  # Every comparison has the pixels.
-        keys = [f"encoder.{size}" for size in (["patch"] if self.kind == "raw" else _SIZES)]
-        if data is None:
-            choices.use(*keys)
-            setting = partial_setting(
-                choices.config, *keys, "world.cells", "world.layers", "plan.", objective=self.kind
-            )
-            setting.check_grid()
-            if self.kind == "raw":
-                return setting.reference(self._seed).function
-            sizes = {key: choices.config[key] for key in (*keys, "world.cells", "world.layers")}
-        else:
-            require(self.kind != "raw", "Movement is of tokens. For pixels, use ridge or knn.")
-            suited = fitted(choices.config, choices.pending)
-            choices.use(*keys)
-            sizes = {key: suited.get(key, choices.config[key]) for key in keys}
-            sizes |= {key: suited[key] for key in ("data.mean", "data.std")}
-            sizes["data.shape"] = data.image_shape
-        return stored_encoder(sizes, self._seed, Path(), choices.plan(), freeze=self._freeze)
+    def agree_with_preset(self, values: Keys, source: str) -> None:
+        """Likewise for the preset, where `source` leaves it nothing to decide."""
+        config, fault = self.resolve(), f"--preset={self.preset} can't change {source}"
+        for key in values if self.preset else ():
+            _require_same(key, config.get(key), values[key], fault, "Leave it out.")
 
-    def _run(self, choices: Choices, data: Data | None) -> Loaded:
-        path = local_path(self.encoder)
-        stored, variables, _, copy, home = read_saved(path, self.checkpoint, self.copy)
-        world, sizes = (
-            {key: value for key, value in stored.items() if key.startswith(prefix)}
-            for prefix in ("world.", "encoder.")
+    def evaluator(self, setting: FactorSetting) -> Evaluator:
+        """The probe, once every other choice has been taken up."""
+        evaluator = setting.evaluator(self.probe)
+        self.use(*(f"probe.{k}" for k in evaluator.config if (self.kind, k) != ("raw", "pooling")))
+        if self.kind != "embeddings":
+            self.use(*_PROBES_OBEY)
+        if self.kind == "untrained":
+            self.use(*(f"encoder.{size}" for size in SIZES))
+        if self.kind == "raw" and not self.compared:
+            self.use("encoder.patch")
+        refuse_unused(self.unused.values(), f"the {self.probe} probe of {ENCODERS[self.kind]} here")
+        return evaluator
+
+    @functools.cached_property
+    def saved(self) -> SavedEncoder | None:
+        if self.kind not in ("run", "checkpoint"):
+            return None
+        # Weights don't show their number of heads, and a preset's is that of another encoder.
+        heads = self._typed("encoder.heads", self.chosen.get("encoder.heads", Encoder.heads))
+        saved = SavedEncoder.read(
+            path := local_path(self.encoder), self.checkpoint, self.copy, heads
         )
-        if data is None:
-            require(
-                "data.shape" not in stored, f"{path} was not trained on showers. Name its --data."
-            )
-            remedy = "For another world, `simulate` it and give --events_file."
-            choices.agree(world, "the run", remedy)
-            choices.agree_with_preset(world | sizes, "the run")
-            choices.config |= world
-        else:
-            shape = image_shape(stored)
-            require(
-                shape == data.image_shape,
-                f"{path} is for images of {shape}, not {data.image_shape}. Name its own --data.",
-            )
-        choices.agree(sizes, "the run")
+        self.agree(flatten(section(saved.config, "encoder"), "encoder."), str(path))
         require(
-            not self.trust_code or "encoder.module" in stored,
+            not self.trust_code or "encoder.module" in saved.config,
             f"--trust_code has no effect, since {path} has the built-in encoder. Leave it out.",
         )
-        options = home, choices.plan(), self.trust_code, self._freeze
+        return saved
 
-        def network(weights: dict | int) -> Network:
-            return Network.of(stored_encoder(stored, weights, *options), listed=True)
+    def models(self, setting: FactorSetting) -> Iterator[tuple[str, Model]]:
+        """The encoder, and then the same architecture with new weights. Each is built in turn."""
+        seed = 1 if self.seed is None else self.seed
+        if self.kind in REFERENCES:
+            yield self.kind, setting.reference(self.kind, seed, self.compared)
+        elif self.kind == "function":
+            yield "trained", Model.of(self.encoder, self.drop_tokens, self.layers is not None)
+        elif saved := self.saved:
+            module = saved.module(self.trust_code)
+            freeze = functools.partial(frozen, module, plan=setting.plan, all_layers=self.compared)
+            yield "trained", freeze(saved.variables).after(saved.prepare)
+            variables = untrained(module, jax.random.key(seed), setting.image_shape)
+            yield "untrained", freeze(variables).after(saved.prepare)
+        else:
+            hub.need("torch", "A Hugging Face model")
+            from jepa_readability.encoders.torch_modules import adapt
 
-        return Loaded(network(variables), lambda: network(self._seed), copy)
+            source = str(self.encoder).removeprefix(_HUB) if self.kind == "hub" else self.encoder
+            model = adapt(source, self.drop_tokens)
+            example = setting.source.probe_set(120, setting.plan).inputs[:1][0]
+            preprocessing = model.preprocessing_for(example, setting.pixel_range(), self.image_size)
+            yield "trained", model.model(preprocessing)
+            yield "untrained", model.twin(seed).model(preprocessing)
 
-    def _checkpoint(self, choices: Choices, data: Data | None) -> Loaded:
-        path, plan = local_path(self.encoder), choices.plan()
-        # Weights don't show their number of heads, and a preset's is that of another encoder.
-        chosen = "encoder.heads" in choices.pending
-        heads = choices.config["encoder.heads"] if chosen else Encoder.heads
-        released = read_checkpoint(path, self.copy, heads, plan, self._freeze)
-        sizes = {f"encoder.{size}": getattr(released.encoder, size) for size in _SIZES}
-        choices.agree(sizes, str(path))
-        sizes |= {key: choices.config[key] for key in ("world.cells", "world.layers")}
 
-        def twin() -> Network:
-            shape = data.image_shape if data else image_shape(sizes)
-            variables = untrained(released.encoder, jax.random.key(self._seed), shape)
-            return Network.of(frozen_layers(released.encoder, variables, plan), listed=True)
-
-        return Loaded(Network.of(released.function, listed=True), twin, released.copy)
+def _require_same(key: str, chosen: Any, value: Any, fault: str, remedy: str) -> None:
+    # A file may hold a number in float32.
+    close = isinstance(chosen, float) and math.isclose(chosen, value, rel_tol=1e-6)
+    shown = ",".join(map(str, value)) if isinstance(value, tuple) else value
+    require(close or chosen == value, f"{fault}, where {key} is {shown}. {remedy}")

@@ -1,4 +1,4 @@
-"""The one runner of every study: train, measure, report."""
+"""The one runner of every study: train, measure, report; and what it has left to do."""
 
 import dataclasses
 import functools
@@ -9,25 +9,27 @@ import json
 import os
 import sys
 from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
 import pandas as pd
 from tqdm.auto import tqdm
 
-from jepa_readability.data.showers import fixed_events
-from jepa_readability.report.factors.results import write_results
-from jepa_readability.report.page import write_report
+from jepa_readability.data.source import LATEST_PROBE_SET
+from jepa_readability.probes.protocol import ProbeCheckpoint
+from jepa_readability.report.scores import write_results
 from jepa_readability.runtime import devices
+from jepa_readability.runtime.config import coerce, flatten
 from jepa_readability.runtime.errors import require, require_choice, require_range, warn
+from jepa_readability.runtime.files import read_json, write_json
 from jepa_readability.runtime.hosts import ALONE, Hosts, joined
-from jepa_readability.study.config import coerce, flatten
-from jepa_readability.study.evaluate import evaluate, pending
 from jepa_readability.study.factors import FactorSetting
-from jepa_readability.study.register import guarded_run, register
-from jepa_readability.study.setting import Setting
+from jepa_readability.study.kinds import write_report
+from jepa_readability.study.register import check, confirm, guarded_run, register
+from jepa_readability.study.setting import Job, Setting
 from jepa_readability.study.sweep import ConfigSource, Sweep, check_idle_keys, make_sweep
-from jepa_readability.training import Trainer, train
+from jepa_readability.training import RunFolder, Trainer, train
 from jepa_readability.training.stack import follow
 from jepa_readability.training.workdir import Workdir
 
@@ -79,7 +81,7 @@ def run(
                 folder = _train_all(workdir, sweep, stages, stop_at, shard, team)
         return write_results(_finish(folder, sweep, stages, stop_at, shard))
     finally:
-        fixed_events.cache_clear()
+        LATEST_PROBE_SET.clear()
 
 
 def execute(
@@ -192,8 +194,83 @@ def _same_trainer(sweep: Sweep, hosts: Hosts, name: str, digest: str) -> Trainer
 
 def _measure(folder: Workdir, mine: list[tuple[Setting, list[int]]], stop_at: int | None) -> None:
     runs = [(s, seed, folder.run(s.name, seed)) for s, seeds in mine for seed in seeds]
-    jobs = [(s, run, job) for s, seed, run in runs for job in pending(s, seed, run, stop_at)]
-    # In this order each probe set is made once.
-    jobs.sort(key=lambda entry: entry[2].source.probe_key)
-    for _ in tqdm(range(len(jobs)), "measuring", unit="probe", disable=not jobs):
-        evaluate(folder, *jobs.pop(0))  # Which frees a model's tokens after its last job.
+    jobs = [(s, seed, run, job) for s, seed, run in runs for job in pending(s, run, stop_at)]
+    # In this order each probe set is made once, and a model's probes follow each other.
+    jobs.sort(key=lambda entry: entry[-1].source.probe_key)
+    loaded, model = None, None
+    for setting, seed, run, job in tqdm(jobs, "measuring", unit="probe", disable=not jobs):
+        if loaded != (run, job.step, job.copy):
+            loaded, model = (run, job.step, job.copy), setting.model(run, seed, job.step, job.copy)
+        _evaluate(folder, setting, run, job, model)
+
+
+def pending(
+    setting: Setting, run: RunFolder, stop_at: int | None, once_trained: bool = False
+) -> list[Job]:
+    """The jobs left to do that have a checkpoint, or will have. A warning names the others."""
+    jobs = [job for job in setting.jobs(run, stop_at) if not job.path.exists()]
+    failed = run.failed_at() is not None
+    if not setting.trains or (once_trained and not failed):
+        return jobs
+    absent = {job.step for job in jobs} - set(run.steps())
+    if absent and not failed:
+        warn(f"{run.path} has no checkpoint to measure at {sorted(absent)}. Add the train stage.")
+    return [job for job in jobs if job.step not in absent]
+
+
+def checkpoint_path(home: Path, job: Job) -> Path:
+    """Named for the stored config, which is free to change until a measurement is made."""
+    config = json.dumps([read_json(home / "config.json"), job.evaluator.config], sort_keys=True)
+    return job.path.with_suffix(f".{hashlib.sha256(config.encode()).hexdigest()[:16]}.npz")
+
+
+def _evaluate(folder: Workdir, setting: Setting, run: RunFolder, job: Job, model: object) -> None:
+    """Stores one job's result, unless another process replaces the stored configs meanwhile."""
+    path = checkpoint_path(folder.setting(setting.name), job)
+    checkpoint = ProbeCheckpoint(path, setting.recording.save_seconds)
+    confirm(folder, setting, job.evaluator)
+    rows = dataclasses.replace(job.evaluator, checkpoint=checkpoint).rows(model, job.source)
+    with folder.locked():
+        confirm(folder, setting, job.evaluator)
+        if not rows:
+            return run.mark_failed(job.step)
+        write_json(job.path, setting.record(job, rows))
+        for unfinished in job.path.parent.glob(f"{job.path.stem}.*.npz"):
+            unfinished.unlink(missing_ok=True)
+
+
+def status(workdir: str | os.PathLike) -> pd.DataFrame:
+    """A row per run: waiting, running, stopped, done or failed, and how far it has come."""
+    folder = Workdir.open(workdir)
+    rows = []
+    for name, config in folder.configs().items():
+        for seed, run in folder.runs(name).items():
+            steps, state = config.get("train.steps"), run.state()
+            step, measured = max(run.steps(), default=0), run.measured()
+            if state == "running":
+                step = max([step, *(row["step"] for row in run.metrics())])
+            elif state == "failed":
+                step = run.failed_at() or step
+            elif step == steps or (steps is None and measured):
+                state = "done"
+            progress = f"{step}/{steps}" if steps else "-"
+            rows.append((name, seed, state, progress, measured))
+    warn(*folder.truncated_logs())
+    return pd.DataFrame(rows, columns=["setting", "seed", "training", "step", "measurements"])
+
+
+def dry_run(workdir: str | os.PathLike, shard: tuple[int, int], **arguments: Any) -> pd.DataFrame:
+    """A row per run, with the work that `run` would do on it. Nothing is written."""
+    sweep, stages = prepare(**arguments)
+    folder, stop_at = Workdir.peek(workdir), arguments.get("stop_at")
+    trains, measures = "train" in stages, "measure" in stages
+    check(folder, sweep, measures, stop_at)
+    rows = []
+    for setting, seeds in sweep.share(*shard):
+        for seed in seeds:
+            run = folder.run(setting.name, seed)
+            steps = max(setting.last_step(stop_at) - max(run.steps(), default=0), 0)
+            probes = len(pending(setting, run, stop_at, trains)) if measures else 0
+            steps = steps if trains and run.failed_at() is None else 0
+            rows.append((setting.name, seed, steps, probes))
+    return pd.DataFrame(rows, columns=["setting", "seed", "steps to train", "measurements to make"])

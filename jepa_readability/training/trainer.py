@@ -177,7 +177,7 @@ class Trainer:
         # Every device must meet every collective, so groups then loop over the same steps.
         waits = 1 < shards < jax.lax.axis_size(AXIS)
 
-        def one(at: jax.Array, state: State, moves: jax.Array, rows: jax.Array | None) -> tuple:
+        def one(at: jax.Array, state: State, moves: Any, rows: jax.Array | None) -> tuple:
             share = Share(shards)
             options: dict = {"share": share} if shards > 1 else {}
             if rows is not None:
@@ -188,8 +188,8 @@ class Trainer:
 
         def alone(at: jax.Array, *stacked: Any) -> tuple[State, jax.Array]:
             state, moves, rows = jax.tree.map(lambda x: x[0], stacked)
-            moves = moves if waits else True  # A constant spares a selection of the whole state.
-            return jax.tree.map(lambda x: x[None], one(at, state, moves, rows))
+            # A constant spares a selection of the whole state.
+            return jax.tree.map(lambda x: x[None], one(at, state, moves if waits else True, rows))
 
         each = jax.vmap(one, (None, 0, 0, 0), axis_name=axis) if axis else alone
         slots = jnp.arange(self.plan.steps_per_dispatch)

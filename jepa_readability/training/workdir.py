@@ -13,17 +13,11 @@ from typing import Any
 from jepa_readability.runtime import devices
 from jepa_readability.runtime.errors import InputError, require
 from jepa_readability.runtime.files import local_path, locked, read_json, write_json
+from jepa_readability.training import migrate
 from jepa_readability.training.run_folder import RunFolder
 
 FORMAT = 1
-KINDS = {
-    "images": "a study of your own images",
-    "showers": "a study of showers",
-    "graph": "a graph study",
-    "patches": "a graph classification study",
-}
 CLASSIFICATION = "classification.json"
-GRAPH_FILES = ("corpus.json", "references.json", "graph.json")
 _OURS = ("results.csv", "report.html", "versions.json", "examples.npz", "figures", "settings")
 _LIBRARIES = ("jepa_readability", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 _FIX_FORMAT = f'Restore it, or write {{"format": {FORMAT}}} in it if no later release worked here.'
@@ -38,7 +32,7 @@ class Workdir:
         """A study's folder, or one that could become it with no file lost. Nothing is written."""
         folder = local_path(path)
         # Listed before the marker is sought, since another process may be making the study now.
-        names = (*_OURS, *GRAPH_FILES, CLASSIFICATION)
+        names = (*_OURS, *migrate.GRAPH_FILES, CLASSIFICATION)
         taken = [n for n in names if n not in adopted and _in_use(folder / n)]
         if (folder / "format.json").exists() or _has_runs(folder):
             return cls.open(folder)
@@ -73,10 +67,7 @@ class Workdir:
             marker.is_file() or has_runs,
             f"{folder} is not a study's folder. Name a --workdir of `run` or `graph`.",
         )
-        require(
-            marker.is_file(),
-            f"{folder} holds a study of showers or of graphs, but no format.json. {_FIX_FORMAT}",
-        )
+        require(marker.is_file(), f"{folder} holds a study, but no format.json. {_FIX_FORMAT}")
         remedy = _FIX_FORMAT if has_runs else "If it is your own, choose another folder."
         version = read_json(marker, remedy, dict).get("format")
         require(type(version) is int, f"{marker} names no format of a study. {remedy}")
@@ -91,15 +82,13 @@ class Workdir:
         return locked(self.path / ".lock", 60, "writing to")
 
     def kind(self) -> str | None:
-        """One of `KINDS`, or None while the folder holds no study."""
-        if keys := [set(config) for config in self.configs().values()]:
-            marks = {"inputs": "graph", "patches.count": "patches", "data.shape": "images"}
-            return next((marks[key] for key in marks if key in set().union(*keys)), "showers")
-        return "graph" if any((self.path / name).exists() for name in GRAPH_FILES) else None
+        """The kind of study, or None while the folder holds none."""
+        marker = self.path / "format.json"
+        stored = read_json(marker).get("kind") if marker.exists() else None
+        return stored or migrate.kind(self.path, self.configs().values())
 
-    def require_kind(self, kind: str) -> None:
-        held = self.kind() or kind
-        require(held == kind, f"{self.path} holds {KINDS[held]}. Use a new --workdir.")
+    def set_kind(self, kind: str) -> None:
+        write_json(self.path / "format.json", {"format": FORMAT, "kind": kind})
 
     def setting(self, name: str) -> Path:
         return self.path / "settings" / name
@@ -126,13 +115,21 @@ class Workdir:
         path = home / "config.json"
         remedy = f"Restore it, or move {home} out of the study, to start that setting anew."
         if path.exists() or not self.has_work(setting):
-            return read_json(path, remedy, dict) if path.exists() else None
+            return migrate.config(read_json(path, remedy, dict)) if path.exists() else None
         raise InputError(f"{path} is missing, so nothing says what made its results. {remedy}")
 
     def configs(self) -> dict[str, dict]:
         """The resolved config of every setting here, by name."""
         names = sorted(path.name for path in self.path.glob("settings/*/"))
         return {name: config for name in names if (config := self.config(name)) is not None}
+
+    def failures(self) -> list[str]:
+        """A sentence for each run whose loss stopped being finite."""
+        return [
+            f"{name}, seed {seed}, failed: its loss was not finite at step {run.failed_at()}."
+            for name, seed, run in self.all_runs()
+            if run.failed_at() is not None
+        ]
 
     def truncated_logs(self) -> list[str]:
         """A warning for each finished run whose metrics end before its last step."""

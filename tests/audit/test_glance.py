@@ -6,7 +6,7 @@ import torch
 
 from jepa_readability.audit import audit, retrieval
 from jepa_readability.audit.glance import glance
-from jepa_readability.report.factors.curves import verdict_word
+from jepa_readability.audit.verdict import verdict_word
 
 
 def pair(*shape):

@@ -8,7 +8,6 @@ from scipy.spatial.distance import cdist
 
 from jepa_readability.audit import frames, linalg, retrieval, summaries
 from jepa_readability.audit.retrieval import ranks, ranks_from_scores
-from jepa_readability.encoders.tokens import blocks
 
 
 @pytest.fixture(params=["host", "device"])
@@ -120,7 +119,7 @@ def test_a_mean_1000_times_the_spread_keeps_the_ranks(path, width):
     assert np.abs(found - rank).max() <= 2
     assert np.abs(np.log2(found / rank)).mean() < 0.005
 
-    plain = blocks.unit(query) @ blocks.unit(candidate).T
+    plain = linalg.unit(query) @ linalg.unit(candidate).T
     assert np.abs(np.log2(ranks_from_scores(plain, np.arange(400)).rank / rank)).mean() > 0.5
 
 
@@ -142,7 +141,7 @@ def test_a_zero_row_has_cosine_zero():
 
 def test_ranks_from_scores_in_blocks():
     scores = np.random.default_rng(0).integers(6, size=(40, 40))  # Many ties, as BM25 has.
-    parts = [ranks_from_scores(scores[s], np.arange(40)[s]) for s in blocks.spans(40, 16)]
+    parts = [ranks_from_scores(scores[s], np.arange(40)[s]) for s in linalg.spans(40, 16)]
     wanted = stats.rankdata(-scores, axis=1).diagonal()
     np.testing.assert_array_equal(retrieval.concatenate(parts).rank, wanted)
 

@@ -10,8 +10,8 @@ import pandas as pd
 import pytest
 
 from jepa_readability.cli.main import main
+from jepa_readability.graph.papers import findings
 from jepa_readability.graph.papers.synthetic import PLACEHOLDER, Synthetic
-from jepa_readability.report.graph import findings
 
 SMALL = [
     "--steps=120",

@@ -9,9 +9,9 @@ import pandas as pd
 import pytest
 
 from jepa_readability.cli.main import main
+from jepa_readability.graph.patches import report
+from jepa_readability.graph.patches import study as patches
 from jepa_readability.graph.patches.tu import read_tu
-from jepa_readability.report.patches import summary
-from jepa_readability.study import patches
 from jepa_readability.training import RunFolder
 from tests.graph.tu_sets import awkward_parts, write_set
 
@@ -95,7 +95,7 @@ def test_a_folder_keeps_to_its_graphs_and_config(study, tmp_path, refusal):
 )
 def test_training_is_judged_by_its_interval(study, low, high, words):
     leads = study[2]["lead_over"] | {"untrained": {"value": 0.05, "low": low, "high": high}}
-    assert words in next(summary.findings(study[2] | {"lead_over": leads})).headline
+    assert words in next(report.findings(study[2] | {"lead_over": leads})).headline
 
 
 def test_a_diverged_seed_leaves_the_controls(study, tmp_path):

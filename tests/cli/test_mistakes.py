@@ -6,7 +6,7 @@ import pytest
 
 from jepa_readability.cli import graph, status
 from jepa_readability.cli.main import COMMANDS, main
-from jepa_readability.study import paper_presets
+from jepa_readability.graph.papers.presets import DEFAULTS
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -114,4 +114,4 @@ def test_graph_s_advice_on_memory_names_keys_that_it_takes(refusal, monkeypatch,
 
     monkeypatch.setattr(graph, "execute", exhausted)
     keys = re.findall(r"\w+\.\w+", refusal("graph"))
-    assert keys and set(keys) <= paper_presets.DEFAULTS.keys()
+    assert keys and set(keys) <= DEFAULTS.keys()

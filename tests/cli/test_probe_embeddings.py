@@ -64,7 +64,7 @@ def test_tokens_and_maps_are_pooled(saved):
     ("flag", "cause"),
     [
         ("--layers=all", "--layers is for"),
-        ("--probe=linear", "Use ridge or knn"),
+        ("--probe=linear", "ridge, knn"),
         ("--probe=movement", "only an encoder"),
         ("--encoder=raw", "Give either"),
         ("--data=x.npz", "--data would have no effect"),

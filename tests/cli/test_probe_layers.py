@@ -9,8 +9,7 @@ import torch
 import transformers
 
 import jepa_readability
-from jepa_readability.encoders.layers import frozen_layers
-from jepa_readability.encoders.tokens import frozen
+from jepa_readability.encoders.model import frozen
 from jepa_readability.models import Encoder
 from jepa_readability.models.encoder import untrained
 from tests import tiny
@@ -79,7 +78,7 @@ def test_each_of_our_layers_is_a_shallower_encoder_before_its_norm():
     deep = Encoder(4, 8, 2, 2)
     variables = untrained(deep, jax.random.key(0), (8, 8, 1))
     assert list(variables) == ["params"]
-    first, last = frozen_layers(deep, variables)(images)
+    first, last = (x.values for x in frozen(deep, variables, all_layers=True).outputs(images))
     np.testing.assert_allclose(last, frozen(deep, variables)(images), atol=1e-5)
     normed = (first - first.mean(-1, keepdims=True)) / np.sqrt(first.var(-1, keepdims=True) + 1e-6)
     np.testing.assert_allclose(normed, frozen(deep.clone(depth=1), variables)(images), atol=1e-4)
@@ -121,7 +120,7 @@ def test_a_pretrained_model_takes_showers(folder):
         ("{hf} --layers=0", "count from 1"),
         ("{hf} --layers=last", "whole number"),
         ("{hf} --layers=1 --plot=a.txt", "--plot must name"),
-        ("{hf} --probe=linear", "Use ridge or knn"),
+        ("{hf} --probe=linear", "ridge, knn"),
         ("{hf} --trust_code", "--trust_code is for a run"),
         ("{hf} --drop_tokens=1", "--drop_tokens is for"),
         ("{hf} --config.encoder.depth=1", "would have no effect"),

@@ -11,8 +11,12 @@ import transformers
 from torch import nn
 
 from jepa_readability import InputError
-from jepa_readability.encoders.torch_inputs import Inputs, black_and_white, channel_weights
-from jepa_readability.encoders.torch_modules import adapt
+from jepa_readability.encoders.torch_modules import (
+    Preprocessing,
+    adapt,
+    black_and_white,
+    channel_weights,
+)
 
 IMAGES = np.random.default_rng(0).random((5, 8, 8, 3), np.float32)
 PIXELS = torch.tensor(IMAGES).permute(0, 3, 1, 2)
@@ -22,7 +26,7 @@ VIT |= {"intermediate_size": 8, "image_size": 8, "patch_size": 4}
 
 def outputs(source, **changes):
     model = adapt(source)
-    return model.network(dataclasses.replace(model.inputs(), **changes)).outputs(IMAGES)
+    return model.model(dataclasses.replace(model.preprocessing(), **changes)).outputs(IMAGES)
 
 
 def close(found, expected):
@@ -42,8 +46,8 @@ def test_a_module_is_evaluated_and_left_as_it_was():
     assert not any(m._forward_hooks for m in module.modules())
     assert torch.equal(random, torch.get_rng_state())
     assert len(layers) == 5 and not layers[-1].values.requires_grad
-    close(layers[0].array(), before[0](PIXELS).permute(0, 2, 3, 1))
-    close(layers[-1].array(), before.eval()(PIXELS))
+    close(layers[0].values, before[0](PIXELS).permute(0, 2, 3, 1))
+    close(layers[-1].values, before.eval()(PIXELS))
 
 
 class Vit(nn.Module):
@@ -100,14 +104,14 @@ def test_a_resnet_gives_its_stages_without_its_head():
     config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4, 6], depths=[1, 1])
     model = transformers.ResNetForImageClassification(config)
     layers = outputs(model)
-    assert model.training and [x.array().shape[1:] for x in layers] == [(2, 2, 4), (1, 1, 6)]
+    assert model.training and [x.values.shape[1:] for x in layers] == [(2, 2, 4), (1, 1, 6)]
     close(layers[-1].vectors("mean"), model.eval().resnet(PIXELS).pooler_output.flatten(1))
 
 
 def test_clip_gives_its_image_tower_at_any_size():
     text = {k: v for k, v in VIT.items() if k not in ("image_size", "patch_size")}
     model = transformers.CLIPModel(transformers.CLIPConfig(vision_config=VIT, text_config=text))
-    close(outputs(model)[-1].array(), model.eval().vision_model(PIXELS).last_hidden_state)
+    close(outputs(model)[-1].values, model.eval().vision_model(PIXELS).last_hidden_state)
     assert outputs(model, size=(12, 12))[0].tokens().shape == (5, 9, 8)
 
 
@@ -140,7 +144,7 @@ def test_models_that_would_mislead_are_refused(tmp_path):
 )
 def test_timm(name, options, depth, prefix):
     model = pytest.importorskip("timm").create_model(name, **options).eval()
-    inputs = adapt(model).inputs()
+    inputs = adapt(model).preprocessing()
     assert inputs.size == (options.get("img_size", 176),) * 2
     layers = outputs(model)
     expected = model.forward_features(inputs(IMAGES, "cpu"))
@@ -155,7 +159,7 @@ def test_channels_and_units():
     assert channel_weights(1, 3).tolist() == [[1, 1, 1]]
     spans = {(0, 1): (0, 1), (3, 250): (0, 255), (0, 16): (0, 16), (-2, 3): (-2, 3)}
     assert {span: black_and_white(span) for span in spans} == spans
-    close(Inputs(span=(0, 255))(IMAGES * 255, "cpu"), PIXELS)
+    close(Preprocessing(span=(0, 255))(IMAGES * 255, "cpu"), PIXELS)
 
 
 def test_convolutions_run_in_full_float32_and_the_users_choice_comes_back():
@@ -163,5 +167,5 @@ def test_convolutions_run_in_full_float32_and_the_users_choice_comes_back():
     module = torch.nn.Conv2d(IMAGES.shape[-1], 2, 1)
     module.register_forward_hook(lambda *_: seen.append(switch.fp32_precision))
     model = adapt(module)
-    model.network(model.inputs()).outputs(IMAGES)
+    model.model(model.preprocessing()).outputs(IMAGES)
     assert set(seen) == {"ieee"} and switch.fp32_precision == "tf32"

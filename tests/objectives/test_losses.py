@@ -7,8 +7,9 @@ from jepa_readability.models import Encoder
 from jepa_readability.objectives import BYOL, IJEPA, MAE, Masking, SimCLR
 from jepa_readability.objectives.ijepa import CollapsingIJEPA
 from jepa_readability.objectives.protocol import apply, init_params
+from jepa_readability.runtime.plan import Plan
 from jepa_readability.simulator import Views
-from jepa_readability.training import OptimizerConfig, Plan, State, Trainer
+from jepa_readability.training import OptimizerConfig, State, Trainer
 from jepa_readability.training.gradients import loss_and_gradients
 
 ENCODER = Encoder(width=8, depth=1, heads=2)

@@ -9,8 +9,9 @@ from jepa_readability.models import Encoder
 from jepa_readability.objectives import IJEPA, Objective
 from jepa_readability.objectives.ijepa import MaskedViews
 from jepa_readability.objectives.masks import Masks
+from jepa_readability.runtime.plan import Plan
 from jepa_readability.simulator import Views
-from jepa_readability.training import OptimizerConfig, Plan, State, Trainer
+from jepa_readability.training import OptimizerConfig, State, Trainer
 from jepa_readability.training.gradients import loss_and_gradients
 
 OBJECTIVE = IJEPA(Encoder(width=24, depth=2), predictor_width=12, predictor_depth=2)

@@ -8,15 +8,15 @@ from scipy import special
 from experiments.speed.torch_probes import AttentionProbe
 from jepa_readability.data.source import Labels
 from jepa_readability.models.transformer import normalise
-from jepa_readability.probes import batches
-from jepa_readability.probes.attention import (
+from jepa_readability.showers import attention
+from jepa_readability.showers.attention import (
     NETWORKS,
     Fit,
     ProbeConfig,
     attention_probe,
     loss_and_gradients,
 )
-from jepa_readability.probes.networks import position_features, token_centres
+from jepa_readability.showers.networks import position_features, token_centres
 
 
 def shapes_of(name, width):
@@ -40,7 +40,7 @@ def random_case(name):
     return (
         params,
         rng.normal(2, 3, (4, 16, 6)).astype("f"),
-        batches.Rows(np.arange(4), position, targets, live),
+        attention.Rows(np.arange(4), position, targets, live),
     )
 
 
@@ -103,7 +103,7 @@ def test_streamed_tokens_and_other_neighbours_change_nothing(planted):
     tokens, truth = planted
     found = []
     for seeds, limit in (((7,), 2**30), ((1, 2, 3, 4, 7), 0)):
-        fit = Fit(NETWORKS["small"], batches.scaled(tokens, 1500, False), truth, seeds, limit)
+        fit = Fit(NETWORKS["small"], attention.scaled(tokens, 1500, False), truth, seeds, limit)
         fit.advance(5)
         found.append(fit.predict(slice(1500, 1650)))
     np.testing.assert_allclose(found[0][0], found[1][4], atol=1e-5)
@@ -113,4 +113,4 @@ def test_streamed_tokens_and_other_neighbours_change_nothing(planted):
 def test_standardising_uses_the_fit_set_alone(planted):
     tokens = planted[0] * 1e6 + np.arange(1800)[:, None, None] * 1e3
     expected = (tokens - tokens[:900].mean((0, 1))) / tokens[:900].std((0, 1))
-    np.testing.assert_allclose(batches.scaled(tokens, 900, True), expected, rtol=1e-3, atol=1e-4)
+    np.testing.assert_allclose(attention.scaled(tokens, 900, True), expected, rtol=1e-3, atol=1e-4)

@@ -4,13 +4,12 @@ import pytest
 import torch
 
 from experiments.speed import torch_probes
-from jepa_readability.data.showers import labels_of, simulate
 from jepa_readability.data.source import Labels
-from jepa_readability.encoders.tokens import encode, raw_patches
-from jepa_readability.probes import linear
-from jepa_readability.probes.evaluators import LinearProbe
-from jepa_readability.probes.linear import linear_probe
-from jepa_readability.probes.score import readability, score
+from jepa_readability.encoders.model import raw_model
+from jepa_readability.showers import linear
+from jepa_readability.showers.linear import LinearProbe, linear_probe
+from jepa_readability.showers.score import readability, score
+from jepa_readability.showers.source import labels_of, simulate
 
 
 def test_the_score_of_a_constant_and_of_a_perfect_guess():
@@ -100,7 +99,7 @@ def test_shape_is_readable_from_raw_patches_at_the_papers_size():
     def shape_score(tokens):
         return linear_probe(tokens, truth, [0]).scores[0]["z1"].score
 
-    raw = encode(raw_patches(4), events.image)
+    raw = raw_model(4).tokens(events.image)
     assert shape_score(raw) >= 0.34
     assert abs(shape_score(np.roll(raw, 1, axis=0))) < 0.02
 

@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 from scipy.spatial.distance import pdist
 
-from jepa_readability.data.showers import Showers
 from jepa_readability.probes.movement import (
     COLLAPSED_BELOW,
     event_distance,
     movement,
 )
 from jepa_readability.runtime.plan import default_plan
+from jepa_readability.showers.source import Showers
 from jepa_readability.simulator import Viewing, World
 
 

@@ -3,7 +3,7 @@ import pytest
 from sklearn import datasets, linear_model, metrics, neighbors, preprocessing
 
 from jepa_readability.data.statistics import Splits
-from jepa_readability.encoders.pooling import pixels, pool
+from jepa_readability.encoders.tokens import pixels, pool
 from jepa_readability.probes.per_image import PENALTIES, NearestNeighbours, Ridge, score
 
 SPLITS = Splits.in_order(300, 50)

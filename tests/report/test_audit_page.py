@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from jepa_readability.audit import audit, describe
-from jepa_readability.report.audit import figures, write_audit_page
+from jepa_readability.report.audit import category_colours, write_audit_page
 
 CANDIDATE, NOISE = np.random.default_rng(0).standard_normal((2, 30, 3, 8))
 
@@ -42,6 +42,6 @@ def test_results_from_before_the_kinds_of_collapse_still_draw(tmp_path):
 
 
 def test_positions_are_coloured_in_numerical_order():
-    colours = figures.category_colours([str(n) for n in range(30, 0, -1)])
+    colours = category_colours([str(n) for n in range(30, 0, -1)])
     assert list(colours) == [str(n) for n in range(1, 31)]
     assert len(set(colours.values())) == 30

@@ -11,7 +11,7 @@ import pytest
 import jepa_readability
 from jepa_readability.report import drawing
 from jepa_readability.runtime.files import write_json
-from jepa_readability.study.compare import compare
+from jepa_readability.study.kinds import compare_studies
 from jepa_readability.training.workdir import Workdir
 
 TESTS = Path(__file__).parents[1]
@@ -44,7 +44,7 @@ def test_distinct_seeds_are_pooled_and_none_counts_twice(tmp_path):
     a = study(tmp_path / "a", {1: 0.1, 2: 0.2})
     b = study(tmp_path / "b", {2: 0.25, 3: 0.6})
     before = contents(a), contents(b)
-    found = compare([a, b], tmp_path / "out")
+    found = compare_studies([a, b], tmp_path / "out")
     (section,) = found.sections
     assert section.scores.to_numpy().tolist() == [
         ["mine (ema)", "a, b", 10, "3", "0.200 [0.100, 0.600]"]
@@ -56,7 +56,7 @@ def test_distinct_seeds_are_pooled_and_none_counts_twice(tmp_path):
 
 def test_seeds_at_other_steps_are_not_pooled(tmp_path):
     folders = study(tmp_path / "a", {1: 0.1}), study(tmp_path / "b", {2: 0.5}, step=20)
-    (section,) = compare(folders, tmp_path / "out").sections
+    (section,) = compare_studies(folders, tmp_path / "out").sections
     assert section.scores.to_numpy().tolist() == [["mine (ema)", "b", 20, "1", "0.500"]]
     assert "leaves out seed 1" in section.notes[0]
 
@@ -81,7 +81,7 @@ def test_another_config_is_another_row_and_is_tested(tmp_path, command):
 def test_scores_that_are_not_comparable_stay_apart(tmp_path, capsys, change, key):
     a = study(tmp_path / "a", {1: 0.1, 2: 0.2})
     b = study(tmp_path / "b", {3: 0.5, 4: 0.6}, **change)
-    found = compare([a, b], tmp_path / "out")
+    found = compare_studies([a, b], tmp_path / "out")
     assert [list(section.scores.seeds) for section in found.sections] == [["2"], ["2"]]
     assert all(section.pairs.empty for section in found.sections)
     assert found.finding.startswith("No trained setting can be compared")
@@ -93,8 +93,8 @@ def test_a_key_that_an_older_folder_lacks_has_its_default(tmp_path):
     a = study(tmp_path / "a", {1: 0.1})
     b = study(tmp_path / "b", {2: 0.2}, {"world.cells": 64, "world.layers": 4.0})
     c = study(tmp_path / "c", {2: 0.2}, {"world.cells": 8})
-    assert list(compare([a, b], tmp_path / "out").sections[0].scores.seeds) == ["2"]
-    assert len(compare([a, c], tmp_path / "out").sections) == 2
+    assert list(compare_studies([a, b], tmp_path / "out").sections[0].scores.seeds) == ["2"]
+    assert len(compare_studies([a, c], tmp_path / "out").sections) == 2
 
 
 def test_graph_studies_pool_on_one_corpus_alone(tmp_path):
@@ -103,10 +103,11 @@ def test_graph_studies_pool_on_one_corpus_alone(tmp_path):
     runs = results["systems"]["baseline"]["runs"]
     runs["7"] = runs["1"]
     write_json(b / "graph.json", results)
-    assert list(compare([a, b], tmp_path / "out").sections[0].scores.seeds) == ["2"]
+    assert list(compare_studies([a, b], tmp_path / "out").sections[0].scores.seeds) == ["2"]
     write_json(b / "corpus.json", {"papers": "other", "features": "other"})
     assert all(
-        set(s.scores.folders) < set("ab") for s in compare([a, b], tmp_path / "out").sections
+        set(s.scores.folders) < set("ab")
+        for s in compare_studies([a, b], tmp_path / "out").sections
     )
 
 
@@ -121,7 +122,7 @@ def test_graph_classification_pools_seeds_and_not_controls(tmp_path):
         }
         results = {"format": 1, "seeds": [seed], "config": config | {"graphs": "x"}, "folds": folds}
         write_json(folder.path / "classification.json", results)
-    found = compare([tmp_path / "a", tmp_path / "b"], tmp_path / "out")
+    found = compare_studies([tmp_path / "a", tmp_path / "b"], tmp_path / "out")
     assert list(found.sections[0].scores.seeds) == ["2", "1", "2"]
     assert "0.800, against 0.600 for untrained" in found.finding and "too few" in found.finding
 

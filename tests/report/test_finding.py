@@ -1,6 +1,6 @@
 import pandas as pd
 
-from jepa_readability.report.factors.finding import finding
+from jepa_readability.report.page import control_finding
 
 CONFIGS = {"good": {"objective": "ijepa"}, "control": {"objective": "ijepa_collapsing"}}
 
@@ -11,7 +11,7 @@ def words(good, control):
 
     runs = {"good": good, "control": control}
     metrics = {name: {i: run(*end) for i, end in enumerate(ends)} for name, ends in runs.items()}
-    return " ".join(finding(metrics, CONFIGS))
+    return " ".join(control_finding(metrics, CONFIGS))
 
 
 def test_the_finding_follows_the_figures():

@@ -8,9 +8,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from jepa_readability.report import drawing, latex
-from jepa_readability.report.factors import lead
-from jepa_readability.report.page import write_report
+from jepa_readability.report import drawing
+from jepa_readability.report.files import escape, tabular
+from jepa_readability.report.scores import score_table
+from jepa_readability.report.summary import lead, support
+from jepa_readability.study.kinds import write_report
 
 
 @pytest.mark.parametrize(
@@ -27,11 +29,11 @@ from jepa_readability.report.page import write_report
     ],
 )
 def test_text_is_escaped(text, tex):
-    assert latex.escape(text) == tex
+    assert escape(text) == tex
 
 
 def test_a_table_has_booktabs_rules():
-    assert latex.tabular(pd.DataFrame({"a_b": ["x"], "n": [12]})).splitlines()[1:] == [
+    assert tabular(pd.DataFrame({"a_b": ["x"], "n": [12]})).splitlines()[1:] == [
         *(r"\begin{tabular}{lr}", r"\toprule", r"a\_b & n \\", r"\midrule", r"x & 12 \\"),
         *(r"\bottomrule", r"\end{tabular}"),
     ]
@@ -82,21 +84,19 @@ def test_a_page_leads_with_its_finding_and_writes_each_table(tmp_path, monkeypat
     ],
 )
 def test_a_finding_claims_no_more_than_the_seeds_allow(a, b, tests, words):
-    assert words in lead.support(np.array(a), np.array(b), tests)
+    assert words in support(np.array(a), np.array(b), tests)
 
 
 def test_a_trained_encoder_is_set_beside_its_own_untrained_one():
     settings = {"a": ("ijepa", 8, 0.4), "b": ("byol", 16, 0.3)}
     settings |= {"untrained": ("untrained", 16, 0.1), "narrow": ("untrained", 8, 0.5)}
     configs = {name: {"objective": x[0], "encoder.width": x[1]} for name, x in settings.items()}
-    same = {"probe": "ridge", "probe_spots": 0, "noise": 0, "target": "x", "metric": "r2"}
-    table = pd.DataFrame(
-        same
-        | {"setting": name, "label": name, "score": score, "collapsed": False}
-        | {"step": 9 * (objective != "untrained")}
+    table = score_table(
+        {"probe": "ridge", "target": "x", "metric": "r2", "setting": name, "score": score}
+        | ({"step": 0, "copy": "none"} if objective == "untrained" else {"step": 9, "copy": "ema"})
         for name, (objective, _, score) in settings.items()
     )
-    sentence, _ = lead.lead(table, configs)
+    sentence, _ = lead(table, configs)
     assert (
-        "a after 9 steps" in sentence and "R² on x of 0.400, against 0.500 for narrow" in sentence
+        "a (ema) after 9" in sentence and "R² on x of 0.400, against 0.500 for narrow" in sentence
     )

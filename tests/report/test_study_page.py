@@ -7,9 +7,12 @@ import pandas as pd
 import pytest
 
 from jepa_readability.report import drawing
-from jepa_readability.report.factors import curves, results, scores, tables
-from jepa_readability.report.page import write_report
+from jepa_readability.report.plots import audits
+from jepa_readability.report.scores import final, write_results
+from jepa_readability.report.summary import compare, comparisons, summary
 from jepa_readability.runtime.files import write_json
+from jepa_readability.showers.report import ShowerReport, beside_published, noise_curves
+from jepa_readability.study.kinds import write_report
 from jepa_readability.training.workdir import Workdir
 
 SHARED, REDRAWN = "ijepa_shared_default", "ijepa_redrawn_default"
@@ -39,17 +42,18 @@ def folder(tmp_path_factory):
 
 
 def test_collapsed_seeds_are_counted_and_not_averaged_in(folder):
-    table = results.per_seed(results.read_results(folder))
-    row = tables.summary(table).query(f"setting == '{SHARED}' and probe == 'attention'").iloc[0]
-    assert (row["seeds"], row["d(z1)"]) == ("4 + 1 collapsed", "0.125 [0.110, 0.140]")
+    table = ShowerReport(folder).scores()
+    row = summary(final(table), ["probe"], "measure").set_index(["setting", "probe"])
+    row = row.loc[f"{SHARED} (ema)", "attention"]
+    assert (row["seeds"], row["d(z₁)"]) == ("4 + 1 collapsed", "0.125 [0.110, 0.140]")
 
 
 def test_published_values_appear_only_beside_their_like(folder):
-    beside = tables.beside_published(results.per_seed(results.read_results(folder)))
+    beside = beside_published(ShowerReport(folder).scores())
     assert set(beside.step) == {250_000} and set(beside.spots) == {1000}
-    assert set(beside.setting) == {SHARED, REDRAWN}
+    assert set(beside.setting) == {f"{SHARED} (ema)", f"{REDRAWN} (ema)"}
     assert (
-        beside.query(f"setting == '{REDRAWN}' and target == 'z1'")
+        beside.query(f"setting == '{REDRAWN} (ema)' and target == 'z1'")
         .published.item()
         .startswith("0.178")
     )
@@ -76,14 +80,14 @@ def test_an_empty_study_has_a_page(tmp_path):
     ],
 )
 def test_the_exact_test_counts_orderings(a, b, p, answer):
-    found = tables.compare(np.array(a), np.array(b))
+    found = compare(np.array(a), np.array(b))
     assert (found["p"], found["A above B?"]) == (f"{p:.3g}", answer)
 
 
 def test_settings_that_end_at_different_steps_say_so(folder):
-    table = results.per_seed(results.read_results(folder))
-    pairs = tables.comparisons(table[(table.setting != "other") | (table.step == 1234)])
-    assert set(pairs.A) == {"other at 1234", f"{REDRAWN} at 250000"}
+    table = ShowerReport(folder).scores()
+    pairs = comparisons(final(table[(table.setting != "other") | (table.step == 1234)]))
+    assert set(pairs.A) == {"other (ema) at 1234", f"{REDRAWN} (ema) at 250000"}
 
 
 def noise_curve(tmp_path, *normalised_at_zero):
@@ -100,8 +104,9 @@ def noise_curve(tmp_path, *normalised_at_zero):
             for noise, score in ((0.0, 0.3), (0.01, 0.15), (0.1, 0.1))
         ]
         write_json(folder.run("mine", seed).path / "measurements/step9-ema-linear-30.json", rows)
-    table = results.per_seed(results.write_results(folder))
-    (plot,) = scores.noise_curves(table, drawing.colours(["mine"]))
+    write_results(folder)
+    table = ShowerReport(folder).scores()
+    (plot,) = noise_curves(table, drawing.colours(["mine"]))
     return plot.figure.axes[0].lines[0].get_xydata().tolist(), plot.caption
 
 
@@ -122,6 +127,6 @@ def test_a_point_that_was_not_normalised_is_on_no_curve(tmp_path, seeds):
 
 def test_no_panel_takes_an_event_s_positions_for_its_identity():
     row = {"loss": 1.0, "category_share": 0.9999, "instance_share": 0.12, "verdict": "collapsed"}
-    (plot,) = curves.audits({"mine": {1: pd.DataFrame([row])}}, drawing.colours(["mine"]))
-    drawn = {float(line.get_ydata()[0]) for ax in plot.figure.axes for line in ax.lines}
+    (plot,) = audits({"mine": {1: pd.DataFrame([row])}}, drawing.colours(["mine"]))
+    drawn = {y for ax in plot.figure.axes for line in ax.lines for y in line.get_ydata()}
     assert 0.9999 in drawn and 0.12 not in drawn

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from jepa_readability.data.showers import simulate
+from jepa_readability.showers.source import simulate
 from jepa_readability.simulator import World
 from jepa_readability.simulator.jets import Jet
 from jepa_readability.simulator.profiles import Deposits

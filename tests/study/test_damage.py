@@ -14,7 +14,6 @@ from jepa_readability import InputError
 from jepa_readability.cli.main import main
 from jepa_readability.report import drawing
 from jepa_readability.study import run as running
-from jepa_readability.study import status
 from jepa_readability.training import Recording, RunFolder, train
 from tests import tiny, toy
 from tests.study.stored import HOME, contents
@@ -86,7 +85,7 @@ def test_a_half_made_folder_is_finished(tmp_path, monkeypatch):
     sweep, _ = running.prepare(None, [tiny.SETTING], [1], overrides=tiny.CONFIG)
 
     def work(path):
-        return status.status(running.register(path, sweep, True).path).to_dict()
+        return running.status(running.register(path, sweep, True).path).to_dict()
 
     for path in states_left_by_kills(tmp_path / "study", monkeypatch, work):
         assert work(path) == work(tmp_path / "study")
@@ -149,7 +148,7 @@ def test_status_needs_no_right_to_write(study, monkeypatch):
 
     with busy.locked(), monkeypatch.context() as patch:
         patch.setattr(os, "open", read_only)
-        assert list(status.status(study).training[:2]) == ["stopped", "running"]
+        assert list(running.status(study).training[:2]) == ["stopped", "running"]
 
 
 @pytest.mark.filterwarnings("ignore:.*flock")

@@ -6,7 +6,7 @@ import pytest
 
 import jepa_readability
 from jepa_readability import InputError
-from jepa_readability.data import source
+from jepa_readability.graph.papers import evaluate
 from jepa_readability.study import run as running
 from tests import tiny
 from tests.study.stored import GRAPH, HOME, STUDY, contents
@@ -31,7 +31,7 @@ def test_a_second_corpus_is_refused_while_the_first_is_embedded(tmp_path, monkey
             seen.append(refusal(*words, "--config.synthetic.seed=1"))
         raise InputError("No such text model.")
 
-    monkeypatch.setattr(source, "build_graphs", second_process)
+    monkeypatch.setattr(evaluate, "build_graphs", second_process)
     assert "No such text model" in refusal(*words)
     assert "other papers" in seen[1]
     # The first failed, so the folder is free.
@@ -129,7 +129,7 @@ def test_a_report_knows_the_folder_s_kind(graph, study, command, refusal):
 )
 def test_a_user_s_own_file_is_refused_before_any_work(tmp_path, refusal, monkeypatch, words, name):
     monkeypatch.setattr(running.FactorSetting, "check", lambda _: None)
-    for module, work in ((running, "train"), (source, "build_graphs")):
+    for module, work in ((running, "train"), (evaluate, "build_graphs")):
         monkeypatch.delattr(module, work)
     (tmp_path / name).parent.mkdir(exist_ok=True)
     (tmp_path / name).write_text('{"mine": 1}')

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from jepa_readability.graph.papers.evaluate import EmbeddedCorpus
+from jepa_readability.graph.papers.presets import LADDER, SEALED_CANDIDATES, SETTINGS, resolve
+from jepa_readability.graph.papers.study import PaperSetting
 from jepa_readability.graph.papers.synthetic import Synthetic
 from jepa_readability.runtime.errors import InputError
-from jepa_readability.study.paper_presets import LADDER, SEALED_CANDIDATES, SETTINGS, resolve
-from jepa_readability.study.papers import PaperSetting
 
 
 def configs(names, overrides=None, synthetic=False):

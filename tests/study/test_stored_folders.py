@@ -10,22 +10,19 @@ import pandas as pd
 import pytest
 
 import jepa_readability
+from jepa_readability.encoders import saved
+from jepa_readability.graph.papers import presets
+from jepa_readability.graph.papers import study as papers
 from jepa_readability.graph.papers.objective import GraphJEPAConfig
 from jepa_readability.models import Encoder
 from jepa_readability.objectives import IJEPA
+from jepa_readability.report.scores import read_results
+from jepa_readability.runtime.plan import Plan, default_plan
+from jepa_readability.showers import setting as showers
 from jepa_readability.simulator import World
-from jepa_readability.study import (
-    defaults,
-    encoders,
-    evaluate,
-    factors,
-    paper_presets,
-    papers,
-    setting,
-    showers,
-)
+from jepa_readability.study import custom, factors, setting
 from jepa_readability.study import run as running
-from jepa_readability.training import Plan, RunFolder, default_plan
+from jepa_readability.training import RunFolder, migrate
 from tests import tiny
 from tests.study.stored import GRAPH, HOME, STUDY, TESTS, images_command, patches_command
 
@@ -44,17 +41,16 @@ def new_fields(monkeypatch):
         dataclasses.make_dataclass("New", [("novel", int, 7)], bases=(base,), frozen=True)
         for base in (World, Plan, GraphJEPAConfig)
     )
-    for module in (defaults, encoders, factors, setting, showers):
+    for module in (saved, factors, setting, showers):
         for name, cls in (("Encoder", NewEncoder), ("World", world), ("Plan", plan)):
             monkeypatch.setattr(module, name, cls, raising=False)
-    monkeypatch.setattr(
-        defaults, "default_plan", lambda: plan(**dataclasses.asdict(default_plan()))
-    )
-    monkeypatch.setitem(defaults.OBJECTIVES, "ijepa", NewIJEPA)
+    monkeypatch.setattr(factors, "default_plan", lambda: plan(**dataclasses.asdict(default_plan())))
+    monkeypatch.setitem(custom.OBJECTIVES, "ijepa", NewIJEPA)
     monkeypatch.setitem(factors._CLASSES, "ijepa", NewIJEPA)
+    monkeypatch.setitem(showers._WORLD, "world.novel", 7)
     monkeypatch.setattr(showers, "_published", showers._published.__wrapped__)
     monkeypatch.setattr(papers, "GraphJEPAConfig", model)
-    for table in (paper_presets.DEFAULTS, paper_presets.KEYS, paper_presets.IMPLIED):
+    for table in (presets.DEFAULTS, presets.KEYS):
         monkeypatch.setitem(table, "model.novel", 7)
 
 
@@ -85,7 +81,7 @@ def test_a_stored_study_resumes(study, new_fields, command):
 def test_a_new_key_is_held_to_its_earlier_value(study, new_fields, refusal, monkeypatch):
     words = *STUDY, f"--workdir={study}"
     assert "encoder.novel was 7 and is now 8" in refusal(*words, "--config.encoder.novel=8")
-    monkeypatch.setitem(defaults.EARLIER, "world.novel", 0)
+    monkeypatch.setitem(migrate.EARLIER, "showers", {"world.novel": 0})
     assert "world.novel was 0 and is now 7" in refusal(*words)
 
 
@@ -96,7 +92,7 @@ def register(study, settings, **changes):
 
 def test_old_and_new_settings_share_a_table(study, new_fields):
     register(study, {"new": {"base": tiny.SETTING, "ijepa.novel": 8}})
-    results = jepa_readability.report.factors.results.read_results(running.Workdir(study))
+    results = read_results(running.Workdir(study))
     assert set(results["ijepa.novel"][results.setting == tiny.SETTING]) == {7}
 
 
@@ -110,8 +106,8 @@ def test_an_unfinished_probe_is_still_found(study, new_fields):
     path = study / HOME / f"seed1/measurements/step20-ema-attention-spots30.{digest}.npz"
     path.touch()
     chosen, folder = register(study, [tiny.SETTING], **{"measure.probes": "attention"})
-    (job,) = chosen.jobs(1, folder.run(tiny.SETTING, 1), 20)
-    assert evaluate.checkpoint_path(study / HOME, job) == path
+    (job,) = chosen.jobs(folder.run(tiny.SETTING, 1), 20)
+    assert running.checkpoint_path(study / HOME, job) == path
 
 
 def test_a_stored_graph_study_reports_and_resumes(graph, new_fields, command, refusal):

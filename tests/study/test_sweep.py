@@ -4,7 +4,7 @@ import jax
 import pytest
 
 from jepa_readability import InputError
-from jepa_readability.study.presets import SETTINGS
+from jepa_readability.showers.presets import PUBLISHED
 from jepa_readability.study.sweep import make_sweep
 
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
@@ -25,8 +25,8 @@ def test_parameter_counts_are_the_papers(name, predictor):
 
 
 def test_the_29_settings_are_distinct_and_known_as_published_only_at_the_papers_scale():
-    assert len(SETTINGS) == 29
-    for setting in make_sweep("paper", SETTINGS).settings:
+    assert len(PUBLISHED) == 29
+    for setting in make_sweep("paper", PUBLISHED).settings:
         assert setting.published_as("attention") == setting.name
     assert first("desk").published_as("attention") is None
     hasty = first("paper", overrides={"probe.patience": 500})

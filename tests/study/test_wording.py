@@ -5,8 +5,8 @@ import json
 import jax
 import pytest
 
-from jepa_readability.report.graph import findings, tables
-from jepa_readability.study import monitor
+from jepa_readability.graph.papers import findings
+from jepa_readability.graph.papers.results import as_text
 from jepa_readability.study import run as running
 from tests import tiny
 from tests.study.stored import HOME
@@ -16,7 +16,9 @@ pytestmark = pytest.mark.usefixtures("no_figures")
 
 def test_collapsed_is_said_of_the_encoder_alone(study, command, monkeypatch):
     setting = running.prepare(None, [tiny.SETTING], overrides=tiny.CONFIG)[0].settings[0]
-    monkeypatch.setattr(monitor, "glance", lambda *_: {"bits": 0.0, "verdict": "collapsed"})
+    monkeypatch.setattr(
+        "jepa_readability.study.setting.glance", lambda *_: {"bits": 0.0, "verdict": "collapsed"}
+    )
     (audit,) = setting.callbacks()
     row = audit.measure(jax.device_get(setting.trainer.init(1)))
     assert [row[key] for key in audit.shown] == [0.0, "degenerate"]
@@ -30,10 +32,8 @@ def test_collapsed_is_said_of_the_encoder_alone(study, command, monkeypatch):
 
 
 def test_the_copy_is_named(study, command):
-    rows = [line.split()[:2] for line in command("report", study).splitlines()]
-    assert [tiny.SETTING, "ema"] in rows and ["raw", "-"] in rows
-    page = (study / "report.html").read_text()
-    assert f"<td>{tiny.SETTING}</td><td>ema</td>" in page and "<th>copy of A</th>" in page
+    for text in (command("report", study), (study / "report.html").read_text()):
+        assert f"{tiny.SETTING} (ema)" in text and "raw (" not in text
 
 
 def test_an_interval_shows_that_it_includes_zero(graph):
@@ -44,4 +44,4 @@ def test_an_interval_shows_that_it_includes_zero(graph):
         lead |= {"value": 0.013, "low": -0.004, "high": 0.03}
     assert "interval -0.004 to +0.03" in next(findings.ceilings(results)).detail
     results["controls"]["bm25"]["train"] |= {"bits_low": -0.004, "bits_high": 0.03}
-    assert "(-0.004 to 0.03)" in tables.as_text(results)
+    assert "(-0.004 to 0.03)" in as_text(results)

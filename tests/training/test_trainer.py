@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from jax.tree_util import Partial
 
+from jepa_readability.runtime.plan import Plan
 from jepa_readability.study.sweep import make_sweep
-from jepa_readability.training import Plan
 from jepa_readability.training.gradients import loss_and_gradients
 from jepa_readability.training.stack import Stack
 from jepa_readability.training.trainer import Layout

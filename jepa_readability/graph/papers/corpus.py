@@ -18,10 +18,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jepa_readability.formats.arrays import list_names
 from jepa_readability.formats.tables import column_key
 from jepa_readability.graph.papers.records import read_records
-from jepa_readability.runtime.errors import InputError, require, require_choice, warn
+from jepa_readability.runtime.errors import InputError, list_names, require, require_choice, warn
 from jepa_readability.runtime.files import local_path
 
 ASPECTS = ("claim", "method", "result")

@@ -15,8 +15,7 @@ from jepa_readability.audit.geometry import rank_within, shared_mean, shares
 from jepa_readability.audit.glance import glance
 from jepa_readability.audit.probe import ProbeResult, linear_probe
 from jepa_readability.audit.verdict import verdict
-from jepa_readability.data.source import BatchFunction, ProbeSet, Source
-from jepa_readability.data.statistics import Splits
+from jepa_readability.data.source import BatchFunction, Source
 from jepa_readability.graph.papers import text
 from jepa_readability.graph.papers.corpus import Corpus
 from jepa_readability.graph.papers.graphs import (
@@ -247,21 +246,16 @@ class Papers(Source):
     def batches(self, size: int, plan: Plan) -> BatchFunction:
         return sampler(self.scaling(take(self.data.graphs, self.data.corpus.splits["train"])), size)
 
-    def probe_set(self, size: int, plan: Plan) -> ProbeSet:
-        corpus = self.data.corpus
-        fields = {"field": np.array([paper.field for paper in corpus.papers])}
-        return ProbeSet(self.data.graphs, fields, Splits(*corpus.splits.values()))
-
 
 class Retrieval(Evaluator):
     """The full audit, with one row for a model before training and one for after."""
 
     name = "retrieval"
 
-    def rows(self, model: tuple[Inference, Weights, Weights], source: Any) -> list[dict]:
-        (inference, *weights), task = model, source.data.task
+    def rows(self, model: tuple[Inference, list[dict]], source: Any) -> list[dict]:
+        inference, task, weights = model[0], source.data.task, map(Weights.of, model[1])
         rows = [inference.measure(w, task, trained=i > 0) for i, w in enumerate(weights)]
-        return rows if all(rows) else []  # type: ignore[return-value]
+        return [] if None in rows else list(filter(None, rows))
 
 
 def _digest(parts: Iterable[Any]) -> str:

@@ -17,8 +17,7 @@ import pymetis
 from scipy import sparse
 from tqdm.auto import tqdm
 
-from jepa_readability.data.source import BatchFunction, ProbeSet, Source
-from jepa_readability.data.statistics import Splits
+from jepa_readability.data.source import BatchFunction, Source
 from jepa_readability.graph.patches.tu import Features, GraphSet
 from jepa_readability.runtime.plan import Plan
 
@@ -252,8 +251,3 @@ class PatchedGraphs(Source):
 
     def batches(self, size: int, plan: Plan) -> BatchFunction:
         return sampler(self.store, self.options["count"], size)
-
-    def probe_set(self, size: int, plan: Plan) -> ProbeSet:
-        """Cross-validation gives every graph a turn in each role."""
-        every = np.arange(len(self.graphs.classes))
-        return ProbeSet(self.store, {"class": self.graphs.classes}, Splits(every, every, every))

@@ -1,1 +1,0 @@
-"""Several studies on one page."""
