@@ -34,6 +34,8 @@ _DECAY = {"train.learning_rate": (4e-4, 2e-3, 2e-6), "train.weight_decay": (0.3,
 TRIALS = {
     "desk": {},
     "decay": _DECAY,
+    # Larger inputs end the position-only plateau sooner.
+    "bright": _DECAY | {"world.unit_energy": 10.0},
 }
 SETTINGS = {
     "width8": {"ijepa.predictor_width": 8, "ijepa.predictor_depth": 1},

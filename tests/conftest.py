@@ -12,9 +12,20 @@ from jepa_readability.runtime.errors import InputWarning
 
 # Before JAX runs anything. More devices than cores shows that nothing depends on their number.
 jax.config.update("jax_num_cpu_devices", 4)
-
-
+# Tiny programs take longer to optimise than to run. The tests' own processes follow suit.
+jax.config.update("jax_disable_most_optimizations", True)
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 devices.set_up()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--runslow", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--runslow"):
+        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
 @pytest.fixture(scope="session")
@@ -64,3 +75,12 @@ def warned(monkeypatch):
     for module, name in ((warnings, "showwarning"), (cli, "show_warning")):
         monkeypatch.setattr(module, name, show)
     return messages
+
+
+@pytest.fixture
+def optimised():
+    """For a test that computes far longer than it compiles."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    jax.clear_caches()
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)

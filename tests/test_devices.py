@@ -53,6 +53,7 @@ def test_a_host_of_a_slice_is_stopped_before_it_would_hang(machine, tmp_path, mo
     devices.set_up()
 
 
+@pytest.mark.slow
 def test_determinism_reaches_every_program():
     code = """
 import jax.extend

@@ -4,6 +4,8 @@ import pytest
 from jepa_readability.audit import phase, summaries
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("optimised")
 def test_published_figures_lie_within_the_spread_over_draws():
     assert phase.predict([0.5], draws=1) == pytest.approx(12.845, abs=5e-4)
     plain = phase.predict([0.9, 0.99, 0.999], draws=16)

@@ -2,7 +2,6 @@ import contextlib
 import io
 import json
 import math
-import shutil
 
 import jax
 import numpy as np
@@ -117,7 +116,7 @@ def test_a_folder_keeps_to_its_corpus_and_config(study, tmp_path):
     with pytest.raises(SystemExit, match="of other papers or features"):
         graph(f"--workdir={folder}")
     assert json.loads((folder / "graph.json").read_text()) == results
-    shutil.copytree(folder / "settings" / "sealed", tmp_path / "settings" / "other")
+    (tmp_path / "format.json").write_text('{"format": 1, "kind": "showers"}')
     with pytest.raises(SystemExit, match="holds a study of showers"):
         graph(f"--workdir={tmp_path}")
 

@@ -98,8 +98,9 @@ def test_training_is_judged_by_its_interval(study, low, high, words):
     assert words in next(report.findings(study[2] | {"lead_over": leads})).headline
 
 
+@pytest.mark.slow
 def test_a_diverged_seed_leaves_the_controls(study, tmp_path):
-    with pytest.raises(SystemExit, match="Seed 1 stopped being finite"):
+    with pytest.raises(SystemExit, match="seed 1, failed"):
         graph(*study[1], f"--workdir={tmp_path}", "--config.train.learning_rate=1e9")
     accuracy = json.loads((tmp_path / "classification.json").read_text())["accuracy"]
     assert accuracy == study[2]["accuracy"] | {"trained": None, "untrained": None}

@@ -75,6 +75,7 @@ def test_probe_and_load_encoder_open_a_run(study, command):
     assert ema.shape == (3, 16, 8) and np.array_equal(default, ema) and not np.allclose(ema, online)
 
 
+@pytest.mark.slow
 def test_killing_it_again_and_again_changes_no_result(study, tmp_path, same_devices):
     arguments = words(tmp_path, "--stages=train,measure", **{"record.save_seconds": 0})
     for sign in ("checkpoints/*tmp*", "checkpoints/25", "measurements/*.json"):
@@ -107,6 +108,7 @@ def test_a_changed_config_is_refused_with_what_differs(copy, refusal):
     assert "probe.events was 240 and is now 360" in refusal(*words(copy, **{"probe.events": 360}))
 
 
+@pytest.mark.slow
 def test_jobs_give_the_same_results(study, tmp_path, command, same_devices):
     command(*words(tmp_path, "--executor=local", "--jobs=2", "--seeds=1,2,3,4"))
     launched, direct = (pd.read_csv(folder / "results.csv") for folder in (tmp_path, study))
@@ -114,6 +116,7 @@ def test_jobs_give_the_same_results(study, tmp_path, command, same_devices):
     assert set(launched.seed) == {0, 1, 2, 3, 4} and (tmp_path / "report.html").exists()
 
 
+@pytest.mark.slow
 def test_an_objective_of_ones_own(tmp_path, command, refusal):
     own = shutil.copytree(ROOT / "experiments/own_objective", tmp_path / "own")
     flags = tiny.flags(**{"custom.covariance": 2.0, "train.learning_rate": "0.01,0.01,0.01"})

@@ -6,7 +6,6 @@ import pytest
 from scipy import sparse, special
 
 from jepa_readability.graph.patches import batches, evaluate
-from jepa_readability.graph.patches.batches import partition
 from jepa_readability.graph.patches.objective import PatchJEPA
 from jepa_readability.graph.patches.tu import read_tu
 from jepa_readability.objectives.protocol import Context, apply_with_state, init_variables
@@ -54,16 +53,16 @@ def ring(nodes):
 
 
 def test_walks_on_a_ring_return_as_a_coin_does():
-    returns = partition.return_probabilities(sparse.block_diag([ring(9), [[0]]], "csr"), 4)
+    returns = batches.return_probabilities(sparse.block_diag([ring(9), [[0]]], "csr"), 4)
     np.testing.assert_allclose(returns, [[0, 2 / 4, 0, 6 / 16]] * 9 + [[0] * 4], atol=1e-6)
 
 
 def test_metis_cuts_a_ring_into_arcs_that_grow_by_one_hop():
     rng = np.random.default_rng(0)
-    whole, dropped = (partition.partition(ring(40), 4, drop, rng) for drop in (0, 1))
-    assert partition.grow(ring(40), whole, 4).sum(0).tolist() == [12] * 4
+    whole, dropped = (batches.partition(ring(40), 4, drop, rng) for drop in (0, 1))
+    assert batches.grow(ring(40), whole, 4).sum(0).tolist() == [12] * 4
     assert (dropped != np.roll(dropped, 1)).sum() > 8  # With no edges, METIS can't see the ring.
-    assert partition.partition(ring(3), 4, 0.3, rng).tolist() == [0, 1, 2]
+    assert batches.partition(ring(3), 4, 0.3, rng).tolist() == [0, 1, 2]
 
 
 def affine(layer, x):

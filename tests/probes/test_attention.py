@@ -92,6 +92,8 @@ def planted():
     return tokens, Labels(np.ones((1800, 1), bool), np.asarray(token_centres(4))[place], targets)
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("optimised")
 def test_it_reads_what_is_there_and_stops_when_nothing_improves(planted):
     fits = attention_probe(*planted, "standardised", ProbeConfig(10**6, (0, 1), patience=100))
     for fit in fits.values():

@@ -3,10 +3,10 @@ import numpy as np
 import pytest
 import torch
 
+from experiments.gpu.programs import linear_programs
 from experiments.speed import torch_probes
 from jepa_readability.data.source import Labels
 from jepa_readability.encoders.model import raw_model
-from jepa_readability.showers import linear
 from jepa_readability.showers.linear import LinearProbe, linear_probe
 from jepa_readability.showers.score import readability, score
 from jepa_readability.showers.source import labels_of, simulate
@@ -92,6 +92,8 @@ def test_constant_tokens_score_nothing(planted):
     assert all(abs(s.score) < 0.05 for scores in found.values() for s in scores.values())
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("optimised")
 def test_shape_is_readable_from_raw_patches_at_the_papers_size():
     events = simulate(12_000)
     truth = labels_of(events.mask, events.xy, events.z, events.energy, 10)
@@ -110,6 +112,6 @@ def test_every_product_asks_for_the_highest_precision(platform):
         text = jax.jit(function).trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
         return ["HIGHEST" in line for line in text.splitlines() if "dot_general" in line]
 
-    found = [p for _, *program in linear.programs((4, 5), [0, 0.1]) for p in products(*program)]
+    found = [p for _, *program in linear_programs((4, 5), [0, 0.1]) for p in products(*program)]
     assert set(found) == {True}
     assert products(lambda x: x.mT @ x, np.ones((9, 5), "f")) == [False]

@@ -48,12 +48,14 @@ def interrupt(folder, starts, at, **changes):
 
 
 @pytest.mark.parametrize(("at", "rest"), [(100, [200, 300, 400]), (400, [])])
+@pytest.mark.slow
 def test_a_signal_loses_no_step(unbroken, tmp_path, starts, at, rest):
     interrupt(tmp_path, starts, at)
     pd.testing.assert_frame_equal(study(tmp_path), unbroken, check_exact=True)
     assert starts == rest and not list(tmp_path.rglob("*.npz"))
 
 
+@pytest.mark.slow
 def test_a_crash_loses_only_the_steps_since_the_last_save(unbroken, tmp_path, starts):
     starts.events[300] = lambda: 1 / 0
     with pytest.raises(ZeroDivisionError):
@@ -62,6 +64,7 @@ def test_a_crash_loses_only_the_steps_since_the_last_save(unbroken, tmp_path, st
     assert starts == [0, 100, 200, 300, 300, 400]
 
 
+@pytest.mark.slow
 def test_it_goes_on_with_another_number_of_devices(unbroken, tmp_path, starts, monkeypatch):
     interrupt(tmp_path, starts, 100)
     monkeypatch.setattr(jax, "local_device_count", lambda: 2)
@@ -70,6 +73,7 @@ def test_it_goes_on_with_another_number_of_devices(unbroken, tmp_path, starts, m
 
 
 @pytest.mark.parametrize("change", [{"probe.seeds": (3, 4, 5)}, {"world.face": 12.0}])
+@pytest.mark.slow
 def test_another_config_neither_takes_nor_spoils_the_fit(tmp_path, starts, change):
     interrupt(tmp_path, starts, 200)
     interrupt(tmp_path, starts, 0, **change)
@@ -77,6 +81,7 @@ def test_another_config_neither_takes_nor_spoils_the_fit(tmp_path, starts, chang
     assert starts == [300, 400] and not list(tmp_path.rglob("*.npz"))
 
 
+@pytest.mark.slow
 def test_a_damaged_fit_is_named_and_kept(tmp_path, starts):
     interrupt(tmp_path, starts, 0)
     (file,) = tmp_path.rglob("*.npz")

@@ -60,6 +60,7 @@ def test_a_study_of_stored_images(file, tmp_path, command, refusal):
         encoder(arrays["x"][:3, :8])
 
 
+@pytest.mark.slow
 def test_the_examples_run_as_one_study(tmp_path):
     overrides = SMALL | {"encoder.channels": "(4,)", "probe.events": 120, "data.factors": "hue"}
     results = jr.run(

@@ -66,6 +66,7 @@ def test_a_stored_study_opens_and_reports_as_it_did(study, new_fields, command, 
     assert "Upgrade" in refusal("report", study)
 
 
+@pytest.mark.slow
 def test_a_stored_study_resumes(study, new_fields, command):
     stored = pd.read_csv(study / "results.csv")
     for path in study.glob(f"{HOME}/seed1/measurements/*"):
@@ -110,6 +111,7 @@ def test_an_unfinished_probe_is_still_found(study, new_fields):
     assert running.checkpoint_path(study / HOME, job) == path
 
 
+@pytest.mark.slow
 def test_a_stored_graph_study_reports_and_resumes(graph, new_fields, command, refusal):
     stored = pd.read_csv(graph / "results.csv")
     (graph / "results.csv").unlink()
@@ -144,6 +146,7 @@ def test_a_stored_study_of_images_resumes(tmp_path, command):
         assert last["loss"] == pytest.approx(loss, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_stored_classification_study_resumes(tmp_path, command, no_figures):
     folder = shutil.copytree(TESTS / "format1_patches", tmp_path / "study")
     run, stored = (

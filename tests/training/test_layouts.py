@@ -68,6 +68,7 @@ def whole(tmp_path_factory, images):
 
 
 @pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.slow
 def test_a_run_moves_from_four_devices_to_two(whole, images, tmp_path, setting):
     # Shares of two examples go whole, and shares of four in microbatches.
     trained(trainer_of(setting, images), tmp_path, 4, stop_at=3)
@@ -133,6 +134,7 @@ def test_spare_devices_split_the_batch(seeds, layout):
     assert dataclasses.replace(toy.trainer(), objective=Mixing()).layout(seeds) == layout
 
 
+@pytest.mark.slow
 def test_streamed_images_are_read_ahead_and_train_as_resident_ones(images, tmp_path, monkeypatch):
     def losses(folder, trainer, stops):
         runs = {seed: RunFolder(tmp_path / folder / str(seed)) for seed in (1, 2, 3, 4)}
@@ -190,6 +192,7 @@ def endings(processes, tmp_path):
     return codes, [(tmp_path / f"{i}.log").read_text()[-2000:] for i in (0, 1)]
 
 
+@pytest.mark.slow
 def test_two_hosts_train_as_one_device_does(whole, hosts, tmp_path):
     flags = f"--settings={','.join(SETTINGS)}", "--stages=train"
     codes, logs = endings(hosts(*flags, **{"plan.resident_mb": 0}), tmp_path)
@@ -199,12 +202,14 @@ def test_two_hosts_train_as_one_device_does(whole, hosts, tmp_path):
         assert_alike(RunFolder(tmp_path / "0/settings" / setting / "seed1"), whole[setting])
 
 
+@pytest.mark.slow
 def test_hosts_with_different_configs_both_stop(hosts, tmp_path):
     flags = f"--settings={SETTINGS[1]}", "--stages=train"
     codes, logs = endings(hosts(*flags, second=["--config.train.steps=7"]), tmp_path)
     assert all(codes) and "the same command" in logs[1] and "Another host has stopped" in logs[0]
 
 
+@pytest.mark.slow
 def test_a_stopped_host_ends_the_other_and_the_run_resumes_bit_for_bit(hosts, tmp_path):
     flags, last = [f"--settings={SETTINGS[1]}"], 80
     changes = {

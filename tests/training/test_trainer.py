@@ -44,6 +44,7 @@ def test_a_seed_does_not_depend_on_its_neighbours_or_the_devices(alone):
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("bfloat16", 2e-2)])
+@pytest.mark.slow
 def test_the_accelerators_plan_agrees_and_compiles_once(alone, precision, tolerance, caplog):
     trainer = shower_trainer(plan=dataclasses.replace(ACCELERATOR, precision=precision))
     found = losses(trainer, [1, 2, 4, 7, 3], (3, 2))
@@ -86,6 +87,7 @@ def test_a_stretch_lowers_for_accelerators_and_never_visits_the_host(setting):
 @pytest.mark.parametrize(
     "setting", ["ijepa_shared_default", "simclr_shared", "byol_shared", "mae_singleview"]
 )
+@pytest.mark.slow
 def test_every_plan_gives_the_same_loss_and_gradients(setting):
     reference = shower_trainer(setting, Plan("float32", "float32", kernels="cpu"))
     state, batch = reference.init(1), jax.jit(reference.batch)(1, 0)

@@ -1,6 +1,6 @@
 """The sweeps of predictor width and depth. The paper's depth sweep used only seeds 1 to 3.
 
-command: jepa-readability run --config=experiments/predictor_sweeps.py --workdir=runs/paper
+command: jepa-readability run --config=experiments/paper/predictor_sweeps.py --workdir=runs/paper
 cost: 42 runs of 250,000 steps, and 49 attention probes
 """
 

@@ -1,6 +1,7 @@
 """Figure 1: how views are built.
 
-command: jepa-readability run --config=experiments/figure1_views.py --stages=report --workdir=runs/1
+command: jepa-readability run --config=experiments/paper/figure1_views.py --stages=report \\
+    --workdir=runs/1
 cost: under a minute; nothing is trained
 """
 

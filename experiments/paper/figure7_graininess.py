@@ -1,6 +1,6 @@
 """Figure 7: d(z₁) against the graininess of the probed images.
 
-command: jepa-readability run --config=experiments/figure7_graininess.py --workdir=runs/paper
+command: jepa-readability run --config=experiments/paper/figure7_graininess.py --workdir=runs/paper
 cost: figure 3's runs, and 129 attention probes
 """
 

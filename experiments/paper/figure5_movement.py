@@ -1,6 +1,6 @@
 """Figure 5: d(z₁) against movement.
 
-command: jepa-readability run --config=experiments/figure5_movement.py --workdir=runs/paper
+command: jepa-readability run --config=experiments/paper/figure5_movement.py --workdir=runs/paper
 cost: figure 3's runs and probes, and seconds per encoder
 """
 

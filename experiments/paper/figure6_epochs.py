@@ -1,6 +1,6 @@
 """Figure 6: d(z₁) over epochs. In a shared folder run it first, so that its steps are kept.
 
-command: jepa-readability run --config=experiments/figure6_epochs.py --workdir=runs/paper
+command: jepa-readability run --config=experiments/paper/figure6_epochs.py --workdir=runs/paper
 cost: 18 runs of 250,000 steps, and 241 attention probes
 """
 

@@ -1,6 +1,6 @@
 """Figure 4: d(z₁) by condition and by training graininess.
 
-command: jepa-readability run --config=experiments/figure4_conditions.py --workdir=runs/paper
+command: jepa-readability run --config=experiments/paper/figure4_conditions.py --workdir=runs/paper
 cost: 96 runs of 250,000 steps, and 103 attention probes
 """
 

@@ -1,6 +1,6 @@
 """The table of probe variants.
 
-command: jepa-readability run --config=experiments/probe_variants.py --workdir=runs/paper
+command: jepa-readability run --config=experiments/paper/probe_variants.py --workdir=runs/paper
 cost: figure 3's runs, and 172 attention probes
 """
 
