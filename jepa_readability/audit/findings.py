@@ -4,8 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jepa_readability.audit.probe import MOST_CLASSES
-from jepa_readability.audit.verdict import THRESHOLDS
-from jepa_readability.data.statistics import outvoted
+from jepa_readability.audit.verdict import THRESHOLDS, rank_limit
 
 FRAME_NAMES = {
     "centred": "centring",
@@ -126,10 +125,12 @@ def _advice(result: _Result, failed: bool) -> Iterator[str]:
 
 def _name_warnings(result: _Result) -> Iterator[str]:
     for role, count in result["unnamed"].items():
-        marked = f"The {role} of {count:,} of {result['rows']:,} rows is -1, -100 or empty"
+        marked = (
+            f"The {role} of {count:,} of {result['rows']:,} rows is missing, as -1, NA or empty"
+        )
         if role == "label":
-            yield f"{marked}. The probe skips them as unlabelled. If that is a class, rename it."
-        else:
+            yield f"{marked}. The probe skips them as unlabelled; see --missing."
+        elif role in ("category", "group"):
             yield f"{marked}, which counts as one more {role}. If it means unknown, drop them."
 
 
@@ -156,15 +157,11 @@ def _warnings(result: _Result) -> Iterator[str]:
                 f"In the {plural}, {_listed('category', points)} shrunk to a point. That "
                 "is normal for a start token or padding, which a mask can leave out."
             )
-        if not stats["collapse"]:
-            yield from _near_misses(plural, stats)
     if result["labels"] is not None and result["probe"] is None:
         yield (
             f"There is no linear probe or kNN. Each needs 2 to {MOST_CLASSES:,} classes, among "
-            "both the training and the held-out instances."
+            "both the training and the held-out rows, which are never equal."
         )
-    if knn := result["knn"]:
-        yield from outvoted("the label", knn["class_rows"], knn["neighbours"])
     if result["identical"] and not result["query"]["constant"]:
         yield "Queries and candidates are identical, so retrieval only shows that the rows differ."
     if result["retrieval_verdict"] == "unmatched" and result["categories"] is None:
@@ -175,23 +172,6 @@ def _warnings(result: _Result) -> Iterator[str]:
             yield f"{weak} of {result['categories']} categories recover under 1 bit."
     if paired and result["bits_low"] < THRESHOLDS.bits < result["bits_high"]:
         yield "The interval of the bits includes 1, so other instances may give another verdict."
-
-
-def _near_misses(plural: str, stats: _Result) -> Iterator[str]:
-    """Where the rule for a dimensional collapse can't tell faint directions from noise."""
-    possible, rank = stats["possible_directions"], stats["standardised_rank"]
-    if possible < THRESHOLDS.possible_directions:
-        return
-    if rank < min(THRESHOLDS.rank, THRESHOLDS.directions * possible):
-        seen = f"a standardised effective rank of only {rank:.1f}, of {possible:,} possible"
-    elif stats["pooled_rank"] < THRESHOLDS.standardised_rank:
-        seen = (
-            f"an effective rank of {stats['pooled_rank']:.1f} as stored, but {rank:.1f} with "
-            "standardised columns. A few columns drown the rest"
-        )
-    else:
-        return
-    yield f"The {plural} have {seen}. If the other directions are noise, they have collapsed."
 
 
 def _control_warnings(result: _Result) -> Iterator[str]:
@@ -238,10 +218,11 @@ def _kinds(result: _Result) -> Iterator[str]:
     """A sentence for each kind of collapse that a matrix shows by itself."""
     who, shown = _showing(result, "complete")
     if shown:
-        yield f"Complete collapse: the {who} are the same in every row, up to rounding."
+        limit = "faint noise" if shown[0]["directions"] else "rounding"
+        yield f"Complete collapse: the {who} are the same in every row, up to {limit}."
     who, shown = _showing(result, "dimensional")
     if shown:
-        rank = max(side["standardised_rank"] for side in shown)
+        rank = max(x["spikes"] if x["spiked"] else x["standardised_rank"] for x in shown)
         yield (
             f"Dimensional collapse: the {who} use about {rank:.1f} of "
             f"{shown[0]['possible_directions']:,} possible directions."
@@ -260,9 +241,22 @@ def _evidence(result: _Result) -> Iterator[str]:
     for name, side in sides(result).items():
         possible = side["possible_directions"]
         if "complete" in side["collapse"]:
-            yield f"The {name} have an effective rank of 0: no direction varies."
+            yield (
+                f"The mean of the {name} is {side['dc_ratio']:,.0f} times their spread, which has "
+                "the spectrum of pure noise."
+                if side["directions"]
+                else f"The {name} have an effective rank of 0: no direction varies."
+            )
             continue
-        few = f"{int(t.directions * possible):,} or fewer, or a rank under {t.standardised_rank:g}"
+        if side["spiked"]:
+            yield (
+                f"The {name} have {side['spike_share']:.1%} of their variance in {side['spikes']} "
+                "of "
+                f"{possible:,} directions, and the rest has the spectrum of pure noise."
+            )
+        few = (
+            f"{int(t.directions * possible):,} or fewer, or a rank under {rank_limit(possible):.3g}"
+        )
         rule = (
             f"A dimensional collapse is {few}."
             if possible >= t.possible_directions

@@ -1,6 +1,6 @@
 """The whole audit: every measure that the inputs allow, and what follows from them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -17,6 +17,7 @@ from jepa_readability.audit.geometry import (
     rank_within,
     shares,
     spectra,
+    within,
 )
 from jepa_readability.audit.inputs import (
     Embeddings,
@@ -37,7 +38,16 @@ from jepa_readability.audit.linalg import (
 from jepa_readability.audit.probe import knn_probe, linear_probe
 from jepa_readability.audit.retrieval import Ranks, hard_pools, ranks, ranks_in_pools
 from jepa_readability.audit.summaries import self_test
-from jepa_readability.audit.verdict import THRESHOLDS, are_points, combine, judge, shrunken, verdict
+from jepa_readability.audit.verdict import (
+    THRESHOLDS,
+    are_points,
+    combine,
+    judge,
+    shrunken,
+    unless_faint,
+    verdict,
+)
+from jepa_readability.runtime.config import coerce
 from jepa_readability.runtime.errors import require, require_range
 
 FORMAT = 1
@@ -57,11 +67,13 @@ def audit(
     instance: Any = None,
     label: Any = None,
     group: Any = None,
+    subject: Any = None,
     reference: Any = None,
     context: Any = None,
     control: Any = None,
     mask: Any = None,
     channel_axis: int | None = None,
+    missing: Sequence[object] = (),
     queries: int | None = None,
     seed: int = 0,
 ) -> dict[str, Any]:
@@ -76,9 +88,9 @@ def audit(
         instance: per row. An instance's other rows are no distractors, and stay on one side of
             every split.
         label: per row, a class or a multi-hot vector, which the linear probe and kNN read. Rows
-            with −1, −100 or an empty string are unlabelled. By default the probe reads the
-            category.
+            with NaN, NA, −1 or the like are unlabelled. By default the probe reads the category.
         group: per row. Hard pools are drawn from the gold item's group first.
+        subject: per row, such as a patient. Its rows stay on one side of the probe's split.
         reference: (rows, any width), in which hard pools are nearest; by default the control.
         context: (rows, any width), what the queries were predicted from. A linear map tests
             whether it holds identity.
@@ -86,6 +98,7 @@ def audit(
         mask: 1 for each real token or row, and 0 for padding, which every array then loses.
         channel_axis: the axis of the width. By default it is the last, but in a feature map the
             one beside its equal height and width.
+        missing: the names that stand for none, in place of the usual ones, or `["none"]`.
         queries: how many rows are sampled as queries; 4,000 by default. Every row is a candidate.
         seed: of that sample, the splits and the bootstraps.
 
@@ -101,8 +114,11 @@ def audit(
     require_range("queries", asking, THRESHOLDS.pool, MOST_QUERIES)
     require_range("seed", seed, 0, 2**32)
     names = {"category": category, "instance": instance, "label": label, "group": group}
+    names["subject"], marks = subject, coerce("missing", str(missing), ("",))
     others = {"reference": reference, "context": context}
-    data = make_embeddings(query, candidate, names, others, mask=mask, channel_axis=channel_axis)
+    data = make_embeddings(
+        query, candidate, names, others, mask=mask, channel_axis=channel_axis, missing=marks
+    )
     check_values(data)
     frozen = None if control is None else control_embeddings(data, control)
     if data.query is None:
@@ -169,6 +185,9 @@ def _measure(
     lead = result["query"] or result["candidate"]
     allocation = Shares(lead["category_share"], lead["instance_share"], lead["constant"])
     retrieved = verdict(result["bits"], result["pool"], allocation, lead["dc_energy"])
+    if retrieved == "informative":  # Then faint differences are no noise.
+        for side in (lead, result["candidate"]):
+            side["collapse"] = unless_faint(side)
     kinds = combine(lead["collapse"], result["candidate"]["collapse"], retrieved)
     result |= {"collapse": kinds, "retrieval_verdict": retrieved}
     result["verdict"] = "collapsed" if kinds else retrieved
@@ -212,11 +231,12 @@ def _probes(data: Embeddings, seed: int) -> dict[str, Any]:
     name, target = ("category", data.category) if data.label is None else ("label", data.label)
     if target is None:
         return {}
-    split: dict[str, Any] = {"instance": data.instance, "labelled": target >= 0, "seed": seed}
-    probe = linear_probe(data.candidate, target, sets=data.label_sets, **split)
+    split: dict[str, Any] = {"instance": data.instance, "subject": data.subject, "seed": seed}
+    split |= {"labelled": target >= 0, "sets": data.label_sets}
+    probe = linear_probe(data.candidate, target, **split)
     scores = {"probe": probe and {"target": name, **probe._asdict()}}
     if data.label is not None:
-        vote = knn_probe(data.candidate, target, sets=data.label_sets, **split)
+        vote = knn_probe(data.candidate, target, **split)
         scores["knn"] = vote and vote._asdict()
     return scores
 
@@ -334,7 +354,7 @@ def _side(
     matrix: np.ndarray, data: Embeddings, spread: Covariance, pooled: Moments
 ) -> dict[str, Any]:
     shares, groups = allocate(matrix, **data.names, label=data.label)
-    figures = judge(spread, groups) | spectra(spread, pooled)
+    figures = judge(spread, groups, within(matrix, spread, data.category)) | spectra(spread, pooled)
     words = {"category": data.category_names, "label": data.label_names}
     classes = {role: groups[role] for role in words if role in groups}
     single = len(data.category_names) < 2

@@ -26,6 +26,8 @@ _FITTED = np.arange(11, 101)  # The ranks on which α-ReQ is fitted.
 _FEWEST_FITTED = 10
 _LIDAR_RIDGE = 1e-4
 _CENTRE_ROWS = 256
+_FEWEST_WITHIN = 8  # Rows for each category.
+_FAINTEST = 1e-7  # Of an eigenvalue, over the largest.
 
 
 def effective_rank(spectrum: np.ndarray) -> float:
@@ -208,3 +210,48 @@ def shares(
     names = {"category": category, "instance": instance}
     codes = {role: encode(given, np.zeros(0)) for role, given in names.items() if given is not None}
     return allocate(matrix, **codes)[0]
+
+
+def within(
+    matrix: np.ndarray, spread: Covariance, category: np.ndarray | None
+) -> Covariance | None:
+    """`spread` with each category's mean taken out, if there are several with enough rows."""
+    if category is None or not 0 < category.max() < len(category) // _FEWEST_WITHIN:
+        return None
+    counts, square, centred = np.bincount(category), spread.square.copy(), spread.centred
+    for span, means in group_means(lambda index: matrix[index] - spread.mean, category):
+        if centred is None:
+            square -= (means.T * counts[span]) @ means / spread.rows
+        else:  # So few rows are one span.
+            centred = centred - means[category]
+            square = centred @ centred.T / spread.rows
+    if np.trace(square) <= (spread.rounding + 1e-12) * (
+        spread.variance + spread.mean @ spread.mean
+    ):
+        return None
+    return spread._replace(square=square, centred=centred, categories=len(counts))
+
+
+class NoiseFloor(NamedTuple):
+    """A spectrum beside that of pure noise of the same shape and median eigenvalue."""
+
+    spikes: int  # The eigenvalues well above the noise's largest.
+    share: float  # Theirs, of the variance.
+    rest: float  # The others' 90% quantile over their median, over the same ratio of the noise.
+
+
+def noise_floor(spread: Covariance, eigenvalues: np.ndarray, above: float) -> NoiseFloor:
+    """By Marchenko and Pastur's law. A spike is `above` times the noise's largest eigenvalue."""
+    count, other = sorted((len(spread.mean), spread.rows - spread.categories))
+    values = np.pad(eigenvalues[:count], (0, max(count - len(eigenvalues), 0)))
+    low, high = np.square(1 + np.array([-1, 1]) * np.sqrt(count / other))
+    x = low + (high - low) * np.square((np.arange(1000) + 0.5) / 1000)
+    mass = np.cumsum(np.sqrt((high - x) * (x - low)) / x * np.gradient(x))
+    median, upper = np.interp([0.5, 0.9], mass / mass[-1], x)
+    # What rounding leaves is noise, however uneven.
+    floor = max(np.median(values), _FAINTEST * values[0])
+    spikes = int(np.sum(values > above * high * floor / median))
+    middle, top = np.quantile(np.maximum(values[spikes:], _FAINTEST * values[0]), [0.5, 0.9])
+    return NoiseFloor(
+        spikes, float(values[:spikes].sum() / values.sum()), float(top / middle * median / upper)
+    )

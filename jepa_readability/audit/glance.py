@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 
 from jepa_readability.audit import summaries
-from jepa_readability.audit.geometry import allocate, dc_figures, rank_within
+from jepa_readability.audit.geometry import allocate, dc_figures, rank_within, within
 from jepa_readability.audit.inputs import is_finite, make_embeddings, to_numpy
 from jepa_readability.audit.linalg import covariance, fitting_threads, sample_rows
 from jepa_readability.audit.retrieval import ranks
-from jepa_readability.audit.verdict import combine, judge, verdict
+from jepa_readability.audit.verdict import combine, judge, unless_faint, verdict
 
 _FIGURES = (
     *("bits", "bits_max", "category_share", "instance_share", "dc_ratio"),
-    *("query_rank", "candidate_rank", "collapse"),
+    *("query_rank", "candidate_rank", "standardised_rank", "collapse"),
 )
 _MOST_SPECTRA = 64
 
@@ -41,7 +41,8 @@ def glance(
 
     Returns:
         `bits`, `bits_max`, the queries' `category_share`, `instance_share` and `dc_ratio`,
-        `query_rank`, `candidate_rank`, the kinds of `collapse`, and the retrieval `verdict`. The
+        `query_rank`, `candidate_rank`, the lower side's `standardised_rank`, by which the kinds of
+        `collapse` are judged, and the retrieval `verdict`. The
         kinds don't change that verdict, since a small healthy model may have a low rank. A share is
         None without its names. With over 64 categories, the two ranks are averaged over a fixed
         sample of 64. If there are under two rows or columns, or a run has diverged, every figure is
@@ -64,11 +65,17 @@ def glance(
         shares, groups = allocate(data.query, **data.names)
         _, target_groups = allocate(data.candidate, category=data.category)
         spread, target_spread = map(covariance, sides)
-        own = judge(spread, groups)["collapse"]
-        theirs = judge(target_spread, target_groups)["collapse"]
+        own = judge(spread, groups, within(data.query, spread, data.category))
+        theirs = judge(
+            target_spread, target_groups, within(data.candidate, target_spread, data.category)
+        )
         used = [rank_within(side, data.category, most=_MOST_SPECTRA) for side in sides]
     bits, (ratio, energy) = summaries.bits(ranked), dc_figures(spread)
     outcome = verdict(bits, float(np.median(ranked.pool)), shares, energy)
-    kinds = combine(own, theirs, outcome)
-    figures = (bits, summaries.bits_max(ranked), *shares[:2], ratio, *used, kinds)
+    found = [unless_faint(x) if outcome == "informative" else x["collapse"] for x in (own, theirs)]
+    kinds, judged = (
+        combine(found[0], found[1], outcome),
+        min(x["standardised_rank"] for x in (own, theirs)),
+    )
+    figures = (bits, summaries.bits_max(ranked), *shares[:2], ratio, *used, judged, kinds)
     return dict(zip(_FIGURES, figures, strict=True)) | {"verdict": outcome}

@@ -2,15 +2,16 @@
 
 import math
 import os
+from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 import jax.numpy as jnp
 import numpy as np
 
-from jepa_readability.audit.linalg import lengths, spans, widen
+from jepa_readability.audit.linalg import encode, lengths, spans, widen
+from jepa_readability.data.factors import missing_levels
 from jepa_readability.runtime.errors import InputError, require, warn
 
-_NO_NAME = {"-1", "-100"}  # As scikit-learn and PyTorch mark a missing label.
 MOST_ROWS = 20_000_000
 MOST_WIDTH = 8192
 _LENGTHS = (1e-30, 1e30)
@@ -122,18 +123,11 @@ class Names(NamedTuple):
             return tuple("+".join(map(str, np.flatnonzero(s))) or "none" for s in self.distinct)
         return tuple(map(str, self.distinct.tolist()))
 
-    def missing(self) -> np.ndarray:
-        """Which names stand for none. In ±1, or beside other negative numbers, −1 is a class."""
-        distinct = self.distinct
-        if distinct.dtype.kind in "UT":
-            empty, negative = distinct == "", np.strings.startswith(distinct, "-")
-        elif distinct.dtype.kind == "i":
-            empty, negative = np.zeros(len(distinct), bool), distinct < 0
-        else:
-            return np.zeros(len(distinct), bool)
-        signed = set(map(str, distinct[negative].tolist())) - _NO_NAME
-        binary = list(map(str, distinct[~empty][:3].tolist())) == ["-1", "1"]
-        return empty if signed or binary else empty | negative
+    def missing(self, role: str, marks: Sequence[str] = ()) -> np.ndarray:
+        """Which names stand for none, by the probes' rule."""
+        if self.distinct.ndim == 2 or self.distinct.dtype.kind == "M":
+            return np.zeros(len(self.distinct), bool)
+        return missing_levels(self.distinct, marks, f"The {role}", "--missing", role == "label")
 
 
 def read_names(role: str, value: Any, layout: tuple[int, ...], kept: np.ndarray | None) -> Names:
@@ -186,19 +180,20 @@ def _label_sets(hot: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _plain(role: str, array: np.ndarray) -> np.ndarray:
+    """Integers or text, which is empty where a value is missing."""
     if array.dtype.kind == "S":
         return np.strings.decode(array, errors="backslashreplace")
     if array.dtype.kind == "O":
-        missing = any(item is None or str(item) in ("nan", "<NA>") for item in array.flat)
-        require(not missing, f"{role} has missing values. Give every row an integer or a string.")
-        return array.astype(str)
+        return np.where(np.equal(array.astype(str), "None"), "", array.astype(str))
     if jnp.issubdtype(array.dtype, jnp.floating):
-        whole = array.astype(np.float64)
+        absent = np.isnan(numbers := array.astype(np.float64))
+        numbers[absent] = 0
         require(
-            np.isfinite(whole).all() and (whole == whole.round()).all(),
-            f"{role} has fractions or NaN. Give every row an integer or a string.",
+            np.isfinite(numbers).all() and (numbers == numbers.round()).all(),
+            f"{role} has fractions or infinity. Give every row an integer or a string.",
         )
-        return whole.astype(np.int64)
+        whole = numbers.astype(np.int64)
+        return np.where(absent, "", whole.astype(str)) if absent.any() else whole
     require(array.dtype.kind in "iubUTM", f"{role} holds {array.dtype}. Use integers or strings.")
     return array
 
@@ -221,6 +216,7 @@ class Embeddings(NamedTuple):
     instance: np.ndarray | None = None
     label: np.ndarray | None = None  # −1 on unlabelled rows.
     group: np.ndarray | None = None
+    subject: np.ndarray | None = None
     reference: np.ndarray | None = None
     context: np.ndarray | None = None
     category_names: tuple[str, ...] = ()  # By code.
@@ -242,13 +238,14 @@ def make_embeddings(
     *,
     mask: Any = None,
     channel_axis: int | None = None,
+    missing: Sequence[str] = (),
 ) -> Embeddings:
     """Raises `InputError` for shapes and types that can't be audited. Copies no matrix."""
     require(query is not None or candidate is not None, "Give a query or a candidate matrix.")
     require(not isinstance(query, str | os.PathLike), "Read files with load: audit(**load(path)).")
     name = "query" if candidate is None else "candidate"
     main = channels_last(name, _real(name, query if candidate is None else candidate), channel_axis)
-    _check_size(name, main)
+    check_size(name, main.shape)
     shape = main.shape[:-1]
     layout = RowLayout(shape, kept_rows(mask, shape), channel_axis)
     fields: dict[str, Any] = {"query": None, "candidate": as_rows(main, layout.kept), "unnamed": ()}
@@ -261,9 +258,14 @@ def make_embeddings(
         given = {"instance": np.arange(shape[0]), "category": positions} | given
     for role, value in given.items():
         named = read_names(role, value, shape, layout.kept)
-        marks, fields[role] = named.missing(), named.codes
+        marks, fields[role] = named.missing(role, missing), named.codes
         if marks.any():
             fields["unnamed"] += ((role, int(marks[named.codes].sum())),)
+        if (
+            role in ("instance", "subject") and marks.any()
+        ):  # Unknown ones are not one and the same.
+            own = np.where(marks[named.codes], -1 - np.arange(len(named.codes)), named.codes)
+            fields[role] = encode(own, own)
         if role == "label":
             _warn_if_multi_hot(to_numpy(role, value), shape)
             fields["label"] = np.where(marks, -1, np.cumsum(~marks) - 1)[named.codes]
@@ -334,15 +336,15 @@ def _matrix(name: str, value: Any, layout: RowLayout, width: int | None = None) 
         f"{name} is {array.shape[-1]} wide, but its candidate is {width}. Use the predictor's "
         "output as the query; an input of another width can be the context.",
     )
-    _check_size(name, array)
+    check_size(name, array.shape)
     return as_rows(array, layout.kept)
 
 
-def _check_size(name: str, array: np.ndarray) -> None:
-    count, width = math.prod(array.shape[:-1]), array.shape[-1]
+def check_size(name: str, shape: tuple[int, ...]) -> None:
+    count, width = math.prod(shape[:-1]), shape[-1]
     require(
         count >= 2 and width >= 2,
-        f"{name} has shape {array.shape}. It needs at least 2 rows and a width of 2.",
+        f"{name} has shape {shape}. It needs at least 2 rows and a width of 2.",
     )
     require(count <= MOST_ROWS, f"{name} has over {MOST_ROWS:,} rows. Audit a sample of instances.")
     require(

@@ -138,6 +138,7 @@ class Covariance(NamedTuple):
     centred: np.ndarray | None  # Only rows that are fewer than their width are kept.
     distance: float  # The rows' mean distance from their mean.
     rounding: float  # The most variance that rounding gives a value, as a share of its square.
+    categories: int = 1  # How many means were taken out.
 
     @property
     def variance(self) -> float:

@@ -1,29 +1,28 @@
 """Finding the audit's arrays in a user's files."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jepa_readability.audit.inputs import read_names
+from jepa_readability.audit.inputs import check_size, read_names
+from jepa_readability.data.splits import NONE, group_columns, linked, may_group
 from jepa_readability.formats.arrays import UNNAMED
-from jepa_readability.formats.reading import (
-    MASKS,
-    ArrayFile,
-    Location,
-    compare_ids,
-    open_arrays,
-    split_source,
-)
-from jepa_readability.runtime.errors import InputError, require, require_choice, warn
+from jepa_readability.formats.reading import MASKS, ArrayFile, Location, open_arrays, split_source
+from jepa_readability.runtime.errors import InputError, list_names, require, require_choice, warn
 
 _PAIR = ("query", "candidate")
-_NAMES = ("category", "instance", "label", "group")
+_NAMES = ("category", "instance", "label", "group", "subject")
 ROLES = (*_PAIR, *_NAMES, "reference", "context", "mask")
 
 
 def load(
-    file: Location | None = None, *, control: Location | None = None, **sources: Location | None
+    file: Location | None = None,
+    *,
+    control: Location | None = None,
+    join: str | None = None,
+    **sources: Location | None,
 ) -> dict[str, Any]:
     """The arguments of `audit`, from files of any supported format or folders of shards.
 
@@ -31,7 +30,10 @@ def load(
         file: holds arrays named as those arguments are, or one plausible matrix. `FILE:KEY`
             chooses a matrix.
         control: a file with the frozen inputs' `query` and `candidate`, or one matrix's source.
-        **sources: for any other argument, a key of `file`, a file of its own, or `FILE:KEY`.
+        join: the column of ids that pairs the files' rows, or `position`. By default any ids that
+            they share.
+        **sources: for any other argument, a key of `file`, a file of its own, or `FILE:KEY`. The
+            `subject` is by default a repeated id or a column such as `patient`, unless `none`.
 
     Returns:
         Arrays by the name of their argument, for `audit(**load(file))`.
@@ -39,6 +41,7 @@ def load(
     for role in sources:
         require_choice("A source's name", role, ROLES)
     given = {role: str(source) for role, source in sources.items() if source is not None}
+    ungrouped = given.get("subject") == NONE and given.pop("subject")
     if control is not None:
         given["control"] = str(control)
     arrays: dict[str, Any] = {}
@@ -52,11 +55,11 @@ def load(
         main = opened[path] = main.without_columns(keys | main.named_by(names))
         own = _own_keys(main, key, given)
         own_label = own.pop("label", None)
-        arrays = {role: main.read(key) for role, key in own.items()}
+        arrays = {role: _read(main, role, key) for role, key in own.items()}
 
     def read(role: str, source: str) -> Any:
         if main and main.has(source):
-            return main.read(source)
+            return _read(main, role, source)
         path, key = split_source(source)
         if main and list(main.entries) != [UNNAMED]:
             require(
@@ -67,12 +70,13 @@ def load(
         if path not in opened:
             rows = next((len(arrays[r]) for r in _PAIR if np.ndim(arrays.get(r, 0)) > 1), None)
             saved = open_arrays(path, rows)
+            saved = saved.paired_with(next(iter(opened.values()), saved), join)
             embeds = role not in (*_NAMES, "mask")
             opened[path] = saved.without_columns(saved.named_by(names)) if embeds else saved
         saved = opened[path]
         if key is None and role == "control" and set(_PAIR) <= saved.entries.keys():
             return tuple(map(saved.read, _PAIR))
-        return saved.read(key_for(role, saved) if key is None else key)
+        return _read(saved, role, key_for(role, saved) if key is None else key)
 
     for role in sorted(given, key=lambda role: role not in _PAIR):
         arrays[role] = read(role, given[role])
@@ -82,8 +86,41 @@ def load(
             arrays["label"] = _fitting(main.read(own_label), shape)
         except InputError as error:  # Nobody asked for it, so it stops nothing.
             warn(f"Not used from {main.path}: {own_label}. {error}")
-    compare_ids(list(opened.values()))
+    if (
+        "label" in arrays
+        and main
+        and (copies := main.copies_of({_label_name(given): arrays["label"]}))
+    ):
+        arrays |= {r: main.without_columns(copies).read(own[r]) for r in _PAIR if r in own}
+    if "label" in arrays and "subject" not in arrays and not ungrouped:
+        arrays |= _subject(opened.values(), arrays)
     return arrays
+
+
+def _read(saved: ArrayFile, role: str, key: str) -> np.ndarray:
+    """Embeddings past the limits are refused from their shape."""
+    if role in _PAIR and key in saved.entries and len(shape := saved.entries[key].shape) == 2:
+        check_size(f"{key or 'The matrix'} in {saved.path}", shape)
+    return saved.read(key)
+
+
+def _label_name(given: dict[str, str]) -> str:
+    source = given.get("label", "label")
+    return split_source(source)[1] or source
+
+
+def _subject(files: Iterable[ArrayFile], arrays: dict[str, Any]) -> dict[str, np.ndarray]:
+    """The groups that the files' other columns show, if any."""
+    label = arrays["label"]
+    found = {k: x for saved in files for k, x in saved.columns(may_group, len(label)).items()}
+    columns = {k: x for k, x in group_columns(found).items() if not np.array_equal(x, label)}
+    if not columns:
+        return {}
+    warn(
+        f"Rows with the same {list_names(list(columns))} stay on one side of the probe's split. "
+        f"--subject names another column, or {NONE}."
+    )
+    return {"subject": linked(list(columns.values()))}
 
 
 def _fitting(label: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -131,12 +168,12 @@ def _own_keys(saved: ArrayFile, key: str | None, given: dict[str, str]) -> dict[
     if not set(_PAIR) <= {*own, *given}:  # These only shape retrieval.
         own = {role: name for role, name in own.items() if role not in ("group", "reference")}
     own.pop("mask", None)
+    own.pop("subject", None)
     mask = None if "mask" in given else saved.mask_of([*own.values(), *chosen, *again])
     if mask and mask not in (*chosen, *again):
         own["mask"] = mask
-        warn(f"Using {mask} of {saved.path} to leave out the tokens where it is 0.")
     used = {*chosen, *(name for listed in (*own.values(), *again) for name in saved.keys(listed))}
-    if unused := saved.names(without={*used, *saved.ids()}):
+    if unused := saved.names(without={*used, *saved.ids(), *filter(may_group, saved.entries)}):
         names = saved.listing(unused)
         warn(f"Not used from {saved.path}: {names}. Flags such as --category=KEY give one a role.")
     return own
@@ -159,4 +196,6 @@ def key_for(role: str, saved: ArrayFile) -> str:
             keys.append(key)
     if not keys and len(only := saved.names(without={*ROLES, *saved.ids()})) == 1:
         keys = only  # Such as multi-hot labels saved as floats.
+    if role == "label":
+        keys = [key for key in keys if not may_group(key)] or keys
     return saved.choose(keys, role, f"--{role}=")

@@ -1,13 +1,14 @@
 """The usual checks on held-out instances: a linear probe, and the nearest neighbours' vote."""
 
 import warnings
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jepa_readability.audit.linalg import encode, sample_rows, unit
-from jepa_readability.data.statistics import majority, nearest_neighbours
+from jepa_readability.audit.linalg import encode, sample_rows, spans, unit
+from jepa_readability.data.splits import find_groups, rounded_hashes
+from jepa_readability.data.statistics import nearest_neighbours, vote
 
 MOST_CLASSES = 1024
 MOST_ROWS = 10_000
@@ -46,25 +47,60 @@ def held_out(instance: np.ndarray, seed: int = 0) -> np.ndarray:
     return (np.random.default_rng(seed).permutation(count) < _HELD_OUT * count)[instance]
 
 
-def linear_probe(
+class _LabelledRows(NamedTuple):
+    """The rows that both probes use."""
+
+    x: np.ndarray
+    y: np.ndarray  # Classes, or multi-hot labels.
+    test: np.ndarray  # A mask.
+
+
+def _labelled_rows(
     features: np.ndarray,
     label: ArrayLike,
     *,
     instance: ArrayLike | None = None,
+    subject: ArrayLike | None = None,
     labelled: np.ndarray | None = None,
     sets: np.ndarray | None = None,
     seed: int = 0,
-) -> ProbeResult | None:
-    """Logistic regression on standardised (N, width) features, split 70/30 by instance.
+) -> _LabelledRows | None:
+    """At most 10,000 of the rows under the mask `labelled`, split 70/30.
 
-    It uses at most 10,000 rows, of those under the mask `labelled`. The result is None if a side of
-    the split has only one class, or there are over 1,024. For multi-hot labels, `label` indexes the
-    rows of the boolean `sets`, and each column that varies on both sides gets its own regression.
+    Equal rows stay on one side, as do those of one `instance` or `subject`. The result is
+    None if a side has only one class, or there are over 1,024. For multi-hot labels, `label`
+    indexes the rows of the boolean `sets`, whose columns that vary on both sides are kept.
     """
-    if not (split := _split(label, instance, labelled, sets, seed)):
+    label = np.asarray(label)
+    rows = np.arange(len(label)) if labelled is None else np.flatnonzero(labelled)
+    rows = rows[sample_rows(len(rows), MOST_ROWS, seed)]
+    if not len(rows):
         return None
-    rows, y, test = split
-    x = features[rows].astype(np.float64)
+    x = features[rows]
+    hashes = rounded_hashes(x[span] for span in spans(len(x)))
+    if np.ptp(hashes) == 0:  # Constant rows can't leak.
+        hashes = np.arange(len(x))
+    groups = [np.asarray(names)[rows] for names in (instance, subject) if names is not None]
+    test = held_out(find_groups(groups, hashes), seed)
+    kept = test | ~np.isin(hashes, hashes[test])
+    rows, x, test = rows[kept], x[kept], test[kept]
+    if sets is None:
+        y = encode(label[rows], rows)
+        usable = min(len(np.unique(y[s])) for s in (test, ~test)) > 1 and y.max() < MOST_CLASSES
+    else:
+        y = sets[label[rows]]
+        y = y[:, np.all([y[s].any(0) & ~y[s].all(0) for s in (test, ~test)], 0)].astype(np.int8)
+        usable = 0 < y.shape[1] <= MOST_CLASSES
+    return _LabelledRows(x, y, test) if usable else None
+
+
+def linear_probe(
+    features: np.ndarray, label: ArrayLike, *, seed: int = 0, **split: Any
+) -> ProbeResult | None:
+    """Logistic regression on standardised features. Each multi-hot label gets its own."""
+    if not (rows := _labelled_rows(features, label, seed=seed, **split)):
+        return None
+    x, y, test = rows.x.astype(np.float64), rows.y, rows.test
     x -= x[~test].mean(0)
     spread = x[~test].std(0)
     x = (x / np.where(spread > 0, spread, 1)).astype(np.float32)
@@ -75,47 +111,22 @@ def linear_probe(
     return ProbeResult(*real, _majority(y, test), *control, classes, int(test.sum()))
 
 
-def knn_probe(
-    features: np.ndarray,
-    label: ArrayLike,
-    *,
-    instance: ArrayLike | None = None,
-    labelled: np.ndarray | None = None,
-    sets: np.ndarray | None = None,
-    seed: int = 0,
-) -> KnnResult | None:
-    """An equal vote of the 20 nearest training rows by cosine, on the split of `linear_probe`."""
-    if not (split := _split(label, instance, labelled, sets, seed)):
+def knn_probe(features: np.ndarray, label: ArrayLike, **split: Any) -> KnnResult | None:
+    """The weighted vote of the 20 nearest training rows by cosine."""
+    if not (rows := _labelled_rows(features, label, **split)):
         return None
-    rows, y, test = split
-    neighbours = min(NEIGHBOURS, int(np.sum(~test)))
-    votes = y[~test][nearest_neighbours(unit(features[rows]), ~test, test, neighbours)]
-    scores = _accuracies(y[test], votes.mean(1) > 0.5 if y.ndim == 2 else majority(votes))
-    sizes = y[~test].sum(0) if y.ndim == 2 else np.bincount(y[~test], minlength=y.max() + 1)
-    median = float(np.median(sizes))
-    return KnnResult(*scores, _majority(y, test), neighbours, int(test.sum()), median)
-
-
-def _split(
-    label: ArrayLike,
-    instance: ArrayLike | None,
-    labelled: np.ndarray | None,
-    sets: np.ndarray | None,
-    seed: int,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
-    """The rows to use, their classes or multi-hot labels, and which of them are held out."""
-    label = np.asarray(label)
-    rows = np.arange(len(label)) if labelled is None else np.flatnonzero(labelled)
-    rows = rows[sample_rows(len(rows), MOST_ROWS, seed)]
-    test = held_out(encode(instance, np.arange(len(label))), seed)[rows]
-    if sets is None:
-        y = encode(label[rows], rows)
-        usable = min(len(np.unique(y[s])) for s in (test, ~test)) > 1 and y.max() < MOST_CLASSES
+    x, y, test = rows
+    neighbours, known = min(NEIGHBOURS, int(np.sum(~test))), y[~test]
+    near, weights = nearest_neighbours(unit(x), ~test, test, neighbours)
+    if y.ndim == 2:
+        shares, sizes = np.einsum("qn,qnl->ql", weights, known[near]), known.sum(0)
     else:
-        y = sets[label[rows]]
-        y = y[:, np.all([y[s].any(0) & ~y[s].all(0) for s in (test, ~test)], 0)].astype(np.int8)
-        usable = 0 < y.shape[1] <= MOST_CLASSES
-    return (rows, y, test) if usable else None
+        shares, sizes = (
+            vote(near, weights, known, y.max() + 1),
+            np.bincount(known, minlength=y.max() + 1),
+        )
+    scores, median = _accuracies(y[test], shares, known), float(np.median(sizes))
+    return KnnResult(*scores, _majority(y, test), neighbours, int(test.sum()), median)
 
 
 def _majority(y: np.ndarray, test: np.ndarray) -> float:
@@ -123,11 +134,19 @@ def _majority(y: np.ndarray, test: np.ndarray) -> float:
     return float(np.mean(y[test] == commonest))
 
 
-def _accuracies(truth: np.ndarray, predicted: np.ndarray) -> tuple[float, float]:
-    """The accuracy, and the mean recall of the classes, or of each label's yes and no."""
-    right = truth == predicted
+def _accuracies(truth: np.ndarray, chances: np.ndarray, known: np.ndarray) -> tuple[float, float]:
+    """The accuracy, and the mean recall of the classes, or of each label's yes and no.
+
+    Recall is of the choice that would be best if the `known` classes were equally common.
+    """
+    if truth.ndim == 2:
+        plain, balanced = chances > 0.5, chances > known.mean(0)
+    else:
+        sizes = np.bincount(known, minlength=chances.shape[1]).clip(1)
+        plain, balanced = chances.argmax(1), (chances / sizes).argmax(1)
+    right = truth == balanced
     recalls = [(right & (truth == k)).sum(0) / (truth == k).sum(0) for k in np.unique(truth)]
-    return float(right.mean()), float(np.mean(recalls))
+    return float(np.mean(truth == plain)), float(np.mean(recalls))
 
 
 def _scores(
@@ -145,8 +164,8 @@ def _scores(
     given = model.predict_proba(x_test.astype(np.float64))
     if y.ndim == 2:
         chances = given[:, -y.shape[1] :]  # A single label comes with its complement.
-        return *_accuracies(y_test, chances > 0.5), float(roc_auc_score(y_test, chances))
+        return *_accuracies(y_test, chances, y), float(roc_auc_score(y_test, chances))
     chances = np.zeros((len(y_test), max(y.max(), y_test.max()) + 1))
     chances[:, model.classes_] = given
     area = np.mean([roc_auc_score(y_test == k, chances[:, k]) for k in np.unique(y_test)])
-    return *_accuracies(y_test, chances.argmax(1)), float(area)
+    return *_accuracies(y_test, chances, y), float(area)

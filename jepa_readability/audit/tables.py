@@ -38,7 +38,11 @@ class TextTable(NamedTuple):
 def headline(result: _Result) -> str:
     """The verdict in a word or three. Results from before the kinds of collapse have none."""
     healthy = result["bits"] is None and result.get("collapse") == []
-    return "no collapse found" if healthy else result["verdict"]
+    word = "no collapse found" if healthy else result["verdict"]
+    possible = min(result["width"], result["rows"] - 1)
+    if word != "collapsed" and possible < result["thresholds"].get("possible_directions", 0):
+        return f"{result['verdict']}: too few directions to judge the rank"
+    return word
 
 
 def describe(result: _Result) -> str:

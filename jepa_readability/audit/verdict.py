@@ -5,7 +5,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jepa_readability.audit.geometry import Groups, Shares, effective_rank, group_variances, spectra
+from jepa_readability.audit.geometry import (
+    Groups,
+    NoiseFloor,
+    Shares,
+    dc_figures,
+    effective_rank,
+    group_variances,
+    noise_floor,
+    spectra,
+    within,
+)
 from jepa_readability.audit.inputs import is_finite, make_embeddings
 from jepa_readability.audit.linalg import Covariance, covariance, fitting_threads
 from jepa_readability.data.statistics import ALPHA
@@ -30,10 +40,13 @@ class Thresholds(NamedTuple):
     rank: float = 10.0
     cosine: float = 0.9  # Between a query and its own candidate.
     # The kinds of collapse.
-    possible_directions: int = 32  # With fewer, a dimensional collapse isn't judged.
+    possible_directions: int = 4  # With fewer, a dimensional collapse isn't judged.
     variance: float = 0.99  # A collapse, if the classes or few directions hold this much.
     directions: float = 0.1  # "Few", as a share of the possible directions.
-    standardised_rank: float = 3.0  # Under it, the collapse is dimensional.
+    standardised_rank: float = 3.0  # Under it, and 1 + a 16th of the directions: dimensional.
+    spike: float = 1.5  # Times the largest eigenvalue of pure noise.
+    spike_share: float = 0.5  # Of the variance. Few spikes with more, over a flat rest, collapse.
+    flat: float = 1.3  # The most that a flat rest's spread is, over that of pure noise.
     shrunken: float = 0.01  # Of the variance within classes. A class with less is a point.
     class_rows: int = 5  # Smaller classes aren't judged.
     dc_energy: float = 0.99  # Above it, a shared mean gets a warning.
@@ -81,29 +94,60 @@ def collapse_figures(embeddings: Any, label: Any = None) -> dict[str, Any]:
     with fitting_threads(*rows.shape):
         spread = covariance(rows)
         groups = group_variances(rows, category=data.category, label=data.label)
-        return judge(spread, groups) | spectra(spread, spread.moments(axes=True))
+        return judge(spread, groups, within(rows, spread, data.category)) | spectra(
+            spread, spread.moments(axes=True)
+        )
 
 
-def judge(spread: Covariance, groups: Mapping[str, Groups]) -> dict[str, Any]:
-    """One matrix's `collapse`, and its directions. `groups` may have a category and a label."""
-    spectrum = spread.standardised()
-    held = np.cumsum(spectrum) / spectrum.sum()
-    rank, possible = effective_rank(spectrum), min(len(spread.mean), spread.rows - 1)
-    directions = int(np.sum(held < THRESHOLDS.variance) + 1) if len(held) else 0
-    few = directions <= THRESHOLDS.directions * possible or rank < THRESHOLDS.standardised_rank
+def judge(
+    spread: Covariance, groups: Mapping[str, Groups], inner: Covariance | None = None
+) -> dict[str, Any]:
+    """One matrix's `collapse`, and its directions. `groups` may have a category and a label.
+
+    Tokens' positions add directions that say nothing of the input. So given the `inner` covariance,
+    within categories, the directions are those of whichever is worse.
+    """
+    views = [_directions(x) for x in (spread, inner) if x is not None]
+    few, figures = min(views, key=lambda view: (not view[0], view[1]["standardised_rank"]))
     classes = [groups[role] for role in ("category", "label") if role in groups]
+    pooled = views[0][1]
+    noise = pooled["flat"] and not pooled["spikes"] and dc_figures(spread)[0] > THRESHOLDS.dc_ratio
     present = {
-        "dimensional": few and possible >= THRESHOLDS.possible_directions,
+        "dimensional": few,
         # A single category that is a point may be one by design, as a start token is.
         "category": any(map(are_points, classes))
         or ("label" in groups and len(shrunken(groups["label"]))),
     }
-    return {
-        "collapse": ["complete"] if spread.constant else [k for k in present if present[k]],
-        "standardised_rank": rank,
-        "directions": directions,
-        "possible_directions": possible,
-    }
+    kinds = ["complete"] if spread.constant or noise else [k for k in present if present[k]]
+    return {"collapse": kinds, **figures}
+
+
+def rank_limit(possible: int) -> float:
+    return min(THRESHOLDS.standardised_rank, 1 + possible / 16)
+
+
+def _directions(spread: Covariance) -> tuple[bool, dict[str, Any]]:
+    """Whether the rows use few directions, and the figures that say so."""
+    t, spectrum = THRESHOLDS, spread.standardised()
+    rank, possible = (
+        effective_rank(spectrum),
+        min(len(spread.mean), spread.rows - spread.categories),
+    )
+    directions, floor = 0, NoiseFloor(0, 0.0, 1.0)
+    if len(spectrum):
+        directions = int(np.sum(np.cumsum(spectrum) / spectrum.sum() < t.variance) + 1)
+        floor = noise_floor(spread, spread.moments().eigenvalues, t.spike)
+    flat, few = floor.rest <= t.flat, max(t.directions * possible, min(3, possible / 4))
+    spiked = flat and floor.spikes <= few and floor.share > t.spike_share
+    low = directions <= t.directions * possible or rank < rank_limit(possible) or spiked
+    figures = {"standardised_rank": rank, "directions": directions, "possible_directions": possible}
+    figures |= {"spikes": floor.spikes, "spike_share": floor.share, "flat": flat, "spiked": spiked}
+    return low and possible >= t.possible_directions, figures
+
+
+def unless_faint(side: Mapping[str, Any]) -> list[str]:
+    """A side's kinds, once retrieval has shown that its faint differences are not noise."""
+    return [] if side["collapse"] == ["complete"] and side["directions"] else side["collapse"]
 
 
 def are_points(classes: Groups) -> bool:
@@ -129,9 +173,5 @@ def combine(query: Sequence[str], candidate: Sequence[str], retrieval_verdict: s
 
 
 def verdict_word(verdict: str, kinds: object = None) -> str:
-    """The retrieval verdict in a study, with the kinds of collapse if a list of them was logged.
-
-    It never says `collapsed`, which there means an encoder's constant tokens.
-    """
-    word = "degenerate" if verdict == "collapsed" else verdict
-    return f"{word} ({', '.join(kinds)})" if isinstance(kinds, list) and kinds else word
+    """The retrieval verdict in a study, with the kinds of collapse if a list of them was logged."""
+    return f"{verdict} ({', '.join(kinds)})" if isinstance(kinds, list) and kinds else verdict

@@ -31,11 +31,14 @@ _SOURCES = {
     "control": "The frozen inputs: a file with their query and candidate, or one matrix.",
     "reference": "The matrix in which hard pools are nearest, if not the control.",
     "group": "Per row. Hard pools are drawn from the gold item's group first.",
+    "subject": "Per row, such as a patient, whose rows the probe's split keeps together; or none.",
     "context": "What the queries were predicted from; a linear map tests it for identity.",
     "mask": "Per token or row: 1 where it is real, 0 for padding.",
 }
 FLAGS: options.Flags = {
     **{name: (str, purpose) for name, purpose in _SOURCES.items()},
+    "join": (str, "The column of ids that pairs the files' rows, or position."),
+    "missing": (list, "The labels that mean unlabelled, in place of -1, NA and so on; or none."),
     "channel_axis": (int, "The axis of the width: 1 for (N, C, H, W), -1 for (N, H, W, C)."),
     "queries": (int, "How many rows ask; 4,000 if unset."),
     "seed": (0, "Of that sample, splits and bootstraps."),
@@ -62,11 +65,15 @@ def execute(values: flags.FlagValues, arguments: list[str], _: dict[str, str]) -
     from jepa_readability.audit import SelfTestError, audit, describe, load
     from jepa_readability.runtime import devices
 
-    arrays = load(arguments[0] if len(arguments) == 1 else None, **sources)
+    arrays = load(arguments[0] if len(arguments) == 1 else None, join=values.join, **sources)
     devices.announce("float32, and float64 on the host for near ties")
     try:
         result = audit(
-            **arrays, channel_axis=values.channel_axis, queries=values.queries, seed=values.seed
+            **arrays,
+            channel_axis=values.channel_axis,
+            missing=values.missing or (),
+            queries=values.queries,
+            seed=values.seed,
         )
     except SelfTestError as error:
         sys.exit(f"error: {error}")

@@ -30,6 +30,7 @@ FLAGS: options.Flags = {
     "embeddings": (str, "FILE[:KEY] with a vector, tokens or a map in each row."),
     "factors": (str, "FILE[:KEY,KEY] with the factors of those rows."),
     "mask": (str, "KEY of --embeddings, or FILE[:KEY]: 1 for a real token, 0 for padding."),
+    "join": (str, "The column of ids that pairs those files' rows, or position."),
     "channel_axis": (int, "Of --embeddings, if their shape doesn't show it."),
     "events_file": (str, "Events from `simulate`, not the fixed ones."),
     "tokens": (str, "FILE[:KEY] of (events, tokens, width) for that file."),

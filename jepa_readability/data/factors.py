@@ -1,21 +1,42 @@
 """From a user's labels to the factors that probes read: one number or one class per example."""
 
 import dataclasses
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import ml_dtypes
 import numpy as np
+import pandas as pd
 
-from jepa_readability.runtime.errors import list_names, require, warn
+from jepa_readability.formats.names import BLANKS, ID_NAME, is_named
+from jepa_readability.runtime.errors import InputError, list_names, require
 
 MOST_FACTORS = 256
 MOST_CLASSES = 1000
 
-Factors = dict[str, np.ndarray]  # Floats are numbers, and integers from 0 are classes.
+_FEW = 20  # This many whole numbers, or fewer, are classes.
+_MARKS = (-1, -100, -999, -9999)  # Of a missing label or measurement.
+_NO_NUMBER = ("none", "-", "--", ".")
+_CLASS_NAME = re.compile(r"(.*_)?(labels?|class(es)?|category|categories|ids?|idx)(_.*)?")
+_TARGET_NAME = re.compile(r"y(_\w+)?|targets?|factor")
+_AMOUNT = re.compile(r"\W{0,2}\d[\d\s.,']*\D{0,6}")  # Such as 1,213.27, $5 or 12 kg.
+
+# Floats are numbers, and integers from 0 are classes. NaN and −1 mark a row that has no value.
+Factors = dict[str, np.ndarray]
 
 
 def is_class(values: np.ndarray) -> bool:
     return values.dtype.kind != "f"
+
+
+def is_known(values: np.ndarray) -> np.ndarray:
+    return values >= 0 if is_class(values) else ~np.isnan(values)
+
+
+def is_uneven(values: np.ndarray) -> bool:
+    """Whether one class has over twice the rows of another, so that accuracy would flatter."""
+    counts = np.unique(values[is_known(values)], return_counts=True)[1]
+    return is_class(values) and bool(counts.max() > 2 * counts.min())
 
 
 def names_column(name: str, column: str) -> bool:
@@ -47,22 +68,65 @@ def columns_of(name: str, array: np.ndarray) -> Iterator[tuple[str, np.ndarray]]
         yield (name if table.shape[1] == 1 else f"{name}_{i}"), column
 
 
+def _as_numbers(levels: np.ndarray) -> np.ndarray:
+    """NaN for text that is no number."""
+    if levels.dtype.kind in "biuf":
+        return levels.astype(np.float64)
+    return np.asarray(pd.to_numeric(levels.astype(object), errors="coerce"), float)
+
+
+def missing_levels(
+    levels: np.ndarray, marks: Collection[str], what: str, flag: str, strict: bool = True
+) -> np.ndarray:
+    """Which of a column's distinct values stand for none. This is the one rule for that.
+
+    NaN and empty text always do. The user's `marks` replace the usual others: words such as NA,
+    and −1, −100, −999 or −9999 where nothing else is negative.
+    """
+    numbers, text = _as_numbers(levels), levels.dtype.kind not in "biuf"
+    words = np.strings.lower(np.strings.strip(levels)) if text else None
+    blanks = ["", *map(str.lower, marks)] if marks else BLANKS
+    missing = np.isnan(numbers) if words is None else np.isin(words, blanks)
+    if marks:
+        return missing | np.isin(numbers, _as_numbers(np.array(list(marks))))
+    if words is not None:
+        dashes = np.isin(words, _NO_NUMBER)
+        missing |= dashes & (not np.isnan(numbers[~missing & ~dashes]).any())
+    values = set(numbers[~missing][:4].tolist())
+    require(
+        values != {-1, 0, 1} or not strict,
+        f"{what} holds -1, 0 and 1. Give {flag}=-1 if -1 means unlabelled, or {flag}=none if it "
+        "is a class.",
+    )
+    negative = numbers < 0
+    marked = np.isin(numbers[negative], _MARKS).all() and not {-1} < values <= {-1, 0, 1}
+    return missing | (negative & marked)
+
+
 @dataclasses.dataclass(frozen=True)
 class FactorChoice:
-    """Which arrays or columns are factors (by default all), and which go against their type."""
+    """The `data.*` keys that say which columns are factors, and how they are read.
+
+    Attributes:
+      factors: those to probe; by default all but ids, groups and splits.
+      classes: those to classify.
+      numbers: those to regress.
+      missing: the values that stand for none, in place of the usual ones.
+      group: the column whose equal values keep rows in one split, or `none`.
+      split: the column of train, val and test, or `none`.
+      strict: if false, whole numbers that could be read in two ways are classes, and not refused.
+    """
 
     factors: tuple[str, ...] = ()
     classes: tuple[str, ...] = ()
     numbers: tuple[str, ...] = ()
+    missing: tuple[str, ...] = ()
+    group: str = ""
+    split: str = ""
+    strict: bool = True
 
-    def read(
-        self, arrays: Mapping[str, np.ndarray], origin: object, quiet: bool = False
-    ) -> Factors:
-        """Each column of `arrays` (examples, ...) as a factor, named `KEY` or `KEY_i` from 0.
-
-        Floats are numbers; integers, booleans and strings are classes. A factor that is constant,
-        or has nearly as many classes as examples, is left out with a note.
-        """
+    def columns(self, arrays: Mapping[str, np.ndarray], origin: object) -> dict[str, np.ndarray]:
+        """The chosen columns of `arrays` (examples, ...), named `KEY` or `KEY_i` from 0."""
         pairs = [pair for name, array in arrays.items() for pair in columns_of(name, array)]
         columns = dict(pairs)
         require(len(columns) == len(pairs), f"Two factors of {origin} have one name. Rename one.")
@@ -72,39 +136,97 @@ class FactorChoice:
             f"{origin} has {len(chosen):,} factors, and the limit is {MOST_FACTORS}. Choose among "
             f"{list_names(list(arrays))} with --config.data.factors.",
         )
-        classes, numbers = (
-            select(f"data.{k}", getattr(self, k), chosen) for k in ("classes", "numbers")
-        )
+        return {name: columns[name] for name in chosen}
+
+    def types(self, columns: Collection[str]) -> dict[str, bool]:
+        """For each column whose type the user gave, whether it is a class."""
+        classes = select("data.classes", self.classes, columns)
+        numbers = select("data.numbers", self.numbers, columns)
         require(not set(classes) & set(numbers), "data.classes and data.numbers overlap.")
-        factors, notes, binary = {}, [], []
-        for name in chosen:
-            values = columns[name]
-            kinds, what = "biuf" if name in numbers else "biufSU", f"The factor {name} of {origin}"
-            require(values.dtype.kind in kinds, f"{what} is of type {values.dtype}, not numbers.")
-            if values.dtype.kind == "f":
-                finite = np.isfinite(values)
-                require(
-                    finite.all(), f"{what} is NaN or infinite in row {finite.argmin()}. Fix it."
-                )
-            levels, codes = np.unique(values, return_inverse=True)
-            number = name in numbers or (values.dtype.kind == "f" and name not in classes)
-            if len(levels) == 1:
+        return dict.fromkeys(classes, True) | dict.fromkeys(numbers, False)
+
+    def read(
+        self, columns: Mapping[str, np.ndarray], origin: object, skipped: Collection[str] = ()
+    ) -> tuple[Factors, list[str]]:
+        """The columns as factors, and notes on the rows and columns that are left out."""
+        factors, notes, types = {}, [], self.types(columns)
+        for name, column in columns.items():
+            asked = name in types or name in self.factors
+            counter = column.dtype.kind in "iu" and (np.diff(column) == 1).all()
+            if name in skipped or ((counter or is_named(ID_NAME, name)) and not asked):
+                continue
+            what = f"The factor {name} of {origin}"
+            values = self._typed(name, column, types.get(name), what)
+            known = is_known(values)
+            levels = len(np.unique(values[known]))
+            if levels < 2:
                 notes.append(f"{what} is constant, and is left out.")
-            elif not number and len(levels) > min(MOST_CLASSES, len(values) / 2):
-                many = f"{what} has {len(levels):,} classes, too many to probe"
+            elif is_class(values) and levels > min(MOST_CLASSES, known.sum() / 2):
+                many = f"{what} has {levels:,} classes, too many to probe"
                 remedy = "If it is a quantity, name it in --config.data.numbers."
-                require(name not in (*self.factors, *classes), f"{many}. {remedy}")
+                require(not asked, f"{many}. {remedy}")
                 notes.append(f"{many}, and is left out. {remedy}")
             else:
-                factors[name] = values.astype(np.float64) if number else codes
-                if number and name not in numbers and levels.tolist() == [0, 1]:
-                    binary.append(name)
-        if binary:
-            notes.append(
-                f"Floats are scored as numbers, but {origin} holds only 0 and 1 in "
-                f"{list_names(binary)}. For accuracy, name them in --config.data.classes."
+                factors[name] = values
+                if not known.all():
+                    notes.append(
+                        f"{what} has no value in {np.sum(~known):,} of {len(known):,} rows, such "
+                        f"as {str(column[known.argmin()])!r}, which its probes leave out."
+                    )
+        return factors, notes
+
+    def _typed(self, name: str, column: np.ndarray, as_class: bool | None, what: str) -> np.ndarray:
+        require(column.dtype.kind in "biufSUT", f"{what} is of type {column.dtype}, not numbers.")
+        levels, codes = np.unique(column, return_inverse=True)
+        if levels.dtype.kind == "S":
+            levels = np.strings.decode(levels, errors="backslashreplace")
+        known = ~missing_levels(levels, self.missing, what, "--config.data.missing", self.strict)
+        numbers = np.where(known, _as_numbers(levels), np.nan)
+        require(not np.isinf(numbers).any(), f"{what} holds infinity. Fix it, or make it NaN.")
+        words = levels[known & np.isnan(numbers)]
+        if as_class is None:
+            as_class = self._is_class(name, numbers[known], words, len(column), what)
+        if as_class:
+            return np.where(known, np.cumsum(known) - 1, -1)[codes]
+        if len(words):
+            raise InputError(
+                f"{what} is {str(words[0])[:40]!r} in row {np.argmax(column == words[0]) + 1}, "
+                "which "
+                "is no number. Fix it, or give --config.data.missing or --config.data.classes."
             )
-        require(factors, " ".join([f"{origin} has no factor to probe.", *notes[:1]]))
-        if not quiet:
-            warn(*notes)
-        return factors
+        return numbers[codes]
+
+    def _is_class(
+        self, name: str, numbers: np.ndarray, words: np.ndarray, rows: int, what: str
+    ) -> bool:
+        """The one rule for a factor's type, from its distinct values, of which `words` are text."""
+        fractions = (numbers % 1 > 0).any()
+        if len(words):
+            few = len(numbers) <= _FEW and not fractions
+            amounts = len(numbers) - len(words) + sum(bool(_AMOUNT.fullmatch(w)) for w in words)
+            return not self.strict or few or 2 * amounts < len(numbers)
+        if fractions:
+            return False
+        if len(numbers) <= _FEW or is_named(_CLASS_NAME, name):
+            return True
+        numbers = np.sort(numbers)
+        counted = numbers[0] in (0, 1) and len(numbers) > 0.8 * numbers[-1]
+        if not counted or len(numbers) > min(MOST_CLASSES, rows / 2):
+            return False
+        require(
+            is_named(_TARGET_NAME, name) or not self.strict,
+            f"{what} counts from {numbers[0]:g} to {numbers[-1]:g}, as classes or a quantity "
+            "might. "
+            "Name it in --config.data.classes or --config.data.numbers.",
+        )
+        return True
+
+    def digest(self, columns: Mapping[str, np.ndarray]) -> bytes:
+        """Of the columns as they are stored. Folders keep it, so it must never change."""
+        types, parts = self.types(columns), []
+        for name, column in sorted(columns.items()):
+            levels, codes = np.unique(column, return_inverse=True)
+            as_class = types.get(name, column.dtype.kind != "f") or column.dtype.kind in "SU"
+            if 1 < len(levels) <= (min(MOST_CLASSES, len(column) / 2) if as_class else np.inf):
+                parts += [name.encode(), (codes if as_class else column.astype(float)).tobytes()]
+        return b"".join(parts)

@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jepa_readability.runtime.errors import require, require_range
+from jepa_readability.runtime.errors import blaming, require, require_range
 
 SIDES = (4, 1024)
 MOST_CHANNELS = 64
 _ASPECT = 4 / 3
+_NODATA = (-999, -9999, -32767, -32768, 9999, 32767, 65535)
 
 
 def image_shape(shape: tuple[int, ...], what: str) -> tuple[int, int, int]:
@@ -27,6 +28,48 @@ def image_shape(shape: tuple[int, ...], what: str) -> tuple[int, int, int]:
         f"channels), with sides of {SIDES[0]} to {SIDES[1]:,} and up to {MOST_CHANNELS} channels.",
     )
     return full  # type: ignore[return-value]
+
+
+def has_channels_first(shape: tuple[int, ...], axis: int, strict: bool, what: str) -> bool:
+    """Whether one image of this shape is (channels, height, width). `axis` is the user's word."""
+    require(axis in (0, 1, -1, 3), "data.channel_axis must be 1 or -1.")
+    if axis or len(shape) != 3:
+        return len(shape) == 3 and axis == 1
+    a, b, c = shape
+    if c <= 4 or not strict:
+        return a in (1, 3, 4) and min(b, c) > 4
+    first, last = a <= 4 or a != b == c, a == b != c
+    require(
+        first or last or min(a, c) > MOST_CHANNELS,
+        f"An image of {what} has the shape {shape}, which doesn't show where its channels are. "
+        "Give --config.data.channel_axis=1 if they come first, or -1 if last.",
+    )
+    return first
+
+
+def filled(images: np.ndarray, nodata: str) -> np.ndarray:
+    """Pixels of the value `nodata` take the mean of the rest of their image and channel."""
+    if nodata in ("", "none"):
+        return images
+    with blaming(f"data.nodata must be a number, nan or none, not {nodata!r}"):
+        value = float(nodata)
+    valid = ~np.isclose(images, value, rtol=1e-7, atol=0, equal_nan=True)
+    sums, counts = images.sum((1, 2), float, where=valid), valid.sum((1, 2))
+    means = np.where(counts, sums / counts.clip(1), sums.sum(0) / counts.sum(0).clip(1))
+    return np.where(valid, images, means[:, None, None])
+
+
+def refuse_nodata(sample: np.ndarray, span: tuple[float, float], what: str) -> None:
+    """Refuses a least or greatest pixel that lies so far from the rest that it must be a mark."""
+    for value in span:
+        rest = sample[sample != value]
+        low, high = (float(rest.min()), float(rest.max())) if rest.size else (0, 0)
+        gap, usual = max(low - value, value - high), value in _NODATA or abs(value) > 1e19
+        require(
+            low == high or not value or gap <= (high - low) * (0.5 if usual else 100),
+            f"{what} has pixels of {value:g}, and others from {low:g} to {high:g}. If that marks "
+            f"missing data, give --config.data.nodata={value:.9g}, and otherwise =none.",
+        )
 
 
 class Scale(NamedTuple):

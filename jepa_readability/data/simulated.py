@@ -11,12 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm.auto import tqdm
 
-from jepa_readability.data.factors import FactorChoice, names_column
+from jepa_readability.data.factors import FactorChoice, is_class, names_column
 from jepa_readability.data.pixels import Scale, image_shape
 from jepa_readability.data.source import BatchFunction, ProbeSet, Source, Views, evaluation_key
+from jepa_readability.data.splits import NONE
 from jepa_readability.data.statistics import Splits
 from jepa_readability.runtime.devices import WHOLE, Share
-from jepa_readability.runtime.errors import blaming, require, require_range
+from jepa_readability.runtime.errors import blaming, require, require_range, warn
 from jepa_readability.runtime.plan import Plan
 
 _CHUNK = 128
@@ -42,7 +43,11 @@ class CheckedSimulator:
         self.simulator, self.name, self.choice = simulator, name, choice
         self._check_tracing()
         pilot = jax.device_get(jax.jit(self.sample)(_keys(0, np.arange(_PILOT))))
-        self.factors = choice.read(pilot, name)
+        # A simulator gives every value, and the pilot's types hold for samples of any size.
+        choice = dataclasses.replace(choice, missing=(NONE,))
+        self.factors, notes = choice.read(choice.columns(pilot, name), name)
+        require(self.factors, " ".join([f"{name} has no factor to probe.", *notes[:1]]))
+        warn(*notes)
         self.typical = {key: _typical(values) for key, values in pilot.items()}
         # As many as are quick to draw, so that a rare NaN is met before training.
         count = np.clip(_PILOT_VALUES // math.prod(self.image_shape), _CHUNK, _PILOT)
@@ -150,7 +155,9 @@ class Simulated(Source):
 
     @property
     def identity(self) -> Mapping[str, Any]:
-        choice = {f"data.{key}": v for key, v in dataclasses.asdict(self.data.choice).items()}
+        choice = {
+            f"data.{k}": getattr(self.data.choice, k) for k in ("factors", "classes", "numbers")
+        }
         return {"data.simulator": self.data.name, "data.shape": self.data.image_shape, **choice}
 
     @property
@@ -178,8 +185,14 @@ class Simulated(Source):
     def make_probe_set(self, size: int, plan: Plan) -> ProbeSet:
         self.check_size(size)
         factors, images = self.data.draw(np.arange(size))
-        columns = self.data.choice.read(factors, self.data.name, quiet=True)
-        return ProbeSet(images, columns, Splits.in_order(size, size // 6))
+        columns = self.data.choice.columns(factors, self.data.name)
+        typed = {
+            name: np.unique(columns[name], return_inverse=True)[1]
+            if is_class(y)
+            else columns[name].astype(float)
+            for name, y in self.data.factors.items()
+        }
+        return ProbeSet(images, typed, Splits.in_order(size, size // 6))
 
     def replicas(self, events: int, replicas: int, plan: Plan) -> Iterator[tuple[str, np.ndarray]]:
         numbers, probed = np.arange(events).repeat(replicas), self.data.choice.factors

@@ -56,6 +56,7 @@ class ProbeSet(NamedTuple):
     factors: Mapping[str, np.ndarray]  # Per example: a float, or an integer from 0 for a class.
     splits: Splits
     objects: Labels | None = None
+    groups: np.ndarray | None = None  # Codes, equal for examples that are not independent.
 
 
 class RowStore:

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 ALPHA = 0.05
-_MOST_HELD_OUT = 2000
 _DISTANCES_AT_ONCE = 2**24
+_TEMPERATURE = 0.07  # Of DINO's kNN (Caron et al., 2021), which published figures use.
 
 
 class Score(NamedTuple):
@@ -35,13 +35,6 @@ class Splits(NamedTuple):
         train = rows - 2 * held
         return cls(slice(0, train), slice(train, train + held), slice(train + held, rows))
 
-    @classmethod
-    def shuffled(cls, rows: int, most: int | None = None) -> Self:
-        """Of `most` random rows, since files are often sorted. Up to a sixth test."""
-        order = np.random.default_rng(0).permutation(rows).astype(np.int32)[:most]
-        held = min(len(order) // 6, _MOST_HELD_OUT)
-        return cls(order[2 * held :], order[held : 2 * held], order[:held])
-
 
 def bootstrap(
     statistic: Callable[[np.ndarray], ArrayLike], count: int, resamples: int = 400, seed: int = 0
@@ -52,8 +45,13 @@ def bootstrap(
     return np.nanquantile(np.array(draws), [ALPHA / 2, 1 - ALPHA / 2], axis=0)
 
 
-def nearest_neighbours(features: np.ndarray, train: Any, test: Any, count: int) -> np.ndarray:
-    """For each `test` row, the positions among the `train` rows of its nearest by cosine."""
+def nearest_neighbours(
+    features: np.ndarray, train: Any, test: Any, count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each `test` row, its nearest by cosine among the `train` rows, and their weights.
+
+    The weights are exp(cosine / 0.07), scaled to sum to 1.
+    """
     lengths = np.sqrt(np.einsum("ij,ij->i", features, features, dtype=np.float64))
     x = features / np.where(lengths > 0, lengths, 1).astype(features.dtype)[:, None]
     # Distance orders unit vectors as their cosine does, and it survives centring, which keeps a
@@ -63,24 +61,25 @@ def nearest_neighbours(features: np.ndarray, train: Any, test: Any, count: int) 
     # A row of zeros has the cosine 0 with any other, which is a squared distance of 2.
     zero = jnp.asarray(lengths[train] == 0)
     blocks = np.array_split(queries, -(-len(queries) * len(known) // _DISTANCES_AT_ONCE))
-    return np.concatenate([_nearest(known, zero, block, count) for block in blocks])
+    weights, near = zip(*(_nearest(known, zero, block, count) for block in blocks), strict=True)
+    return np.concatenate(near), np.concatenate(weights)
 
 
 @functools.partial(jax.jit, static_argnums=3)
-def _nearest(known: jax.Array, extra: jax.Array, queries: jax.Array, count: int) -> jax.Array:
+def _nearest(known: jax.Array, extra: jax.Array, queries: jax.Array, count: int) -> tuple:
     products = jnp.matmul(queries, known.T, precision="highest")
-    return jax.lax.top_k(2 * products - jnp.square(known).sum(1) - extra, count)[1]
+    cosines, near = jax.lax.top_k(products - (jnp.square(known).sum(1) + extra) / 2, count)
+    return jax.nn.softmax(cosines / _TEMPERATURE), near  # Less a constant, which softmax ignores.
 
 
-def majority(votes: np.ndarray) -> np.ndarray:
-    """The commonest class in each row."""
-    return np.array([np.bincount(row).argmax() for row in votes])
+def vote(near: np.ndarray, weights: np.ndarray, classes: np.ndarray, count: int) -> np.ndarray:
+    """Each of `count` classes' share of each row's vote, given the train rows' `classes`."""
+    shares = np.zeros((len(near), count))
+    np.add.at(shares, (np.arange(len(near))[:, None], classes[near]), weights)
+    return shares
 
 
-def outvoted(name: str, class_rows: float, neighbours: int) -> list[str]:
-    """A warning, if the median class has too few training rows to win a vote."""
-    warning = (
-        f"The median class of {name} has {class_rows:g} training rows, so other classes can "
-        f"outvote it among {neighbours} neighbours. kNN may be low though the classes lie apart."
-    )
-    return [warning] if class_rows < neighbours / 2 else []
+def class_weights(classes: np.ndarray) -> np.ndarray:
+    """Weights of mean 1 for rows, under which every class that is present counts alike."""
+    weights = 1 / np.bincount(classes)[classes]
+    return weights / weights.mean()

@@ -15,13 +15,21 @@ import pandas as pd
 from jax.tree_util import Partial
 from tqdm.auto import tqdm
 
-from jepa_readability.data.factors import FactorChoice, Factors, names_column, select
-from jepa_readability.data.pixels import Augmentation, Scale, image_shape
+from jepa_readability.data.factors import FactorChoice, Factors, is_known, names_column, select
+from jepa_readability.data.pixels import (
+    Augmentation,
+    Scale,
+    filled,
+    has_channels_first,
+    image_shape,
+    refuse_nodata,
+)
 from jepa_readability.data.source import BatchFunction, ProbeSet, RowStore, Source, Stream, Views
+from jepa_readability.data.splits import Annotations, row_hashes
 from jepa_readability.data.statistics import Splits
 from jepa_readability.formats.arrays import Entries, numpy_entries
 from jepa_readability.formats.hdf5 import hdf5_datasets
-from jepa_readability.formats.reading import HDF5_SUFFIXES
+from jepa_readability.formats.reading import HDF5_SUFFIXES, ArrayFile
 from jepa_readability.runtime.devices import WHOLE, Share
 from jepa_readability.runtime.errors import InputError, list_names, require, require_range, warn
 from jepa_readability.runtime.plan import Plan
@@ -32,10 +40,28 @@ _MOST_FACTOR_VALUES = 2**27
 _SCALE_PIXELS = 2**24
 
 
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """The `data.*` keys that say how a file's images are read.
+
+    Attributes:
+      images: the key of the images; by default the one array with three or more axes.
+      channel_axis: 1 or -1, if the shape doesn't show it.
+      nodata: the value of a pixel that has no data, or `none`.
+    """
+
+    images: str = ""
+    channel_axis: int = 0
+    nodata: str = ""
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Dataset:
     images: RowStore  # (rows, height, width, channels)
     factors: Factors
+    splits: Splits  # Only `train` is trained on.
+    groups: np.ndarray
+    own_test: bool  # Whether the user chose the test rows, which are then all scored.
     span: tuple[float, float]  # The least and the greatest pixel.
     digest: str  # Of the images and the factors, whichever file holds them.
 
@@ -44,63 +70,78 @@ class Dataset:
         return self.images.shape[1:]
 
     @functools.cached_property
-    def splits(self) -> Splits:
-        """Only `train` is trained on."""
-        return Splits.shuffled(self.images.shape[0])
+    def labels_digest(self) -> str:
+        """Of the splits, and of the factors as they were read."""
+        arrays = [*self.splits, *(self.factors[name] for name in sorted(self.factors))]
+        return hashlib.sha256(b" ".join(x.tobytes() for x in arrays)).hexdigest()[:16]
+
+    @property
+    def sample(self) -> np.ndarray:
+        return self.images[self.splits.train[: 1 + _SCALE_PIXELS // math.prod(self.image_shape)]]
 
     @functools.cached_property
     def scale(self) -> Scale:
-        count = 1 + _SCALE_PIXELS // math.prod(self.image_shape)
-        return Scale.of(self.images[self.splits.train[:count]])
+        return Scale.of(self.sample)
 
 
-def read_dataset(path: Path, images: str = "", choice: FactorChoice = FactorChoice()) -> Dataset:  # noqa: B008
-    """The images under the key `images`, or else the one array with three or more axes."""
+def read_dataset(
+    path: Path,
+    reading: Reading = Reading(),
+    choice: FactorChoice = FactorChoice(),  # noqa: B008
+) -> Dataset:
     require(path.is_file(), f"There is no file {path}.")
-    return _read(path, path.stat().st_mtime_ns, path.stat().st_size, images, choice)
+    return _read(path, path.stat().st_mtime_ns, path.stat().st_size, reading, choice)
 
 
 @functools.lru_cache(maxsize=2)
-def _read(path: Path, _time: int, _size: int, key: str, choice: FactorChoice) -> Dataset:
+def _read(path: Path, _time: int, _size: int, reading: Reading, choice: FactorChoice) -> Dataset:
     arrays = _arrays(path)
-    key = _images_key(path, arrays, key)
+    key = _images_key(path, arrays, reading.images)
     stored, what = arrays.pop(key), f"`{key}` in {path}"
     count, *sides = stored.shape
     require(count >= FEWEST_IMAGES, f"{what} has {count} images; a study needs {FEWEST_IMAGES}.")
     require(stored.dtype.kind in "biuf", f"{what} must be numbers, not {stored.dtype}.")
-    if channels_first := len(sides) == 3 and sides[0] in (1, 3, 4) and min(sides[1:]) > 4:
-        warn(f"{what} is {stored.shape}, which is read as (images, channels, height, width).")
-    shape = image_shape((*sides[1:], sides[0]) if channels_first else tuple(sides), what)
+    first = has_channels_first(tuple(sides), reading.channel_axis, choice.strict, what)
+    shape = image_shape((*sides[1:], sides[0]) if first else tuple(sides), what)
     narrow = "u1" if stored.dtype == bool else stored.dtype.name
     dtype = np.dtype(narrow if stored.dtype.itemsize < 4 else "f4")
     fits = count * math.prod(shape) * dtype.itemsize <= _MOST_BYTES
     require(fits, f"{what} is over the limit of {_MOST_BYTES >> 30} GiB. Save a sample.")
-    factors = choice.read(_labels(path, arrays, count, choice), path)
+    columns = choice.columns(_labels(path, arrays, count, choice), path)
+    beside = ArrayFile(path, arrays).columns(functools.partial(Annotations.needs, choice), count)
+    annotations = Annotations.read(choice, columns, beside, path)
 
     digest = hashlib.sha256(f"{shape} {dtype}".encode())
     ends: list[float] = []
+    hashes: list[np.ndarray] = []
 
     def blocks() -> Iterator[np.ndarray]:
-        done = 0
         with tqdm(desc=f"reading {path.name}", total=count, leave=False, delay=2) as bar:
             for block in stored.blocks() if stored.blocks else [stored.read()]:
-                block = np.moveaxis(block, 1, -1) if channels_first else block
+                block = (np.moveaxis(block, 1, -1) if first else block).reshape(-1, *shape)
                 with np.errstate(over="ignore"):
-                    block = np.ascontiguousarray(block, dtype).reshape(-1, *shape)
+                    block = np.ascontiguousarray(filled(block, reading.nodata), dtype)
                 ends.extend((float(block.min()), float(block.max())))
                 if not np.isfinite(ends[-2:]).all():
-                    row = done + np.isfinite(block).all((1, 2, 3)).argmin()
-                    raise InputError(f"Image {row} of {what} holds NaN or infinity. Fix it.")
+                    row = sum(map(len, hashes)) + np.isfinite(block).all((1, 2, 3)).argmin()
+                    raise InputError(
+                        f"Image {row} of {what} holds NaN or infinity. Fix it, or give "
+                        "--config.data.nodata=nan."
+                    )
                 digest.update(block.data)
+                hashes.append(row_hashes(block))
                 bar.update(len(block))
-                done += len(block)
                 yield block
 
     store = RowStore((count, *shape), dtype, blocks())
     require(min(ends) < max(ends), f"Every pixel of {what} is {ends[0]:g}. Check the file.")
-    for name in sorted(factors):
-        digest.update(name.encode() + factors[name].tobytes())
-    return Dataset(store, factors, (min(ends), max(ends)), digest.hexdigest()[:16])
+    digest.update(choice.digest(columns))
+    division, span = annotations.divide(np.concatenate(hashes)), (min(ends), max(ends))
+    own_test = annotations.split is not None
+    data = Dataset(store, annotations.factors, *division, own_test, span, digest.hexdigest()[:16])
+    if choice.strict and not reading.nodata:
+        refuse_nodata(data.sample, span, what)
+    return data
 
 
 def _arrays(path: Path) -> Entries:
@@ -196,7 +237,12 @@ class StoredImages(Source):
 
     @property
     def identity(self) -> Mapping[str, Any]:
-        return {"data.digest": self.data.digest, "data.shape": self.data.image_shape}
+        data = self.data
+        return {
+            "data.digest": data.digest,
+            "data.labels": data.labels_digest,
+            "data.shape": data.image_shape,
+        }
 
     def batches(self, size: int, plan: Plan) -> BatchFunction:
         images = None if self.stream(size, plan) else _whole(self.data.images)
@@ -251,10 +297,10 @@ class StoredImages(Source):
         return jax.pure_callback(store.__getitem__, result, index, vmap_method="expand_dims")
 
     def make_probe_set(self, size: int, plan: Plan) -> ProbeSet:
-        train, validation, test = self.data.splits
-        held = min(len(test), size // 6)
-        splits = Splits(train[: size - 2 * held], validation[:held], test[:held])
-        return subset(self.data.images, self.data.factors, splits)
+        data, (train, validation, test) = self.data, self.data.splits
+        validation, test = validation[: size // 6], test if data.own_test else test[: size // 6]
+        train = train[: size - len(validation) - (0 if data.own_test else len(test))]
+        return subset(data.images, data.factors, Splits(train, validation, test), data.groups)
 
 
 @functools.lru_cache(maxsize=1)
@@ -262,11 +308,13 @@ def _whole(store: RowStore) -> np.ndarray:
     return store[np.arange(store.shape[0])]
 
 
-def subset(store: Any, factors: Factors, splits: Splits) -> ProbeSet:
+def subset(store: Any, factors: Factors, splits: Splits, groups: np.ndarray) -> ProbeSet:
     """The rows in `splits`, one split after another."""
-    rows = np.concatenate(splits)
+    rows, ends = np.concatenate(splits), np.cumsum([0, *map(len, splits)]).tolist()
     own = {name: values[rows] for name, values in factors.items()}
-    return ProbeSet(RowSubset(store, rows), own, Splits.in_order(len(rows), len(splits.test)))
+    return ProbeSet(
+        RowSubset(store, rows), own, Splits(*map(slice, ends, ends[1:])), None, groups[rows]
+    )
 
 
 @functools.lru_cache(maxsize=4)
@@ -276,6 +324,7 @@ def training_rows(data: Dataset, match: tuple[str, ...]) -> tuple[Any, Any, Any]
     if not match:
         return rows, None, None
     columns = select("data.match, which takes factors of data.factors,", match, data.factors)
+    rows = rows[np.all([is_known(data.factors[name][rows]) for name in columns], 0)]
     table = pd.DataFrame({name: data.factors[name][rows] for name in columns})
     group = table.groupby(columns).ngroup().to_numpy()
     paired = np.flatnonzero(np.bincount(group)[group] > 1)

@@ -53,12 +53,27 @@ def is_timm(name: str) -> bool:
     return "architecture" in config and config.get("model_type") in (None, "timm_wrapper")
 
 
-def preprocessing(name: str) -> dict:
-    """The config of a transformers model's image processor, which itself may need torchvision."""
+def image_processor(name: str) -> Any:
+    """A transformers model's own, or None if it has none."""
     if not name:
-        return {}
-    alone = _json(name, "preprocessor_config.json")
-    return alone or _json(name, "processor_config.json").get("image_processor", {})
+        return None
+    saved = _json(name, "preprocessor_config.json") or _json(name, "processor_config.json").get(
+        "image_processor"
+    )
+    saved = saved or _json(name, "video_preprocessor_config.json")
+    if not saved:
+        return None
+    transformers = need("transformers", "A Hugging Face model")
+    kind = saved.get("image_processor_type") or saved.get("feature_extractor_type") or ""
+    kind = kind.replace("FeatureExtractor", "ImageProcessor").removesuffix("Fast")
+    with _loading(name):
+        # Pillow's version needs no torchvision. Models without one, and those for video, take the
+        # usual steps of resizing, cropping, rescaling and normalising.
+        if own := getattr(transformers, f"{kind}Pil", None):
+            return own.from_dict(saved)
+        return transformers.BitImageProcessorPil.from_dict(
+            {"do_center_crop": bool(saved.get("crop_size")), **saved}
+        )
 
 
 def timm_model(name: str, pretrained: bool = True) -> Any:

@@ -14,7 +14,15 @@ import jax
 import numpy as np
 from tqdm.auto import tqdm
 
-from jepa_readability.encoders.tokens import MOST_FEATURES, as_float32, check_shape, pixels, pool
+from jepa_readability.encoders.tokens import (
+    GRID_SIDES,
+    MOST_FEATURES,
+    UNPOOLED,
+    as_float32,
+    check_shape,
+    pixels,
+    pool,
+)
 from jepa_readability.models import Encoder
 from jepa_readability.models.encoder import patchify
 from jepa_readability.runtime.devices import across_devices
@@ -22,9 +30,11 @@ from jepa_readability.runtime.errors import require, require_range
 from jepa_readability.runtime.plan import Plan, default_plan
 
 CHUNK = 100
+_SUMMARY = "summary"
 NO_TOKENS = "--drop_tokens has no effect, since there is no axis of tokens. Leave it out."
 
 Layers = Sequence[int] | str | None  # Numbers from 1, or `all`, or None for the last.
+Pooled = dict[str, np.ndarray]  # Features by their pooling, or else the tokens alone.
 
 
 class Output(NamedTuple):
@@ -33,9 +43,29 @@ class Output(NamedTuple):
     values: Any
     prefix: int = 0  # How many class and register tokens come before the grid.
     name: str = ""
+    pooler: Any = None  # The model's own embedding of each image, such as CLIP's.
+
+    def poolings(self, pooling: str) -> list[str]:
+        """What `pooling` stands for here. `auto` leaves out grids that would be slow to probe."""
+        if self.values.ndim == 2:
+            return [UNPOOLED]
+        if pooling != "auto":
+            return [pooling]
+        *sides, width = self.values.shape[1:]
+        side = max(sides) if sides[1:] else math.sqrt(sides[0] - self.prefix)
+        offered = {
+            "mean": True,
+            "class": self.prefix > 0,
+            "pooler": self.pooler is not None,
+            "grid2": side % 1 == 0 and side > 1 and width <= 1024,
+            "grid": side % 1 == 0 and side > 2 and width <= 128,
+        }
+        return [name for name in offered if offered[name]]
 
     def vectors(self, pooling: str) -> np.ndarray:
-        array = as_float32(self.values)
+        missing = pooling == "pooler" and self.pooler is None
+        require(not missing, "Only a pretrained model's last layer has probe.pooling=pooler.")
+        array = as_float32(self.pooler if pooling == "pooler" else self.values)
         vectors = array if array.ndim == 2 else pool(array, pooling, self.prefix)
         require_range("The number of features", vectors.shape[1], 1, 2 * MOST_FEATURES)
         return vectors
@@ -67,7 +97,7 @@ class Model:
     outputs: Callable[[np.ndarray], list[Output]]
     batch: int = CHUNK
     unpooled: Callable[[np.ndarray], np.ndarray] | None = None
-    known: dict[str | None, tuple[object, np.ndarray]] = dataclasses.field(default_factory=dict)
+    known: dict[str | None, tuple[object, Pooled]] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, function: Callable, prefix: int = 0, listed: bool = False) -> Self:
@@ -86,8 +116,8 @@ class Model:
     def after(self, prepare: Callable[[np.ndarray], np.ndarray]) -> Self:
         return dataclasses.replace(self, outputs=lambda images: self.outputs(prepare(images)))
 
-    def knowing(self, images: object, pooling: str | None, result: np.ndarray) -> Self:
-        """A model with this result for these images: features, or with no `pooling` tokens."""
+    def knowing(self, images: object, pooling: str | None, result: Pooled) -> Self:
+        """A model with this result of `pooled` for these images."""
         return dataclasses.replace(self, known={pooling: (images, result)})
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
@@ -104,6 +134,10 @@ class Model:
 
     def features(self, images: Any, pooling: str | None = "mean") -> np.ndarray:
         """One vector for each image."""
+        return next(iter(self.pooled(images, pooling).values()))
+
+    def pooled(self, images: Any, pooling: str | None) -> Pooled:
+        """The last layer under each pooling that `pooling` stands for, or with None its tokens."""
         if pooling not in self.known or self.known[pooling][0] is not images:
             (last,) = self.layers(images, None, pooling)
             self.known.update(last.model.known)
@@ -113,38 +147,46 @@ class Model:
         """The chosen layers, which wait on disk, pooled or else as tokens."""
         if pooling and self.unpooled:
             features = Model.of(self.unpooled).features(images)
-            yield Layer(1, "", self.knowing(images, pooling, features), features)
+            yield Layer(1, "", self.knowing(images, pooling, {UNPOOLED: features}), features)
             return
         with contextlib.ExitStack() as stack:
-            files: dict[int, IO[bytes]] = {}
-            means: dict[int, list] = {}
+            files: dict[tuple[int, str], IO[bytes]] = {}
             for index, batch in enumerate(self.batches(images)):
                 outputs = _chosen(self.outputs(batch), chosen, len(batch), index * self.batch)
-                parts = {
-                    n: x.vectors(pooling) if pooling else x.tokens() for n, x in outputs.items()
-                }
+                parts = {(n, k): x for n in outputs for k, x in _parts(outputs[n], pooling).items()}
                 if not files:
-                    for part in () if pooling else parts.values():
-                        check_shape(part.shape, len(batch))
                     require(
-                        pooling in (None, "mean")
+                        pooling in (None, "auto", "mean")
                         or any(x.values.ndim > 2 for x in outputs.values()),
                         "probe.pooling has no effect on one vector for each row. Leave it out.",
                     )
                     _require_disk(len(images) * sum(part[0].nbytes for part in parts.values()))
-                    files = {n: stack.enter_context(tempfile.TemporaryFile()) for n in parts}
-                for n, part in parts.items():
-                    files[n].write(np.ascontiguousarray(part).data)
-                    if pooling in (None, "grid"):
-                        means.setdefault(n, []).append(outputs[n].vectors("mean"))
-            for n, file in files.items():
-                file.flush()
-                shape = (len(images), *parts[n].shape[1:])
-                whole = file.tell() == 4 * math.prod(shape)
-                require(whole, f"The shape of layer {n} changes from one batch to the next.")
-                result = np.asarray(np.memmap(file, np.float32, "c", shape=shape))
-                vectors = np.concatenate(means[n]) if means else result
-                yield Layer(n, outputs[n].name, self.knowing(images, pooling, result), vectors)
+                    files = {key: stack.enter_context(tempfile.TemporaryFile()) for key in parts}
+                    shapes = {key: (len(images), *part.shape[1:]) for key, part in parts.items()}
+                same = {k: x.shape[1:] for k, x in parts.items()} == {
+                    k: s[1:] for k, s in shapes.items()
+                }
+                require(same, "The shape of a layer changes from one batch to the next.")
+                for key, part in parts.items():
+                    files[key].write(np.ascontiguousarray(part).data)
+                    files[key].flush()
+            for n, output in outputs.items():
+                result = {
+                    name: np.asarray(np.memmap(file, np.float32, "c", shape=shapes[n, name]))
+                    for (layer, name), file in files.items()
+                    if layer == n
+                }
+                vectors = result.pop(_SUMMARY, next(iter(result.values())))
+                yield Layer(n, output.name, self.knowing(images, pooling, result), vectors)
+
+
+def _parts(output: Output, pooling: str | None) -> Pooled:
+    """What is kept of a batch. Beside tokens or a grid, their mean is kept for the audit."""
+    if pooling is None:
+        check_shape(output.tokens().shape, len(output.values))
+        return {"tokens": output.tokens(), _SUMMARY: output.vectors("mean")}
+    parts = {name: output.vectors(name) for name in output.poolings(pooling)}
+    return parts | ({_SUMMARY: output.vectors("mean")} if pooling in GRID_SIDES else {})
 
 
 def raw_model(patch: int) -> Model:
@@ -224,7 +266,7 @@ def _chosen(outputs: list[Output], selection: Layers, rows: int, start: int) -> 
     has = f"the layers 1 to {depth}" if depth > 1 else "one layer, its output"
     require(depth and max(numbers) <= depth, f"This encoder has {has}. Change --layers.")
     chosen = {n: outputs[n - 1]._replace(values=as_float32(outputs[n - 1].values)) for n in numbers}
-    for n, (values, _, _) in chosen.items():
+    for n, (values, *_) in chosen.items():
         require(
             2 <= values.ndim <= 4 and len(values) == rows and values.size,
             f"Layer {n} gives {values.shape} for {rows} images. It must give a vector, tokens or a "

@@ -40,7 +40,7 @@ class SavedEncoder(NamedTuple):
 
     Attributes:
       config: its setting's. A PyTorch checkpoint has only the `encoder.*` keys, and no `step`.
-      home: the folder that keeps the source of a user's own encoder.
+      origin: the file that keeps the `source` of a user's own encoder.
       prepare: checks images, and scales them as training did.
     """
 
@@ -48,12 +48,13 @@ class SavedEncoder(NamedTuple):
     variables: dict
     copy: str
     step: int | None = None
-    home: Path = Path()
+    origin: Path = Path()
+    source: bytes = b""
     prepare: Callable[[np.ndarray], np.ndarray] = np.asarray
 
     @classmethod
     def read(
-        cls, path: Path, step: int | None, copy: str, heads: int = Encoder.heads
+        cls, path: Path, step: int | None, copy: str, heads: int | None = None
     ) -> "SavedEncoder":
         """From a run's folder, an exported file, or a PyTorch checkpoint with this many heads."""
         if is_checkpoint(path):
@@ -80,9 +81,17 @@ class SavedEncoder(NamedTuple):
         keys = section(self.config, "encoder")
         if "module" not in keys:
             return Encoder(**keys)
-        file = kept_source("encoder", self.home, self.config)
-        require(trust_code, f"This encoder is defined by {file}. To run that, pass --trust_code.")
-        return own_encoder(f"{file}:{keys['module'].rpartition(':')[2]}", keys, self.image_shape)
+        require(self.source, f"{self.origin}, which defines this encoder, is missing. Restore it.")
+        require(
+            trust_code,
+            f"This encoder is defined by code in {self.origin}. To run that, pass --trust_code.",
+        )
+        name = keys["module"].rpartition(":")[2]
+        if self.origin.suffix == ".py":
+            return own_encoder(f"{self.origin}:{name}", keys, self.image_shape)
+        with tempfile.TemporaryDirectory() as folder:
+            (file := Path(folder, "encoder.py")).write_bytes(self.source)
+            return own_encoder(f"{file}:{name}", keys, self.image_shape)
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -99,18 +108,18 @@ def _read_run(path: Path, step: int | None, copy: str) -> SavedEncoder:
     require("objective" in config, f"{path} holds no encoder of images. Name a run of `run`.")
     variables, copy = encoder_weights(run, step, copy)
     step = run.steps()[-1] if step is None else step
-    return SavedEncoder(config, variables, copy, step, path.parent)
+    file = kept_source("encoder", path.parent, config)
+    return SavedEncoder(
+        config, variables, copy, step, file, file.read_bytes() if file.exists() else b""
+    )
 
 
 def _read_exported(path: Path, step: int | None, copy: str) -> SavedEncoder:
     variables, about = read_encoder(path)
     require(step in (None, about["step"]), f"{path} holds only step {about['step']}.")
     require(copy in ("default", about["copy"]), f"{path} holds only the {about['copy']} copy.")
-    config, home = migrate.config(about["config"]), path.parent
-    if "encoder.module" in config:  # As a file, which can be read before it is trusted.
-        config, home = config | {"encoder_source": "exported"}, Path(tempfile.mkdtemp())
-        kept_source("encoder", home, config).write_bytes(bytes.fromhex(about["source"]))
-    return SavedEncoder(config, variables, about["copy"], about["step"], home)
+    config, source = migrate.config(about["config"]), bytes.fromhex(about.get("source", ""))
+    return SavedEncoder(config, variables, about["copy"], about["step"], path, source)
 
 
 def export_encoder(
@@ -138,7 +147,7 @@ def export_encoder(
     require(saved.step is not None, f"{run} is not a run. Name WORKDIR/settings/NAME/seedN.")
     about = {"config": saved.config, "step": saved.step, "copy": saved.copy}
     if "encoder.module" in saved.config:
-        about["source"] = kept_source("encoder", saved.home, saved.config).read_bytes().hex()
+        about["source"] = saved.source.hex()
     write_encoder(path, saved.variables, about)
     return path
 
@@ -149,6 +158,7 @@ def load_encoder(
     step: int | None = None,
     copy: str = "default",
     trust_code: bool = False,
+    heads: int | None = None,
 ) -> Model:
     """A trained encoder, as a function from images (images, height, width, channels) to tokens.
 
@@ -160,11 +170,14 @@ def load_encoder(
       step: a saved step; the latest by default.
       copy: `ema`, `online`, or `default` for the EMA copy where there is one.
       trust_code: allows running the source of a user's own encoder, which the folder keeps.
+      heads: of attention in a PyTorch checkpoint, if its width is no standard ViT's.
 
     Returns:
       A function from NumPy images to NumPy tokens (images, tokens, width).
     """
-    saved = SavedEncoder.read(local_path(path), step, copy)
+    saved = SavedEncoder.read(local_path(path), step, copy, heads)
+    own = saved.config.get("encoder.heads")
+    require(heads in (None, own), f"{path} has {own} heads. Leave out `heads`.")
     return frozen(saved.module(trust_code), saved.variables).after(saved.prepare)
 
 

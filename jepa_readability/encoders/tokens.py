@@ -12,9 +12,11 @@ from jepa_readability.runtime.errors import require
 MAX_WIDTH = 2048
 LARGEST_VALUE = 1e15  # Its square must fit in float32.
 _BLOCK_VALUES = 2**21
-POOLINGS = ("mean", "class", "grid")
+# The mean token; the class token; the model's own embedding; the grid, averaged to 2 × 2 or 4 × 4.
+POOLINGS = ("auto", "mean", "class", "pooler", "grid2", "grid")
+UNPOOLED = "none"  # What rows record for pixels, and for an encoder that gives one vector.
+GRID_SIDES = {"grid2": 2, "grid": 4}
 MOST_FEATURES = 16_384
-_GRID = 4
 
 
 def check_shape(shape: tuple[int, ...], events: int) -> int:
@@ -100,14 +102,18 @@ def pool(tokens: np.ndarray, pooling: str, prefix: int = 0) -> np.ndarray:
     """
     require(tokens.ndim in (2, 3, 4), f"An encoder must give 2 to 4 axes, not {tokens.shape}.")
     if pooling == "class":
-        require(prefix, "This encoder has no class token. Set probe.pooling to mean or grid.")
+        require(
+            prefix,
+            "This encoder has no class token. Give --drop_tokens if it does, or change "
+            "probe.pooling.",
+        )
         return tokens[:, 0]
     if tokens.ndim < 4:
         tokens = tokens.reshape(len(tokens), -1, tokens.shape[-1])[:, prefix:]
-        side = math.isqrt(tokens.shape[1]) if pooling == "grid" else tokens.shape[1]
+        side = math.isqrt(tokens.shape[1]) if pooling in GRID_SIDES else tokens.shape[1]
         require(
-            side and (pooling != "grid" or side**2 == tokens.shape[1]),
+            side and (pooling not in GRID_SIDES or side**2 == tokens.shape[1]),
             f"{tokens.shape[1]} tokens are no square grid. Check --drop_tokens or probe.pooling.",
         )
         tokens = tokens.reshape(len(tokens), side, -1, tokens.shape[-1])
-    return average_to(tokens, *[_GRID if pooling == "grid" else 1] * 2)
+    return average_to(tokens, *[GRID_SIDES.get(pooling, 1)] * 2)

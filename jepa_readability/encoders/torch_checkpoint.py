@@ -18,14 +18,17 @@ _ENTRIES = {
     "online": ("encoder", "model"),
 }
 _ROUNDING = 4e-3  # Of fixed positions, by bfloat16 or by the EMA's many steps.
+_HEADS = {384: 6, 768: 12, 1024: 16, 1280: 16, 1408: 16}  # By width, in I-JEPA. Up to 192, 3.
 _REMEDY = "For another model, save its tokens and use --tokens."
 Weights = Mapping[str, np.ndarray]
 
 
-def read_checkpoint(path: Path, copy: str, heads: int) -> tuple[Encoder, dict, str, Callable]:
+def read_checkpoint(
+    path: Path, copy: str, heads: int | None
+) -> tuple[Encoder, dict, str, Callable]:
     """The encoder, its variables, their copy, and a check of its images.
 
-    The weights give every size but the number of heads.
+    The weights give every size but the number of `heads`, which is by default the usual one.
     """
     require_choice("The copy", copy, tuple(_ENTRIES))
     entry, weights = _read_weights(path, _ENTRIES[copy])
@@ -43,6 +46,10 @@ def read_checkpoint(path: Path, copy: str, heads: int) -> tuple[Encoder, dict, s
         not extra,
         f"{path} has weights that the paper's encoder lacks: {list_names(extra)}. {_REMEDY}",
     )
+    if heads is None:
+        heads = 3 if width <= 192 and width % 3 == 0 else _HEADS.get(width)
+    if heads is None:
+        raise InputError(f"{path} doesn't show its number of heads. Give --config.encoder.heads.")
     encoder = Encoder(patch, width, depth, heads, ratio)
     example = np.zeros((1, 2 * patch, 2 * patch, layers), np.float32)
     expected = jax.eval_shape(encoder.init, jax.random.key(0), example)["params"]

@@ -3,10 +3,11 @@
 import contextlib
 import copy
 import dataclasses
-import functools
+import importlib
 import inspect
 import itertools
 import math
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -17,77 +18,11 @@ from torch import nn
 
 from jepa_readability.encoders import hub
 from jepa_readability.encoders.model import NO_TOKENS, Model, Output, as_map, states
-from jepa_readability.runtime.errors import InputError, blaming, cause, require, warn
+from jepa_readability.encoders.torch_inputs import Preprocessing, Span, black_and_white, has_alpha
+from jepa_readability.runtime.errors import InputError, blaming, cause, require
 
-Span = tuple[float, float]
 _BATCH = 16
-_USUAL_PREFIXES = (1, 2, 4, 5, 8, 9)
-
-
-def black_and_white(span: Span) -> Span:
-    """The values that become 0 and 1, for images whose least and greatest pixel are `span`."""
-    low, high = span
-    for white in (1, 255):
-        if low >= 0 and white / 4 < high <= white:
-            return 0, white
-    return min(low, 0), high
-
-
-def channel_weights(given: int, wanted: int) -> np.ndarray:
-    """(given, wanted): each new channel is the mean over its equal share of the given ones."""
-    fine = np.eye(given, dtype=np.float32).repeat(wanted, 1)
-    return fine.reshape(given, wanted, given).mean(2)
-
-
-@dataclasses.dataclass(frozen=True)
-class Preprocessing:
-    """What a model asks of its images. None leaves that property as it is.
-
-    Attributes:
-      span: the values that are scaled to 0 and 1, before `mean` and `std` apply.
-    """
-
-    channels: int | None = None
-    size: tuple[int, ...] | None = None
-    span: Span | None = None
-    mean: Sequence[float] | None = None
-    std: Sequence[float] | None = None
-    interpolation: str = "bilinear"
-
-    def __call__(self, images: np.ndarray, device: torch.device) -> torch.Tensor:
-        """(images, y, x, channels) to (images, channels, y, x), with no crop."""
-        x = torch.tensor(np.asarray(images, np.float32), device=device)
-        if self.span:
-            x = (x - self.span[0]) / (self.span[1] - self.span[0])
-        if self.channels not in (None, x.shape[-1]):
-            x = x @ x.new_tensor(channel_weights(x.shape[-1], self.channels))
-        if self.mean is not None and self.std is not None:
-            mean, std = (x.new_tensor(v).flatten() for v in (self.mean, self.std))
-            if len(mean) not in (1, x.shape[-1]):  # An RGB model that was given other channels.
-                mean, std = mean.mean(), std.mean()
-            x = (x - mean) / std
-        x = x.permute(0, 3, 1, 2).contiguous()
-        if self.size not in (None, tuple(x.shape[2:])):
-            x = torch.nn.functional.interpolate(
-                x, self.size, mode=self.interpolation, antialias=True
-            )
-        return x
-
-    def describe(self, shape: tuple[int, ...]) -> str:
-        """What happens to images of this shape, in a sentence."""
-        steps = []
-        if self.span:
-            steps.append("pixels from {:.3g} to {:.3g} become 0 to 1".format(*self.span))
-        if self.channels not in (None, shape[-1]):
-            steps.append(f"its {self.channels} channels are made from {shape[-1]}")
-        if self.size not in (None, shape[:2]):
-            steps.append("images are resized to {} × {}".format(*self.size))
-        steps.append(
-            "it names no mean and deviation, so none is applied"
-            if self.mean is None or self.std is None
-            else "its own mean and deviation are applied"
-        )
-        return f"For this model, {'; '.join(steps)}."
+_EXTRA_TOKENS = re.compile(r"(?!mask|det)\w*tokens?|cls|class_embedding|registers?")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,15 +43,19 @@ class TorchModel:
         stem = isinstance(first, nn.Conv2d) and first.in_channels in (1, 3)
         return Preprocessing(getattr(first, "in_channels", None) if stem else None)
 
-    def preprocessing_for(self, example: np.ndarray, span: Span, side: int | None) -> Preprocessing:
-        """For images like `example`, whose least and greatest pixel are `span`."""
+    def preprocessing_for(
+        self, images: np.ndarray, span: Span, side: int | None, crops: bool
+    ) -> Preprocessing:
+        """For images like these, whose least and greatest pixel are `span`."""
         steps = self.preprocessing()
+        changes: dict[str, Any] = {"alpha": has_alpha(images) and steps.channels in (1, 3)}
         # A plain module says nothing of its units, so floats are taken to be in them already.
-        if type(self) is not TorchModel or example.dtype == np.uint8:
-            steps = dataclasses.replace(steps, span=black_and_white(span))
-        if side:
-            steps = dataclasses.replace(steps, size=(side, side))
-        print(steps.describe(example.shape), file=sys.stderr)
+        if type(self) is not TorchModel or images.dtype == np.uint8:
+            changes["span"] = black_and_white(span)
+        if side or (crops and (steps.processor or steps.transform)):
+            changes["size"] = (side, side) if side else None
+        steps = dataclasses.replace(steps, **changes)
+        print(steps.describe(images.shape[1:]), file=sys.stderr)
         return steps
 
     def blocks(self) -> dict[str, nn.Module]:
@@ -125,25 +64,34 @@ class TorchModel:
             return {}
         return dict(_listed(self.module, "")) or dict(self.module.named_children())
 
-    def layers(self, x: torch.Tensor) -> list[tuple[str, Any]]:
+    def layers(self, x: torch.Tensor) -> list[Output]:
         with _recording(self.blocks(), len(x)) as seen:
             last = _first_tensor(self.module(x))
-        repeated = seen and seen[-1][1].shape == last.shape and torch.equal(seen[-1][1], last)
-        return seen if repeated else [*seen, ("output", last)]
+        repeated = (
+            seen and seen[-1].values.shape == last.shape and torch.equal(seen[-1].values, last)
+        )
+        return seen if repeated else [*seen, Output(last, name="output")]
 
-    def prefix(self, tokens: int, size: tuple[int, ...]) -> int:
-        """How many of a layer's tokens are class and register tokens."""
-        module = self.module
-        if self.drop_tokens or hasattr(module, "num_prefix_tokens"):
-            return self.drop_tokens or module.num_prefix_tokens
-        has_class_token = getattr(module, "cls_token", None) is not None
-        if has_class_token and hasattr(module, "num_register_tokens"):
-            return 1 + module.num_register_tokens
-        extra = tokens - math.isqrt(tokens) ** 2
-        if size[0] != size[1] or extra not in _USUAL_PREFIXES:
-            return 0
-        _say_prefix(tokens, extra)
-        return extra
+    @property
+    def vision(self) -> Any:
+        """The part that sees images."""
+        return self.module
+
+    def prefix(self, tokens: int, square: bool) -> int:
+        """How many of a layer's tokens are class and register tokens, as their weights show."""
+        if self.drop_tokens or hasattr(self.module, "num_prefix_tokens"):
+            return self.drop_tokens or self.module.num_prefix_tokens
+        weights = self.vision.named_parameters()
+        extra = sum(
+            x.numel() // x.shape[-1]
+            for k, x in weights
+            if _EXTRA_TOKENS.fullmatch(k.rpartition(".")[2])
+        )
+        # Some models add their class token only in a later stage.
+        only_patches = extra >= tokens or (
+            square and math.sqrt(tokens) % 1 == 0 < math.sqrt(tokens - extra) % 1
+        )
+        return 0 if only_patches else extra
 
     def new_module(self) -> nn.Module:
         """A copy in which no trained value is left."""
@@ -162,14 +110,24 @@ class TorchModel:
                 weight.fill_(not name.endswith(("bias", "beta")))
         return twin
 
-    def twin(self, seed: int) -> "TorchModel":
-        device, _ = _placement(self.module)
+    def twin(self, seed: int, images: np.ndarray, inputs: Preprocessing) -> "TorchModel":
+        """With new weights under which every branch counts, and batch norm set on these images."""
+        device, dtype = _placement(self.module)
         gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
         with torch.random.fork_rng(gpus), torch.no_grad():
             torch.default_generator.manual_seed(seed)
             for gpu in gpus:
                 torch.cuda.default_generators[gpu].manual_seed(seed)
-            return dataclasses.replace(self, module=self.new_module().to(device))
+            twin = dataclasses.replace(self, module=self.new_module().to(device, dtype))
+            _open_branches(twin.module)
+        norms = [m for m in twin.module.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
+        with _evaluating(twin.module):
+            for norm in norms:
+                norm.reset_parameters()
+                norm.momentum, norm.training = None, True  # A plain mean over the batches.
+            for batch in np.array_split(images, max(len(images) // _BATCH, 1)) if norms else ():
+                twin.layers(inputs(batch, device).to(dtype))
+        return twin
 
     def model(self, inputs: Preprocessing) -> Model:
         def outputs(images: np.ndarray) -> list[Output]:
@@ -185,13 +143,13 @@ class TorchModel:
                     f"{type(self.module).__name__} fails on images of {tuple(x.shape)} "
                     f"({cause(error)}). Check their channels, and --image_size."
                 ) from error
-            size = tuple(x.shape[2:])
-            require(not self.drop_tokens or any(y.ndim == 3 for _, y in layers), NO_TOKENS)
+            square = x.shape[2] == x.shape[3]
+            require(not self.drop_tokens or any(y.values.ndim == 3 for y in layers), NO_TOKENS)
             return [
-                Output(y, self.prefix(y.shape[1], size), name)
-                if y.ndim == 3
-                else Output(as_map(y, size[0] == size[1]), 0, name)
-                for name, y in layers
+                y._replace(prefix=self.prefix(y.values.shape[1], square))
+                if y.values.ndim == 3
+                else y._replace(values=as_map(y.values, square))
+                for y in layers
             ]
 
         return Model(outputs, _BATCH)
@@ -208,9 +166,13 @@ class TimmModel(TorchModel):
         # One that was built for another size keeps its first config.
         built = getattr(getattr(self.module, "patch_embed", None), "img_size", None)
         stem = next((m for m in self.module.modules() if isinstance(m, nn.Conv2d)), None)
+        size = tuple(built or config["input_size"][1:])
+        data = importlib.import_module("timm.data")
+        own = data.resolve_data_config({"input_size": (3, *size)}, config)
         return Preprocessing(
             stem.in_channels if stem else config["input_size"][0],
-            tuple(built or config["input_size"][1:]),
+            size,
+            transform=data.create_transform(**own, normalize=False),
             mean=config.get("mean"),
             std=config.get("std"),
             interpolation="bicubic" if config.get("interpolation") == "bicubic" else "bilinear",
@@ -221,10 +183,10 @@ class TimmModel(TorchModel):
         names = [feature["module"] for feature in getattr(self.module, "feature_info", ())]
         return {name: known[name] for name in names if name in known} or super().blocks()
 
-    def layers(self, x: torch.Tensor) -> list[tuple[str, Any]]:
+    def layers(self, x: torch.Tensor) -> list[Output]:
         with _recording(self.blocks(), len(x)) as seen:
             last = _first_tensor(self.module.forward_features(x))
-        return [*seen[:-1], ("output", last)]
+        return [*seen[:-1], Output(last, name="output")]
 
     def new_module(self) -> nn.Module:
         return hub.timm_model(self.name, pretrained=False) if self.name else super().new_module()
@@ -237,55 +199,63 @@ class TransformersModel(TorchModel):
     def vision(self) -> Any:
         """Without a task's head, or a tower for text."""
         base = self.module.base_model
-        return getattr(base, "vision_model", base)
+        for part in (getattr(base, "vision_model", base), self.module):
+            if any(
+                name.startswith("pixel_values")
+                for name in inspect.signature(part.forward).parameters
+            ):
+                return part
+        raise InputError(
+            f"{type(self.module).__name__} takes no images. Save its embeddings, and give "
+            "--embeddings."
+        )
 
     def preprocessing(self) -> Preprocessing:
-        config = self.vision.config
-        require(
-            "pixel_values" in inspect.signature(self.vision.forward).parameters,
-            f"{type(self.module).__name__} takes no images. Save its embeddings, and give "
-            "--embeddings.",
+        config, processor = self.vision.config, hub.image_processor(self.module.config.name_or_path)
+        channels = getattr(config, "num_channels", None) or getattr(config, "in_chans", 3)
+        size = getattr(config, "image_size", None) or getattr(config, "crop_size", None)
+        smooth = getattr(processor, "resample", None) == 3
+        steps = Preprocessing(
+            channels, processor=processor, interpolation="bicubic" if smooth else "bilinear"
         )
-        saved = hub.preprocessing(self.module.config.name_or_path)
-        cropped = saved.get("do_center_crop", True) and saved.get("crop_size")
-        size = cropped or saved.get("size") or getattr(config, "image_size", None)
-        if isinstance(size, Mapping):
-            size = [size.get(side) or size["shortest_edge"] for side in ("height", "width")]
-        mean, std = (saved.get(f"image_{key}") for key in ("mean", "std"))
-        if not saved.get("do_normalize", True):
-            mean, std = 0, 1
-        if mean is not None and std is not None:
-            # They are in the units that it rescales 8-bit pixels to.
-            rescaled = saved.get("do_rescale", True)
-            white = 255 * (saved.get("rescale_factor", 1 / 255) if rescaled else 1)
-            mean, std = np.divide(mean, white), np.divide(std, white)
-        return Preprocessing(
-            getattr(config, "num_channels", 3),
-            tuple(np.broadcast_to(size, 2).tolist()) if size else None,
-            mean=mean,
-            std=std,
-            interpolation="bicubic" if saved.get("resample") == 3 else "bilinear",
+        if processor:
+            size = steps.run_processor(torch.zeros(1, channels, 64, 64, dtype=torch.uint8)).shape[
+                2:
+            ]
+        return dataclasses.replace(
+            steps, size=tuple(np.broadcast_to(size, 2).tolist()) if size else None
         )
 
-    def layers(self, x: torch.Tensor) -> list[tuple[str, Any]]:
-        model, options = self.vision, dict[str, Any]()
-        takes = inspect.signature(model.forward).parameters
-        built = np.broadcast_to(getattr(model.config, "image_size", 0), 2).tolist()
+    def layers(self, x: torch.Tensor) -> list[Output]:
+        model, config = self.vision, self.vision.config
+        takes, options = inspect.signature(model.forward).parameters, dict[str, Any](pixel_values=x)
+        if "pixel_values_videos" in takes:  # An image is the shortest clip, standing still.
+            clip = x[:, None].expand(-1, config.tubelet_size, -1, -1, -1)
+            options = {"pixel_values_videos": clip, "skip_predictor": True}
+        built = np.broadcast_to(getattr(config, "image_size", 0), 2).tolist()
         if "interpolate_pos_encoding" in takes and list(x.shape[2:]) != built:
             options["interpolate_pos_encoding"] = True
-        if "noise" in takes and hasattr(model.config, "mask_ratio"):
+        if "noise" in takes and hasattr(config, "mask_ratio"):
             # A masked autoencoder hides and shuffles patches even in evaluation mode.
-            model.config.mask_ratio, patches = 0.0, self._patches(tuple(x.shape[2:]))
+            config.mask_ratio, patches = (
+                0.0,
+                np.prod(np.floor_divide(x.shape[2:], config.patch_size)),
+            )
             options["noise"] = torch.arange(patches, device=x.device).float().expand(len(x), -1)
-        result = model(pixel_values=x, output_hidden_states=True, return_dict=True, **options)
-        return [("", y) for y in states(result)]
+        result = model(output_hidden_states=True, return_dict=True, **options)
+        # Most models list their embedding before their layers, but not all.
+        stages = getattr(config, "depths", None) or getattr(config, "depth", None) or ()
+        depths = (len(stages), sum(stages)) if isinstance(stages, Sequence) else (stages,)
+        hidden = list(result.get("hidden_states") or ())
+        embedded = len(hidden) - 1 in (getattr(config, "num_hidden_layers", None), *depths)
+        last = Output(result["last_hidden_state"], pooler=self._pooler(result))
+        return [*map(Output, hidden[embedded:-1]), last]
 
-    def _patches(self, size: tuple[int, ...]) -> int:
-        return int(np.prod(np.floor_divide(size, getattr(self.vision.config, "patch_size", 1))))
-
-    def prefix(self, tokens: int, size: tuple[int, ...]) -> int:
-        extra = tokens - self._patches(size)
-        return extra if extra >= 0 and not self.drop_tokens else super().prefix(tokens, size)
+    def _pooler(self, result: Any) -> torch.Tensor | None:
+        """The embedding that a model such as CLIP or SigLIP sets beside text."""
+        if not hasattr(self.vision, "post_layernorm") or result.get("pooler_output") is None:
+            return None
+        return getattr(self.module, "visual_projection", nn.Identity())(result["pooler_output"])
 
     def new_module(self) -> nn.Module:
         return type(self.module)(copy.deepcopy(self.module.config))
@@ -307,6 +277,16 @@ def adapt(source: Any, drop_tokens: int = 0) -> TorchModel:
     described = getattr(source, "pretrained_cfg", None) or getattr(source, "default_cfg", None)
     timm = hasattr(source, "forward_features") and "input_size" in (described or ())
     return (TimmModel if timm else TorchModel)(source, drop_tokens)
+
+
+def _open_branches(module: nn.Module) -> None:
+    """Scales and matrices that start at or near zero would turn a residual branch off."""
+    for name, weight in module.named_parameters():
+        if weight.numel() and weight.abs().max() < 1e-3 and not name.endswith(("bias", "beta")):
+            if weight.squeeze().ndim > 1:
+                weight.normal_(0, 0.02)
+            elif "token" not in name:
+                weight.fill_(1)
 
 
 def _listed(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
@@ -350,9 +330,9 @@ def _evaluating(module: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _recording(blocks: Mapping[str, nn.Module], batch: int) -> Iterator[list[tuple[str, Any]]]:
+def _recording(blocks: Mapping[str, nn.Module], batch: int) -> Iterator[list[Output]]:
     """The blocks' outputs by name, in the order of their calls."""
-    seen: list[tuple[str, Any]] = []
+    seen: list[Output] = []
 
     def hook(name: str, block: nn.Module) -> Callable:
         attention = (m for m in block.modules() if isinstance(m, nn.MultiheadAttention))
@@ -362,7 +342,7 @@ def _recording(blocks: Mapping[str, nn.Module], batch: int) -> Iterator[list[tup
             y = result[0] if isinstance(result, list | tuple) else result
             if torch.is_tensor(y) and 2 <= y.ndim <= 4:
                 y = y.transpose(0, 1) if tokens_first and y.shape[1:-1] == (batch,) else y
-                seen.append((name, y.clone()))  # The next block may work in place.
+                seen.append(Output(y.clone(), name=name))  # The next block may work in place.
 
         return record
 
@@ -370,11 +350,3 @@ def _recording(blocks: Mapping[str, nn.Module], batch: int) -> Iterator[list[tup
         for name, block in blocks.items():
             stack.enter_context(block.register_forward_hook(hook(name, block)))
         yield seen
-
-
-@functools.cache
-def _say_prefix(tokens: int, extra: int) -> None:
-    warn(
-        f"The first {extra} of {tokens} tokens are taken for class and register tokens. If that "
-        "is wrong, give drop_tokens."
-    )

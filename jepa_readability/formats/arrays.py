@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import math
+import mmap
 import os
+import resource
 import tokenize
 import zipfile
 import zlib
@@ -53,6 +55,7 @@ class Entry(NamedTuple):
     columns: tuple[str, ...] = ()  # The keys of a table's columns, if it is made of them.
     is_id: bool = False  # It names or numbers a table's rows.
     blocks: Callable[[], Iterator[np.ndarray]] | None = None  # Reads some rows at a time.
+    ordered: bool = True  # False for shards whose names don't give the order of their rows.
 
     @property
     def is_float(self) -> bool:
@@ -77,6 +80,18 @@ def row_blocks(shape: tuple[int, ...], dtype: np.dtype, chunk: int = 1) -> list[
     row = max(math.prod(shape[1:]) * dtype.itemsize, 1)
     size = max(min(math.ceil(_BLOCK_BYTES / row / chunk) * chunk, _MOST_AT_ONCE // 2 // row), 1)
     return [slice(start, min(start + size, shape[0])) for start in range(0, shape[0], size)]
+
+
+def require_memory(name: str, shape: tuple[int, ...], dtype: np.dtype) -> None:
+    """Refuses, from its shape, an array that this process could never hold."""
+    size, room = math.prod(shape) * dtype.itemsize, os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    room = room if limit == resource.RLIM_INFINITY else min(room, limit)
+    require(
+        size < room,
+        f"{name} has the shape {shape} and needs {size / 1e9:,.1f} GB, over the limit of "
+        f"{room / 1e9:,.1f} GB of memory. Save a sample.",
+    )
 
 
 @contextlib.contextmanager
@@ -144,6 +159,7 @@ def _npz_entry(file: Path, archive: zipfile.ZipFile, member: str) -> Entry:
     dtype = view_bfloat16(np.empty(0, dtype)).dtype
 
     def read() -> np.ndarray:
+        require_memory(f"{member} in {file}", shape, dtype)
         with _reading(file), zipfile.ZipFile(file) as archive, archive.open(member) as stream:
             return view_bfloat16(npy.read_array(stream, allow_pickle=False))
 

@@ -16,14 +16,8 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from jepa_readability.formats.arrays import Entries
-from jepa_readability.formats.tables import (
-    ID_NAME,
-    LABEL_NAME,
-    Table,
-    column_key,
-    is_number,
-    table_entries,
-)
+from jepa_readability.formats.names import BLANKS, ID_NAME, LABEL_NAME, column_key
+from jepa_readability.formats.tables import Table, is_number, table_entries, without_totals
 from jepa_readability.runtime.errors import InputError, require, warn
 
 _SAMPLE = 64  # Rows that show the layout.
@@ -86,6 +80,7 @@ def delimited_entries(file: Path, rows: int | None = None) -> Entries:
     top = dialect.top()
     width = _width(top)
     top = list(itertools.dropwhile(lambda row: _is_title(row[1], width), top))
+    top = _with_one_header(top)
     require(
         top[1:] or (top and any(map(_is_value, top[0][1]))), f"{file} has no rows. Save it again."
     )
@@ -129,7 +124,9 @@ def delimited_entries(file: Path, rows: int | None = None) -> Entries:
     table = pa.table([_vectors(column) for column in table.columns], table.column_names)
     head = table.slice(0, _SAMPLE).combine_chunks().to_batches()[0]
     precision = functools.partial(_precision, table)
-    return table_entries(Table(file, head, len(table), batches, place, precision), named)
+    whole = Table(file, head, len(table), batches, place, precision)
+    # In word vectors, "total" is a word like any other.
+    return table_entries(whole if dialect.delimiter == " " else without_totals(whole), named)
 
 
 def _width(top: list[Row]) -> int:
@@ -137,6 +134,12 @@ def _width(top: list[Row]) -> int:
 
 
 def _dialect(file: Path) -> Dialect:
+    # Word vectors, as GloVe and word2vec write them: any word, and then numbers.
+    words = Dialect(file, " ", False)
+    if (top := words.top())[1:] and all(
+        len(cells) > 2 and all(map(is_number, filter(None, cells[1:]))) for _, cells in top[1:]
+    ):
+        return words
     delimiter = "\t" if file.suffix.lower() == ".tsv" else ","
     for other in "\t;|, ":
         top = Dialect(file, other).top()
@@ -157,7 +160,25 @@ def _dialect(file: Path) -> Dialect:
 def _is_title(cells: list[str], width: int) -> bool:
     comment = cells[0].startswith("#") and len(cells) != width
     alone = not any(cells[1:]) and not is_number(cells[0])
-    return width > 1 and (comment or alone or cells[0].startswith("sep="))
+    sizes = len(cells) == 2 < width and all(map(str.isdecimal, cells))  # As word2vec begins.
+    return width > 1 and (comment or alone or sizes or cells[0].startswith("sep="))
+
+
+def _with_one_header(top: list[Row]) -> list[Row]:
+    """Less a row that groups the columns' names, and any rows of units or remarks under those."""
+    body = list(zip(*(cells for _, cells in top[3:]), strict=False))
+    numeric = [i for i, cells in enumerate(body) if 2 * sum(map(_is_value, cells)) > len(cells)]
+
+    def is_heading(cells: list[str]) -> bool:
+        above = [cells[i] for i in numeric if i < len(cells)]
+        words = any(cell.lower() not in BLANKS for cell in above) or _is_title(cells, len(body))
+        return words and not any(map(_is_value, above))
+
+    if not numeric or not is_heading(first := top[0][1]):
+        return top
+    if len(set(first[1:])) < len(first[1:]) and _has_header([cells for _, cells in top[1:]]):
+        top = top[1:]
+    return [top[0], *itertools.dropwhile(lambda row: is_heading(row[1]), top[1:3]), *top[3:]]
 
 
 def _has_header(sample: list[list[str]]) -> bool | None:

@@ -2,14 +2,22 @@
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Iterator
 from pathlib import Path
 
 import h5py
 import numpy as np
 
-from jepa_readability.formats.arrays import Entries, Entry, RaggedError, row_blocks, view_bfloat16
-from jepa_readability.runtime.errors import InputError
+from jepa_readability.formats.arrays import (
+    Entries,
+    Entry,
+    RaggedError,
+    require_memory,
+    row_blocks,
+    view_bfloat16,
+)
+from jepa_readability.runtime.errors import InputError, blaming, require
 
 
 @contextlib.contextmanager
@@ -25,25 +33,51 @@ def _open(file: Path) -> Iterator[h5py.File]:
 
 
 def hdf5_datasets(file: Path) -> Entries:
-    """Every dataset as it is stored, but with text decoded."""
+    """Every dataset as it is stored, but with text decoded. Links are followed."""
     entries: Entries = {}
 
     def read(key: str, rows: slice | tuple = ()) -> np.ndarray:
+        if rows == ():
+            require_memory(f"{key} in {file}", *entries[key][:2])
         with _open(file) as root:
+            _require_readable(f"{key} in {file}", root[key])
             return _decoded(np.asarray(root[key][rows]), root[key].dtype)
 
     def blocks(key: str, chunk: int) -> Iterator[np.ndarray]:
         return (read(key, rows) for rows in row_blocks(*entries[key][:2], chunk))
 
-    def visit(key: str, node: h5py.HLObject) -> None:
-        if isinstance(node, h5py.Dataset) and node.shape is not None:
-            by_block = functools.partial(blocks, key, node.chunks[0] if node.chunks else 1)
-            layout = _layout(node.shape, node.dtype)
-            entries[key] = Entry(*layout, functools.partial(read, key), blocks=by_block)
+    def visit(group: h5py.Group, path: str, above: list[h5py.Group]) -> None:
+        for name in group:
+            key, node = path + name, group.get(name)
+            require(node is not None, f"{key} in {file} links to something that is gone. Fix it.")
+            if isinstance(node, h5py.Group) and node not in above:
+                visit(node, f"{key}/", [*above, node])
+            elif isinstance(node, h5py.Dataset) and node.shape is not None:
+                by_block = functools.partial(blocks, key, node.chunks[0] if node.chunks else 1)
+                layout = _layout(node.shape, node.dtype)
+                entries[key] = Entry(*layout, functools.partial(read, key), blocks=by_block)
 
     with _open(file) as root:
-        root.visititems(visit)
+        visit(root, "", [root])
     return entries
+
+
+def _require_readable(name: str, dataset: h5py.Dataset) -> None:
+    """By itself HDF5 calls a missing filter damage, and fills a missing source with zeros."""
+    plan = dataset.id.get_create_plist()
+    for code, _, _, title in map(plan.get_filter, range(plan.get_nfilters())):
+        if not h5py.h5z.filter_avail(code):
+            with blaming(f"{name} needs the filter {title.decode()}", "pip install hdf5plugin"):
+                importlib.import_module("hdf5plugin")  # Which registers its filters.
+    own = Path(dataset.file.filename)
+    for source in dataset.virtual_sources() if dataset.is_virtual else ():
+        places = [own] if source.file_name == "." else [own.parent / source.file_name]
+        path = next(filter(Path.is_file, [*places, Path(source.file_name)]), None)
+        gone = f"{name} is made of {source.dset_name} in {source.file_name}, which is gone."
+        if path is None:
+            raise InputError(f"{gone} Put it back.")
+        with _open(path) as root:
+            require(source.dset_name in root, f"{gone} Put it back.")
 
 
 def hdf5_entries(file: Path) -> Entries:

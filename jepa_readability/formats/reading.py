@@ -1,10 +1,8 @@
 """From `FILE`, `FILE:KEY` or a folder to arrays, whatever the format."""
 
-import contextlib
 import functools
-import itertools
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +16,7 @@ from jepa_readability.formats.arrays import (
     numpy_entries,
     safetensors_entries,
 )
+from jepa_readability.formats.names import column_key
 from jepa_readability.formats.pytorch import torch_entries
 from jepa_readability.formats.shards import folder_entries
 from jepa_readability.runtime.errors import InputError, list_names, require, warn
@@ -60,13 +59,24 @@ def read_columns(
       source: `PATH:KEY,KEY`, or `PATH` for all its arrays of one or two axes but a table's ids.
         An array with no name takes the file's.
       rows: how many rows each must have. Without keys, other lengths and ragged lists are skipped.
-      beside: the source of the embeddings. If they are in the same file, they are left out.
+      beside: the source of the embeddings. If they are in the same file, they are left out. If
+        both files have ids, the rows come in the order of the embeddings'.
 
     Returns:
       Numbers, booleans or strings. In a table, a missing number is NaN and missing text is empty.
     """
     path, listed = split_source(source)
     saved = open_arrays(path, rows)
+    if beside is not None:
+        saved = saved.paired_with(open_arrays(split_source(beside)[0]))
+    return columns_in(saved, listed, rows, beside)
+
+
+def columns_in(
+    saved: "ArrayFile", listed: str | None, rows: int | None, beside: Location | None
+) -> dict[str, np.ndarray]:
+    """`read_columns`, of a file that is open."""
+    path = saved.path
     keys = _per_row(saved, rows, beside) if listed is None else saved.keys(listed)
     columns = {}
     for key in keys:
@@ -84,8 +94,6 @@ def read_columns(
             len(array) == rows,
             f"{name} in {path} has {len(array):,} rows, not {rows:,}. Give one for each row.",
         )
-    if beside is not None and (other := split_source(beside)[0]) != path and len(saved.entries) > 1:
-        compare_ids([open_arrays(other), saved])
     return columns
 
 
@@ -102,6 +110,34 @@ class ArrayFile(NamedTuple):
 
     def ids(self) -> list[str]:
         return [key for key, entry in self.entries.items() if entry.is_id]
+
+    def paired_with(self, main: "ArrayFile", key: str | None = None) -> "ArrayFile":
+        """With its rows in the order of `main`."""
+        if self.path.resolve() == main.path.resolve():
+            return self
+        from jepa_readability.formats.joining import joined  # pandas is slow to import.
+
+        files = f"{main.path} and {self.path}"
+        return self._replace(entries=joined(main.entries, self.entries, files, key))
+
+    def columns(self, wanted: Callable[[str], bool], rows: int) -> dict[str, np.ndarray]:
+        """The arrays of one value for each row whose keys are `wanted`."""
+        entries = {
+            k: x for k, x in self.entries.items() if x.shape == (rows,) and x.dtype != object
+        }
+        return {key: entry.read() for key, entry in entries.items() if key and wanted(key)}
+
+    def copies_of(self, targets: Mapping[str, np.ndarray]) -> set[str]:
+        """The columns of a matrix that have a target's name or, if unnumbered, its values."""
+        names = {column_key(name) for name in targets if not name.isdecimal()}
+        copies = {c for x in self.entries.values() for c in x.columns if column_key(c) in names}
+        numbers = [x for x in targets.values() if x.ndim == 1 and x.dtype.kind in "biuf"]
+        for column in self.entries[UNNAMED].columns if UNNAMED in self.entries else ():
+            values = self.entries[column].read()
+            alike = (x for x in numbers if x.shape == values.shape and values.dtype.kind != "U")
+            if any(np.allclose(x, values, 1e-4, 0, equal_nan=True) for x in alike):
+                copies.add(column)
+        return copies
 
     def named_by(self, sources: Iterable[Location]) -> set[str]:
         """The keys that sources of the form `FILE:KEY,KEY` name in this file."""
@@ -134,7 +170,20 @@ class ArrayFile(NamedTuple):
         """The mask with a value for each token of one of `keys`. Other things go by that name."""
         shapes = [self.entries[key].shape[:-1] for key in keys if key in self.entries]
         masks = {key: self.entries[key].shape for key in MASKS if key in self.entries}
-        return next((key for key, s in masks.items() if len(s) > 1 and s in shapes), None)
+        key = next((key for key, s in masks.items() if len(s) > 1 and s in shapes), None)
+        if key is None:
+            return None
+        # Padding is one run at one end of a row. Left padding leaves the longest row whole.
+        real = self.read(key).reshape(masks[key][0], -1) != 0
+        right, left = (real[:, 1:] <= real[:, :-1]).all(), (real[:, 1:] >= real[:, :-1]).all()
+        usual = (right or left) and real[:, 0].any() and real.any(1).all()
+        require(
+            usual or key == "attention_mask",
+            f"`{key}` in {self.path} may be true on padding or on hidden tokens. If it is true on "
+            f"the tokens to use, give --mask={key}. Otherwise invert it, or rename it.",
+        )
+        warn(f"Using {key} of {self.path} to leave out the tokens where it is 0.")
+        return key
 
     def advice(self) -> str:
         """For a message, if the file may hold a list of batches."""
@@ -182,14 +231,15 @@ class ArrayFile(NamedTuple):
     def has(self, listed: str) -> bool:
         return all(key and key in self.entries for key in self.keys(listed))
 
+    def require_keys(self, listed: str) -> None:
+        if missing := [key or "''" for key in self.keys(listed) if key not in self.entries]:
+            held = f"It holds {self.listing()}.{self.advice()}"
+            raise InputError(f"{self.path} lacks {', '.join(missing)}. {held}")
+
     def read(self, listed: str) -> np.ndarray:
         """One array, or for `KEY,KEY` those columns side by side."""
-        keys = self.keys(listed)
-        missing = ", ".join(key or "''" for key in keys if key not in self.entries)
-        if missing:
-            held = f"It holds {self.listing()}.{self.advice()}"
-            raise InputError(f"{self.path} lacks {missing}. {held}")
-        arrays = [self.entries[key].read() for key in keys]
+        self.require_keys(listed)
+        arrays = [self.entries[key].read() for key in self.keys(listed)]
         if len(arrays) == 1:
             return arrays[0]
         require(
@@ -225,33 +275,6 @@ def open_arrays(source: Location, rows: int | None = None) -> ArrayFile:
     return ArrayFile(path, folder_entries(files, _file_entries, rows))
 
 
-def compare_ids(files: Sequence[ArrayFile]) -> None:
-    """Warns if tables list the same ids in different orders, since rows are matched by position."""
-    for one, other in itertools.combinations(files, 2):
-        theirs = set(_possible_ids(other))
-        for key in filter(theirs.__contains__, _possible_ids(one)):
-            with contextlib.suppress(InputError):  # A column that is not in use may be unreadable.
-                a, b = one.read(key), other.read(key)
-                names_rows = one.entries[key].is_id or len(np.unique(a)) == len(a)
-                if names_rows and np.array_equal(np.sort(a), np.sort(b)) and (a != b).any():
-                    warn(
-                        f"{one.path} and {other.path} list `{key}` in different orders, from "
-                        f"row {np.argmax(a != b) + 1}. Rows pair by position: sort both."
-                    )
-                    break
-
-
-def _possible_ids(saved: ArrayFile) -> list[str]:
-    visible = set(saved.names())
-    return [
-        key
-        for key, entry in saved.entries.items()
-        if len(entry.shape) == 1 and entry.dtype.kind != "O"
-        if key in visible or not entry.is_float  # No dimension of a matrix.
-        if key and not key.startswith(("Unnamed", "__"))  # pandas' index says where a row once was.
-    ]
-
-
 def _read_some(matrix: Entry, columns: Sequence[str]) -> np.ndarray:
     return matrix.read().compress(np.isin(matrix.columns, columns), axis=1)
 
@@ -276,7 +299,7 @@ def _file_entries(file: Path, rows: int | None) -> Entries:
         from jepa_readability.formats.tables import parquet_entries
 
         return parquet_entries(file)
-    if suffix in (*_TEXT, ".txt"):
+    if suffix in (*_TEXT, ".txt", ".vec"):
         from jepa_readability.formats.delimited import delimited_entries
 
         return delimited_entries(file, rows)

@@ -16,6 +16,13 @@ Opener = Callable[[Path, int | None], Entries]  # From a file, and its rows if t
 
 # What tells shards apart: numbers, and the hashes that Spark and Hugging Face add.
 _SERIAL = re.compile(r"(?<![a-z])[0-9a-f]{8}(-?[0-9a-f]{4,})*(?![a-z])|\d+(-of-\d+)?")
+# A number after one of these counts something other than parts.
+_COUNTED = re.compile(
+    r"(?<![a-z])(layer|block|stage|level|depth|head|epoch|ep|step|iter|iteration|checkpoint|ckpt|seed"
+    r"|run|fold|view|aug|model|version|dim|width|size|resnet|vit|[dlv])s?[\W_]?\d+",
+    re.IGNORECASE,
+)
+_PART = re.compile(r"part|shard|batch|chunk|rank|-of-", re.IGNORECASE)
 _METADATA = re.compile(r"meta(data)?\.tsv")  # Of TensorBoard's projector.
 
 
@@ -23,13 +30,14 @@ def folder_entries(files: Sequence[Path], open_file: Opener, rows: int | None) -
     """Each series of shards, joined. Among several series, a file's name tells its arrays apart."""
     series = defaultdict(list)
     for file in sorted(files, key=_natural):
-        series[_SERIAL.sub("", file.name)].append(file)
+        series[_pattern(file)].append(file)
+    _require_same_serials([shards for shards in series.values() if shards[1:]])
 
     def has_matrix() -> bool:
         firsts = (open_file(shards[0], None).values() for shards in series.values())
         return any(e.is_float and len(e.shape) > 1 for entries in firsts for e in entries)
 
-    arrays: list[tuple[str, str, Entry]] = []
+    parts: list[tuple[str, Entries]] = []
     # Text comes last, and the smallest of it last of all, so that labels know their row count.
     for pattern in sorted(series, key=lambda pattern: _turn(series[pattern][0])):
         shards = series[pattern]
@@ -47,8 +55,18 @@ def folder_entries(files: Sequence[Path], open_file: Opener, rows: int | None) -
             # The projector's metadata holds classes, or else a caption for each row.
             classes = _METADATA.fullmatch(name) and 2 * len(set(column.read())) <= column.shape[0]
             entries = {"label" if classes else stem: column}
-        arrays += [(stem, key, entry) for key, entry in entries.items()]
+        parts.append((stem, entries))
 
+    matrices = [p for p in parts if any(e.is_float and e.is_matrix for e in p[1].values())]
+    arrays: list[tuple[str, str, Entry]] = []
+    for stem, entries in parts:
+        if len(matrices) == 1 and entries is not matrices[0][1]:
+            from jepa_readability.formats.joining import (
+                joined as by_id,  # pandas is slow to import.
+            )
+
+            entries = by_id(matrices[0][1], entries, f"{matrices[0][0]} and {stem}")
+        arrays += [(stem, key, entry) for key, entry in entries.items()]
     counts = Counter(key or stem for stem, key, _ in arrays)
 
     def full(stem: str, key: str) -> str:
@@ -74,7 +92,35 @@ def _turn(file: Path) -> tuple[bool, int]:
     return text, -file.stat().st_size if text else 0
 
 
-def _check_numbers(shards: list[Path]) -> None:
+def _pattern(file: Path) -> str:
+    """The name that a file's fellow shards share."""
+    counted = {match.end() for match in _COUNTED.finditer(file.name)}
+    return _SERIAL.sub(lambda match: match[0] if match.end() in counted else "", file.name)
+
+
+def _serial(file: Path) -> tuple[str, ...]:
+    counted = {match.end() for match in _COUNTED.finditer(file.name)}
+    found = (match[0] for match in _SERIAL.finditer(file.name) if match.end() not in counted)
+    return tuple(serial.partition("-of-")[0].lstrip("0") or "0" for serial in found)
+
+
+def _varying(shards: list[Path]) -> list[tuple[str, ...]]:
+    """The numbers and hashes that tell the shards apart, by their place in the name."""
+    return [place for place in zip(*map(_serial, shards), strict=False) if len(set(place)) > 1]
+
+
+def _require_same_serials(series: list[list[Path]]) -> None:
+    for one, other in itertools.pairwise(series):
+        require(
+            _varying(one) == _varying(other),
+            f"In {one[0].parent}, the shards {one[0].name} to {one[-1].name} and {other[0].name} "
+            f"to {other[-1].name} are not numbered alike, so their rows can't be paired. Give "
+            "each the same parts, or a folder of its own.",
+        )
+
+
+def _check_numbers(shards: list[Path]) -> tuple[bool, str]:
+    """Whether numbers give the shards an order, and a sentence on any gap in them."""
     folder = shards[0].parent
     if total := re.search(r"\d-of-(\d+)", shards[0].name):
         require(
@@ -82,12 +128,29 @@ def _check_numbers(shards: list[Path]) -> None:
             f"{folder} has {len(shards)} shards, but {shards[0].name} is one of {int(total[1])}. "
             "Put exactly those in the folder.",
         )
-    numbers = zip(*(_natural(shard)[1::2] for shard in shards), strict=False)
-    varying = [np.diff(np.array(place, float)) for place in numbers if len(set(place)) > 1]
-    if len(varying) == 1 and 1 in varying[0]:
-        for (before, after), step in zip(itertools.pairwise(shards), varying[0], strict=True):
-            if step > 1:
-                warn(f"{folder} has no shard between {before.name} and {after.name}.")
+    places = _varying(shards)
+    numbered = [place for place in places if all(map(str.isdecimal, place))]
+    for place in numbered:
+        # They count parts from 0 or 1, or rows in even steps.
+        numbers = sorted(set(map(int, place)))
+        step = min(b - a for a, b in itertools.pairwise(numbers))
+        start = numbers[0] if numbers[0] in (1, step) else 0
+        step = step if step >= 8 else 1
+        if gaps := [start + i * step for i, n in enumerate(numbers) if n != start + i * step]:
+            return True, f"{folder} has no shard {gaps[0]} among those like {shards[0].name}."
+    return bool(places) and places[0] in numbered, ""
+
+
+def _require_batches(shards: list[Path], parts: list[Entry]) -> None:
+    """Refuses files that may each hold one image's feature map, and not a batch of tokens."""
+    shape = parts[0].shape
+    if len(shape) == 3 and shape[0] > 1 and all(part.shape == shape for part in parts):
+        a, b, c = shape
+        require(
+            _PART.search(shards[0].name) or not (b in (a, c) or c < min(a, 32)),
+            f"Each file like {shards[0]} has the shape {shape}, which may be one image's map or a "
+            "batch. Save one image with a first axis of size 1, or name batches part0, part1, …",
+        )
 
 
 def _past_headers(shards: list[Path], open_file: Opener, rows: int | None) -> Opener:
@@ -109,7 +172,7 @@ def _past_headers(shards: list[Path], open_file: Opener, rows: int | None) -> Op
 def _joined(
     shards: list[Path], open_file: Opener, rows: int | None, has_matrix: Callable[[], bool]
 ) -> Entries:
-    _check_numbers(shards)
+    ordered, gap = _check_numbers(shards)
     suffix = shards[0].suffix.lower()
     if suffix in (".csv", ".tsv"):
         open_file = _past_headers(shards, open_file, rows)
@@ -132,9 +195,12 @@ def _joined(
             )
             # One embedding in each file. Beside a matrix, they are batches of a factor.
             if may_stack and vectors and first.shape[0] > 1 and not has_matrix():
-                shape = (len(shards), *first.shape)
+                shape, ordered = (len(shards), *first.shape), ordered and not gap
+            else:
+                require(not gap, f"{gap} Add it, or rename the files that are no shards.")
+                _require_batches(shards, present)
             read = functools.partial(_read, shards, parts, key, open_file, shape)
-            entries[key] = first._replace(shape=shape, read=read)
+            entries[key] = first._replace(shape=shape, read=read, ordered=ordered)
     return entries
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 import re
 import unicodedata
 from collections import Counter, defaultdict
@@ -15,14 +16,13 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from jepa_readability.formats.arrays import UNNAMED, Entries, Entry, RaggedError
+from jepa_readability.formats.names import GROUP_NAME, ID_NAME, LABEL_NAME, column_key, is_named
 from jepa_readability.runtime.errors import InputError, require, warn
 
-# Column keys that are never a dimension.
-ID_NAME = re.compile(r"|unnamed[_\d]+|index_level_\d+|index|idx|id|uuid|(row|sample|item)_id")
-LABEL_NAME = re.compile(r"(label|target|group|instance|name|split)s?|class(es)?|category")
 _NUMBERED = re.compile(r"(.*?)[\W_]*(\d{1,9})\]?")
 _FRACTION = re.compile(r"\W?\d[\d\s.,]*[.,]\d+\W?")  # However it is written, as in (1,234.5).
-_BATCH, _COLUMNS = 1024, 64
+_TOTAL = re.compile(r"(grand_|sub_?|column_)?(totals?|sums?)|mean|average|avg|std|median|all")
+_BATCH, _COLUMNS, _LONGEST_TEXT = 1024, 64, 240
 
 
 class Table(NamedTuple):
@@ -36,12 +36,6 @@ class Table(NamedTuple):
 
     def refuse(self, row: int, column: str, fault: str) -> InputError:
         return InputError(f"{self.file}, {self.place(row)}, column {column!r}: {fault}")
-
-
-@functools.lru_cache(1024)
-def column_key(name: object) -> str:
-    """A column's name without its case, spacing and punctuation."""
-    return re.sub(r"[\W_]+", "_", str(name).casefold()).strip("_")
 
 
 @contextlib.contextmanager
@@ -71,7 +65,8 @@ def parquet_entries(file: Path) -> Entries:
         some = names[left : left + _COLUMNS]
         columns += next(batches(some, 64)).select(some).columns
     head = pa.record_batch(columns, names)
-    return table_entries(Table(file, head, rows, batches, lambda row: f"row {row + 1}"))
+    table = Table(file, head, rows, batches, lambda row: f"row {row + 1}")
+    return table_entries(without_totals(table))
 
 
 def table_entries(table: Table, named: bool = True) -> Entries:
@@ -86,7 +81,8 @@ def table_entries(table: Table, named: bool = True) -> Entries:
     has_vectors = any(entries[key].is_matrix for key in floats)
     if not has_vectors and set(floats).isdisjoint(n for group in groups.values() for n in group):
         taken = {name for group in groups.values() for name in group}
-        rest = [n for n in numeric if n not in taken and not LABEL_NAME.fullmatch(column_key(n))]
+        labels = {n for n in numeric if is_named(LABEL_NAME, n) or is_named(GROUP_NAME, n)}
+        rest = [name for name in numeric if name not in taken and name not in labels]
         groups.setdefault(UNNAMED, [name for name in rest if not entries[name].is_id])
     if names[1:] and len((first := entries[names[0]]).shape) == 1:
         paths = first.dtype.kind == "U" and len(set(first.read())) == table.rows
@@ -103,10 +99,6 @@ def table_entries(table: Table, named: bool = True) -> Entries:
             read = functools.partial(_read_matrix, table, columns, dtype)
             entry = Entry((table.rows, len(columns)), dtype, read, tuple(columns))
             matrices[f"{key}*" if key in entries else key] = entry
-    for name in numeric:
-        if entries[name].dtype.kind == "U":
-            read = functools.partial(_read_mixed, table, name)
-            entries[name] = entries[name]._replace(read=read)
     return matrices | entries
 
 
@@ -209,20 +201,52 @@ def _read_column(table: Table, name: str, dtype: np.dtype) -> np.ndarray:
     """A missing number is NaN, and missing text is empty."""
     column = pa.chunked_array(batch[name] for batch in table.batches([name]))
     if dtype.kind == "U":
-        cells = ("" if cell is None else str(cell).strip() for cell in column.to_pylist())
-        return np.array([unicodedata.normalize("NFC", cell) for cell in cells], str)
+        return np.array(list(map(_text, column.to_pylist())), str)
     dtype = np.dtype(float) if column.null_count and dtype.kind != "f" else dtype
     return column.cast(pa.from_numpy_dtype(dtype), safe=False).to_numpy()
 
 
-def _read_mixed(table: Table, name: str) -> np.ndarray:
-    """Text that is mostly numbers: codes, or else a fault that turns a quantity into classes."""
-    cells = _read_column(table, name, np.dtype(str))
-    row = next((row for row, cell in enumerate(cells) if cell and not is_number(cell)), None)
-    if row is not None:
-        fault = f"{str(cells[row])[:40]!r} is no number, so the whole column is read as text."
-        warn(str(table.refuse(row, name, fault)))
-    return cells
+def _text(cell: object) -> str:
+    """A long text is cut to a digest, since NumPy gives every cell the room of the longest."""
+    text = unicodedata.normalize("NFC", "" if cell is None else str(cell).strip())
+    if len(text) <= _LONGEST_TEXT:
+        return text
+    return text[:_LONGEST_TEXT] + hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def without_totals(table: Table) -> Table:
+    """Less any last rows that sum up the others, as their names or their values show."""
+    kinds = {field.name: field.type for field in table.head.schema}
+    texts = [name for name, kind in kinds.items() if _is_text(kind)]
+    floats = [name for name, kind in kinds.items() if pa.types.is_floating(kind)][:8]
+    # A row's name is in the first column, or in the index that pandas saved.
+    titles = [n for n in texts if n == next(iter(kinds)) or is_named(ID_NAME, n)][:2]
+    names = [_read_column(table, name, np.dtype(str)) for name in titles if len(kinds) > 1]
+    numbers = np.array([_read_column(table, name, np.dtype(float)) for name in floats])
+
+    def is_total(row: int) -> bool:
+        if any(_TOTAL.fullmatch(column_key(x[row])) and x[row] not in x[:row] for x in names):
+            return True
+        if len(floats) < 2:
+            return False
+        sums, last = numbers[:, :row].sum(1), numbers[:, row]
+        return bool(np.abs(last - sums).max() < 1e-3 * np.abs(sums).max())
+
+    rows = table.rows
+    while rows > 3 and is_total(rows - 1):
+        rows -= 1
+    if rows == table.rows:
+        return table
+    warn(f"{table.file} ends with totals, from {table.place(rows)}, which are left out.")
+
+    def batches(columns: list[str]) -> Iterator[pa.RecordBatch]:
+        left = rows
+        for batch in table.batches(columns):
+            if left > 0:
+                yield batch.slice(0, left)
+            left -= len(batch)
+
+    return table._replace(head=table.head.slice(0, rows), rows=rows, batches=batches)
 
 
 def _numbers(table: Table, name: str, values: pa.Array, start: int, per_row: int) -> np.ndarray:

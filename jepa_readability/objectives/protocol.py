@@ -20,7 +20,7 @@ _CLOCK = "clock"
 # What a row of `metrics.jsonl` holds already.
 RESERVED = re.compile(
     r"step|loss|rows_lost_after|verdict|audit|collapse|bits(_max)?|dc_ratio|(category|instance)_share"
-    r"|(query|candidate)_rank"
+    r"|(query|candidate|standardised)_rank"
 )
 
 

@@ -15,6 +15,7 @@ EVENTS, REPLICAS = 64, 8
 
 # Rounding to float16, in which the attention probe holds tokens, alone gives about 1e-7.
 COLLAPSED_BELOW = 1e-6
+_ROUNDING = 1e-13  # The cosine distance that float32 arithmetic alone can make.
 
 
 class Distances(NamedTuple):
@@ -49,7 +50,7 @@ def movement(tokens: np.ndarray, sparse: bool = False) -> Distances:
 
     def ratio(tokens: np.ndarray) -> np.ndarray:
         within, between = np.mean([_distance(t) for t in tokens], axis=0), _distance(tokens[:, 0])
-        return within / np.where(between > 1e-24, between, np.nan)
+        return np.where(within > _ROUNDING, within, 0) / np.where(between > 1e-24, between, np.nan)
 
     quartiles = np.nanquantile(ratio(tokens), [0.5, 0.25, 0.75])
     return Distances(*map(float, quartiles), float(ratio(tokens.mean(2, np.float64))))  # type: ignore[call-arg]

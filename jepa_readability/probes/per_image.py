@@ -2,18 +2,24 @@
 
 import copy
 import dataclasses
-from collections.abc import Sequence
-from typing import ClassVar
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jepa_readability.data.factors import Factors, is_class
+from jepa_readability.data.factors import Factors, is_class, is_known, is_uneven
 from jepa_readability.data.source import Source
-from jepa_readability.data.statistics import Score, Splits, bootstrap, majority, nearest_neighbours
+from jepa_readability.data.statistics import (
+    Splits,
+    class_weights,
+    nearest_neighbours,
+    vote,
+)
 from jepa_readability.encoders.model import Model, constant_model
-from jepa_readability.encoders.tokens import POOLINGS
+from jepa_readability.encoders.tokens import POOLINGS, UNPOOLED
+from jepa_readability.probes.metrics import Prediction, merit, scores
 from jepa_readability.probes.protocol import Evaluator
 from jepa_readability.runtime.errors import require, require_choice, require_range
 
@@ -28,17 +34,18 @@ class ImageProbe(Evaluator):
     """Scores a subclass's `predict`: R² for a number and accuracy for a class, with intervals.
 
     Attributes:
-      events: the most examples to use.
-      pooling: `mean` of the tokens, the `class` token, or their `grid` averaged to at most 4 × 4.
+      events: the most examples to use, apart from a test split of your own.
+      pooling: how tokens become one vector, of `POOLINGS`. With `auto` the validation split
+        chooses, for each factor.
     """
 
     events: int = 12_000
-    pooling: str = "mean"
+    pooling: str = "auto"
 
     def __post_init__(self) -> None:
         require_choice("probe.pooling", self.pooling, POOLINGS)
 
-    def predict(self, features: np.ndarray, factors: Factors, splits: Splits) -> Factors:
+    def predict(self, features: np.ndarray, factors: Factors, splits: Splits) -> Mapping[str, Any]:
         """Each factor's predictions for `splits.test`, from features (examples, width)."""
         raise NotImplementedError(f"{type(self).__name__} must define predict.")
 
@@ -46,49 +53,97 @@ class ImageProbe(Evaluator):
         """Refuses these factors, or this many training rows, if they can't be probed."""
 
     def rows(self, model: Model, source: Source) -> list[dict]:
-        probe_set = source.probe_set(self.events, self.plan)
-        features = model.features(probe_set.inputs, self.pooling)
-        return self.score(features, dict(probe_set.factors), probe_set.splits)
+        inputs, factors, splits, _, groups = source.probe_set(self.events, self.plan)
+        return self.score(model.pooled(inputs, self.pooling), dict(factors), splits, groups)
 
     def constant_rows(self, source: Source) -> list[dict]:
         return [row | {"collapsed": False} for row in self.rows(constant_model(), source)]
 
-    def score(self, features: np.ndarray, factors: Factors, splits: Splits) -> list[dict]:
-        """A row per factor. Features that are equal, to rounding, get the constant guess."""
-        self.check(factors, len(features[splits.train]))
-        collapsed = not _varies(features).any()
-        predict = constant_guess if collapsed else self.predict
+    def score(
+        self,
+        features: np.ndarray | Mapping[str, np.ndarray],
+        factors: Factors,
+        splits: Splits,
+        groups: np.ndarray | None = None,
+    ) -> list[dict]:
+        """A row per factor and metric, from one matrix or the best of several poolings."""
+        pooled = features if isinstance(features, Mapping) else {UNPOOLED: features}
+        collapsed, rows = not any(_varies(x).any() for x in pooled.values()), {}
+        for some, own in _by_known_rows(factors, splits):
+            for name, (pooling, prediction) in self._best(pooled, some, own).items():
+                y, known = factors[name], is_known(factors[name])
+                found = scores(
+                    y[own.test], prediction, None if groups is None else groups[own.test]
+                )
+                about = {"pooling": pooling, "uneven": is_uneven(y), "missing": int(np.sum(~known))}
+                rows[name] = [
+                    {"target": name, **score._asdict(), "metric": metric, "collapsed": collapsed}
+                    | about
+                    for metric, score in found.items()
+                ]
+        return [row for name in factors for row in rows[name]]
+
+    def _best(
+        self, pooled: Mapping[str, np.ndarray], factors: Factors, splits: Splits
+    ) -> dict[str, tuple[str, Prediction]]:
+        """By factor, the pooling that does best in validation, and its test predictions."""
+        numbers = np.arange(len(next(iter(factors.values()))))
+        self.check(factors, len(numbers[splits.train]))
+        if len(pooled) == 1:
+            ((pooling, x),) = pooled.items()
+            return {k: (pooling, p) for k, p in self._predictions(x, factors, splits).items()}
+        validation = numbers[splits.validation]
+        both = splits._replace(test=np.concatenate([validation, numbers[splits.test]]))
+        tried = {pooling: self._predictions(x, factors, both) for pooling, x in pooled.items()}
+        best = {}
+        for name, y in factors.items():
+            seen = (found[name].take(slice(len(validation))) for found in tried.values())
+            pooling = list(tried)[np.argmax([merit(y[validation], p, is_uneven(y)) for p in seen])]
+            best[name] = pooling, tried[pooling][name].take(slice(len(validation), None))
+        return best
+
+    def _predictions(
+        self, x: np.ndarray, factors: Factors, splits: Splits
+    ) -> dict[str, Prediction]:
+        """Features that are equal, to rounding, get the constant guess."""
+        predict = self.predict if _varies(x[splits.train]).any() else constant_guess
         # A user's probe may change its arguments, which the next probe shares.
-        own = copy.deepcopy((features, factors)) if self.fingerprint else (features, factors)
-        predictions = predict(*own, splits)
-        return [
-            {"target": name}
-            | score(values[splits.test], predictions[name])._asdict()
-            | {"metric": "accuracy" if is_class(values) else "r2", "collapsed": collapsed}
-            for name, values in factors.items()
-        ]
+        found = predict(
+            *(copy.deepcopy((x, factors)) if self.fingerprint else (x, factors)), splits
+        )
+        predictions = {}
+        for name, y in factors.items():
+            own, count = found[name], len(y[splits.test])
+            predictions[name] = own if isinstance(own, Prediction) else Prediction(np.asarray(own))
+            whole = predictions[name].plain.shape == (count,)
+            require(whole, f"A probe must predict {count} test rows.")
+        return predictions
 
 
-def score(truth: np.ndarray, prediction: np.ndarray) -> Score:
-    """Accuracy, or R² = 1 − Σ (ŷ − y)² / Σ (y − ȳ)², with a 95% bootstrap interval over rows."""
-    require(np.shape(prediction) == truth.shape, f"A probe must predict {len(truth)} test rows.")
-    if not is_class(truth) and not np.ptp(truth):
-        return Score(None)
+def _by_known_rows(factors: Factors, splits: Splits) -> Iterator[tuple[Factors, Splits]]:
+    """The factors that have values in the same rows, each time with the splits of those rows."""
+    alike: dict[bytes, Factors] = {}
+    for name, y in factors.items():
+        alike.setdefault(is_known(y).tobytes(), {})[name] = y
+    for some in alike.values():
+        name, known = next((name, is_known(y)) for name, y in some.items())
+        own = Splits(*(np.arange(len(known))[split][known[split]] for split in splits))
+        require(
+            all(map(len, own)),
+            f"The factor {name} has too few values for each split to get some. Leave it out of "
+            "--config.data.factors.",
+        )
+        yield some, splits if known.all() else own
 
-    def value(rows: np.ndarray | slice) -> float:
-        y, predicted = truth[rows], np.asarray(prediction)[rows]
-        if is_class(truth):
-            return float(np.mean(y == predicted))
-        return float(1 - np.square(predicted - y).mean() / y.var()) if np.ptp(y) else np.nan
 
-    return Score(value(slice(None)), *bootstrap(value, len(truth)).tolist())
-
-
-def constant_guess(features: np.ndarray, factors: Factors, splits: Splits) -> Factors:
+def constant_guess(features: np.ndarray, factors: Factors, splits: Splits) -> dict[str, Prediction]:
     """The train split's mean, or its commonest class."""
-    train = {name: values[splits.train] for name, values in factors.items()}
-    best = {k: np.bincount(y).argmax() if is_class(y) else y.mean() for k, y in train.items()}
-    return {name: np.full(len(features[splits.test]), guess) for name, guess in best.items()}
+    count, guesses = len(features[splits.test]), {}
+    for name, y in factors.items():
+        best = np.bincount(y[splits.train]).argmax() if is_class(y) else y[splits.train].mean()
+        ties = np.zeros((count, y.max() + 1)) if is_class(y) else None
+        guesses[name] = Prediction(np.full(count, best), ties)
+    return guesses
 
 
 def _varies(features: np.ndarray) -> np.ndarray:
@@ -100,6 +155,7 @@ class Ridge(ImageProbe):
     """Minimises mean ‖x w − y‖² + λ ‖w‖², on standardised features and one-hot classes.
 
     Each factor takes the λ of `PENALTIES` with the least squared error on the validation split.
+    For balanced accuracy and AUC, uneven classes are fitted again with equal weight for each.
     """
 
     name: ClassVar[str] = "ridge"
@@ -108,17 +164,18 @@ class Ridge(ImageProbe):
         outputs = sum(y.max() + 1 if is_class(y) else 1 for y in factors.values())
         require_range("The number of classes and numbers to probe", outputs, 1, _MOST_OUTPUTS)
 
-    def predict(self, features: np.ndarray, factors: Factors, splits: Splits) -> Factors:
-        x = _standardised(features, splits.train)
-        targets = [np.eye(y.max() + 1)[y] if is_class(y) else y[:, None] for y in factors.values()]
-        edges, y = np.cumsum([0, *(t.shape[1] for t in targets)]), np.hstack(targets)
-        mean, spread = y[splits.train].mean(0), np.ptp(y, axis=0).clip(1e-300)
-        queries = np.concatenate([x[splits.validation], x[splits.test]])
-        fits = np.asarray(ridge(x[splits.train], (y[splits.train] - mean) / spread, queries))
-        predictions = {}
-        for name, own in zip(factors, map(slice, edges, edges[1:]), strict=True):
-            best = _best_fit(fits[..., own] * spread[own] + mean[own], y[splits.validation, own])
-            predictions[name] = best.argmax(1) if is_class(factors[name]) else best[:, 0]
+    def predict(
+        self, features: np.ndarray, factors: Factors, splits: Splits
+    ) -> dict[str, Prediction]:
+        x, predictions = _standardised(features, splits.train), {}
+        for (name, y), fit in zip(
+            factors.items(), _fits(x, list(factors.values()), splits), strict=True
+        ):
+            if not is_class(y):
+                predictions[name] = Prediction(fit[:, 0])
+            else:
+                balanced = _fits(x, [y], splits, balance=True)[0] if is_uneven(y) else fit
+                predictions[name] = Prediction(fit.argmax(1), balanced)
         return predictions
 
 
@@ -130,11 +187,36 @@ def _standardised(features: np.ndarray, train: slice) -> np.ndarray:
     return x
 
 
-def _best_fit(fits: np.ndarray, validation: np.ndarray) -> np.ndarray:
-    """The test rows of the fit that does best on the validation rows, which come first."""
-    errors = np.square(fits[:, : len(validation)] - validation).mean((1, 2))
-    # A penalty too small for float32 can fail to factorise; it then never wins.
-    return fits[np.nanargmin(errors), len(validation) :]
+def _fits(
+    x: np.ndarray, factors: list[np.ndarray], splits: Splits, balance: bool = False
+) -> list[np.ndarray]:
+    """Each factor's outputs on the test rows, under the penalty that does best in validation."""
+    train, validation, test = splits
+    targets = [np.eye(y.max() + 1)[y] if is_class(y) else y[:, None] for y in factors]
+    edges, y = np.cumsum([0, *(t.shape[1] for t in targets)]), np.hstack(targets)
+    weights, judged = (
+        class_weights(factors[0][s]) if balance else None for s in (train, validation)
+    )
+    mean, spread = np.average(y[train], 0, weights), np.ptp(y[train], axis=0).clip(1e-300)
+    inputs, outputs, queries = (
+        x[train],
+        (y[train] - mean) / spread,
+        np.concatenate([x[validation], x[test]]),
+    )
+    if weights is not None:
+        centre, root = np.average(inputs, 0, weights).astype(x.dtype), np.sqrt(weights)[:, None]
+        inputs, outputs, queries = (
+            (inputs - centre) * root.astype(x.dtype),
+            outputs * root,
+            queries - centre,
+        )
+    fits, count, best = np.asarray(ridge(inputs, outputs, queries)), len(y[validation]), []
+    for own in map(slice, edges, edges[1:]):
+        fit = fits[..., own] * spread[own] + mean[own]
+        errors = np.average(np.square(fit[:, :count] - y[validation, own]).mean(2), 1, judged)
+        # A penalty too small for float32 can fail to factorise; it then never wins.
+        best.append(fit[np.nanargmin(errors), count:])
+    return best
 
 
 @jax.jit
@@ -155,7 +237,7 @@ def ridge(x: jax.Array, y: jax.Array, queries: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class NearestNeighbours(ImageProbe):
-    """The mean, or the commonest class, of the train split's nearest rows by cosine."""
+    """The mean or the vote of the nearest training rows, weighted by exp(cosine / 0.07)."""
 
     name: ClassVar[str] = "knn"
     neighbours: int = 20
@@ -167,10 +249,24 @@ class NearestNeighbours(ImageProbe):
     def check(self, factors: Factors, rows: int) -> None:
         require_range("probe.neighbours, on these data,", self.neighbours, 1, rows)
 
-    def predict(self, features: np.ndarray, factors: Factors, splits: Splits) -> Factors:
-        near = nearest_neighbours(features, splits.train, splits.test, self.neighbours)
-        votes = {name: values[splits.train][near] for name, values in factors.items()}
-        return {name: majority(y) if is_class(y) else y.mean(1) for name, y in votes.items()}
+    def predict(
+        self, features: np.ndarray, factors: Factors, splits: Splits
+    ) -> dict[str, Prediction]:
+        near, weights = nearest_neighbours(features, splits.train, splits.test, self.neighbours)
+        predictions = {}
+        for name, y in factors.items():
+            known = y[splits.train]
+            if is_class(y):
+                shares = vote(near, weights, known, y.max() + 1)
+                balanced = shares / np.bincount(known, minlength=y.max() + 1).clip(1)
+                predictions[name] = Prediction(
+                    shares.argmax(1), balanced / balanced.sum(1)[:, None]
+                )
+            else:
+                predictions[name] = Prediction(
+                    (weights * known[near]).sum(1) / weights.sum(1, float)
+                )
+        return predictions
 
 
 def strongest_axes(x: jax.Array, most: int) -> jax.Array:

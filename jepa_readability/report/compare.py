@@ -22,7 +22,7 @@ from jepa_readability.report.scores import (
     probe_order,
     reader,
 )
-from jepa_readability.report.summary import against_untrained, comparisons, contrast, summary
+from jepa_readability.report.summary import against_references, comparisons, contrast, summary
 from jepa_readability.runtime.config import Keys
 from jepa_readability.runtime.errors import require, warn
 from jepa_readability.training import migrate
@@ -160,7 +160,7 @@ def _finding(group: Group) -> str:
     # Where the folders only add seeds to the same settings, the question is a single study's.
     roles = {k: {"objective": x if x == "untrained" else "raw"} for k, x in references.items()}
     configs = {label: roles.get(label, {}) | config for label, config in group.configs.items()}
-    return contrast(scores, pairs or against_untrained(configs))
+    return contrast(scores, pairs or against_references(configs))
 
 
 def _section(group: Group, taken: set[str]) -> Section:

@@ -72,6 +72,7 @@ def panels(
     for ax in axes[:count]:
         ax.spines[["top", "right"]].set_visible(False)
         ax.set_prop_cycle(color=PALETTE)
+        ax.ticklabel_format(useOffset=False)
     return figure, axes[:count]
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
 from jepa_readability.report.drawing import colours, legend_below, panels
-from jepa_readability.report.scores import METRICS
+from jepa_readability.report.scores import FOR_UNEVEN, METRICS, metric_order, shown
 from jepa_readability.runtime.errors import require, warn
 from jepa_readability.runtime.files import naming, replacing, require_room
 
@@ -35,6 +35,11 @@ def _scores(rows: pd.DataFrame) -> pd.DataFrame:
     return groups[["score", "low", "high"]].mean().reset_index()
 
 
+def _leading(rows: pd.DataFrame) -> pd.DataFrame:
+    """The metrics to show, with each factor's leading one first."""
+    return shown(rows).sort_values("metric", key=lambda x: x.map(metric_order), kind="stable")
+
+
 def _figures(rows: pd.DataFrame) -> pd.DataFrame:
     layers = rows.dropna(subset="collapse").drop_duplicates(["setting", "layer"])
     table = layers.filter(["setting", "layer", "layer_name", *FIGURES])
@@ -44,7 +49,7 @@ def _figures(rows: pd.DataFrame) -> pd.DataFrame:
 def as_text(rows: pd.DataFrame) -> str:
     if "setting" not in rows:
         return _alone_as_text(rows)
-    scores = _scores(rows)
+    scores = _scores(_leading(rows))
     if scores[scores.setting == scores.setting[0]].layer.nunique() > 1:
         title = "by layer; --json and the plot have their intervals"
         labels = scores.target + " (" + scores.metric + ")"
@@ -83,13 +88,17 @@ def _text(table: pd.DataFrame) -> str:
     table = (
         table.assign(layer=layers) if any(layers) else table.drop(columns="layer", errors="ignore")
     )
-    return table.to_string(index=False, float_format="{:.3f}".format, na_rep="-")
+    moves = "metric" in table and table.metric.str.startswith("movement").any()
+    return table.to_string(
+        index=False, float_format=("{:.3g}" if moves else "{:.3f}").format, na_rep="-"
+    )
 
 
 def as_json(rows: pd.DataFrame) -> dict[str, Any]:
     """`scores` and `references` are by factor, at the deepest layer that was probed."""
     # A factor has two kinds of movement, and its score is the one by token.
     main = rows[(rows.metric != "movement_pooled") | (rows.target == "movement_pooled")]
+    main = main[~main.metric.isin(FOR_UNEVEN)]
     whole = main if "setting" in rows else main.assign(setting="", layer=0)
     deepest = _scores(whole).drop_duplicates(["setting", "target"], keep="last")
     own, *others = deepest.set_index("target").groupby("setting", sort=False).score
@@ -114,7 +123,12 @@ def check_plot(path: Path) -> None:
 
 def write_plot(rows: pd.DataFrame, path: Path) -> None:
     """A panel for each factor, and one for the rank. Bands are 95% intervals."""
-    factors = list(_scores(rows).groupby("target", sort=False))
+    scores = _scores(_leading(rows))
+    factors = list(
+        scores[scores.metric == scores.groupby("target").metric.transform("first")].groupby(
+            "target", sort=False
+        )
+    )
     if len(factors) > _MOST_PANELS:
         warn(f"The plot shows the first {_MOST_PANELS} of {len(factors)} factors.")
     ranks = _figures(rows).rename(columns={"standardised_rank": "score"})

@@ -111,7 +111,8 @@ class FactorReport(Report):
         scores = final(noise_free(table))
         legend = (
             "R² is the share of a number's variance that a probe explains, and accuracy is for a "
-            "class. Each is the median over seeds, with the median of their 95% intervals. "
+            "class. Where classes are uneven, balanced accuracy counts them alike. Each is the "
+            "median over seeds, with the median of their 95% intervals. "
             "`raw` is the pixels, and `constant` guesses the mean or the commonest class."
         )
         by_factor = scores[scores.main].sort_values("target", kind="stable")
@@ -132,6 +133,26 @@ class FactorReport(Report):
     def pictures(self, examples: Mapping[str, np.ndarray]) -> Iterator[Plot]:
         yield plots.view_pairs(examples["pairs"])
 
+    def doubts(self) -> list[str]:
+        """A sentence for each run whose loss is at chance, and one for outdated scores."""
+        doubts, configs = [], self.configs()
+        for name, seeds in self.metrics.items():
+            chance = _chance_loss(configs[name])
+            for seed, table in seeds.items():
+                last = table.reindex(columns=["loss"]).loss.dropna().tail(_LAST_LOSSES).mean()
+                if abs(last - chance) < 0.02 * chance:
+                    doubts.append(
+                        f"{name}, seed {seed}, has not learned: its loss of {last:.2f} is at "
+                        f"chance, {chance:.2f}."
+                    )
+        results = read_results(self.folder)
+        if probes := sorted(set(results.probe[results.outdated.eq(True)])):
+            doubts.append(
+                f"Some scores of {' and '.join(probes)} are outdated: their estimator has been "
+                "corrected since. results.csv marks them, and `run` measures them again."
+            )
+        return doubts
+
     def text(self) -> str:
         table, failures = self.scores(), self.folder.failures()
         blocks = [
@@ -140,7 +161,12 @@ class FactorReport(Report):
             if not frame.empty and name in ("scores", "factors", "movement")
         ] or ["No noise-free score has been measured yet."]
         sentences = [] if failures else control_finding(self.metrics, self.configs())
-        lines = [*failures, *collapses(table), *(textwrap.fill(x, 100) for x in sentences)]
+        lines = [
+            *failures,
+            *collapses(table),
+            *self.doubts(),
+            *(textwrap.fill(x, 100) for x in sentences),
+        ]
         return "\n\n".join([*blocks, "\n".join(lines)]).rstrip()
 
     def write(self) -> Path:
@@ -172,12 +198,18 @@ class FactorReport(Report):
             tables=[entry for entry in self.tables(table) if not entry[-1].empty],
             comparisons=comparisons(scores),
             verdicts=_verdicts(metrics),
-            warnings=folder.failures() + collapses(table) + damage,
+            warnings=folder.failures() + collapses(table) + self.doubts() + damage,
             augmented=dict.fromkeys(
                 x for keys in augmented if keys for x in Augmentation(**keys).effects()
             ),
             configs=configs,
         )
+
+
+def _chance_loss(config: Mapping[str, Any]) -> float:
+    """The cross-entropy of a uniform guess, for the objectives that classify, and otherwise NaN."""
+    choices = 2 * config["train.batch"] - 1 if "simclr.temperature" in config else np.nan
+    return float(np.log(config.get("dino.prototypes", choices)))
 
 
 def _shown(cell: object) -> object:

@@ -34,8 +34,7 @@ _AUDITED = {
     "loss": "loss",
     "bits": "bits",
     "category_share": "position's share of query variance",
-    "query_rank": "effective rank of queries",
-    "candidate_rank": "effective rank of candidates",
+    "standardised_rank": "effective rank, as judged",
 }
 
 
@@ -171,7 +170,8 @@ def audited(metrics: Metrics) -> list[tuple]:
 
 def audits(metrics: Metrics, colours: Mapping) -> Iterator[Plot]:
     if runs := [(name, table) for name, _, table in audited(metrics)]:
-        figure = logged(runs, _AUDITED, colours)
+        logged_keys = {key for _, table in runs for key in table}
+        figure = logged(runs, {k: v for k, v in _AUDITED.items() if k in logged_keys}, colours)
         figure.axes[1].axhline(THRESHOLDS.bits, color="grey", lw=0.8)
         caption = (
             "One line per seed, on one fixed batch. Bits say how well a prediction picks out its "

@@ -14,14 +14,16 @@ from jepa_readability.training import migrate
 from jepa_readability.training.workdir import Workdir
 
 REFERENCES = ("untrained", "raw", "constant")
-METRICS = {"r2": "R²"}
+METRICS = {"r2": "R²", "balanced_accuracy": "balanced accuracy", "auc": "AUC"}
+FOR_UNEVEN = ("balanced_accuracy", "auc")  # These lead where classes are uneven.
 _PROBES = ("attention", "linear", "ridge", "knn")  # By their claim to the lead.
 # What identifies a measurement, and orders the table.
 _KEYS = ["setting", "seed", "step", "copy", "probe", "probe_spots", "probe_seed", "noise", "target"]
 _SCORES = ["score", "low", "high"]
 _DETAILS = ["collapsed", "event_distance", "position_share", "best_step", "published_as"]
 _NORMALISED = [f"normalised_{key}" for key in _SCORES]
-COLUMNS = (*_KEYS, *_SCORES, *_DETAILS, *_NORMALISED, "metric", "layer")
+_CONTEXT = ["pooling", "uneven", "missing", "audit", "outdated"]
+COLUMNS = (*_KEYS, *_SCORES, *_DETAILS, *_NORMALISED, "metric", "layer", *_CONTEXT)
 # What must agree for two scores to be of the same kind.
 READER = ["probe", "probe_spots"]
 _VALUES = [*_SCORES, *_NORMALISED, "position_share"]
@@ -32,14 +34,14 @@ def read_results(folder: Workdir) -> pd.DataFrame:
     """One row per measurement, and a column for each config key that varies between settings."""
     configs = folder.configs()
     varying = _varying_keys(configs)
-    rows = [
-        {"setting": name, "seed": seed, "layer": _layer(config), **row}
-        | {key: _cell(config.get(key)) for key in varying}
-        for name, config in configs.items()
-        for seed, run in folder.runs(name).items()
-        for path in run.measurements()
-        for row in _read_rows(path)
-    ]
+    rows = []
+    for name, seed, run in folder.all_runs():
+        about = {"setting": name, "seed": seed, "layer": _layer(configs[name])}
+        about |= {key: _cell(configs[name].get(key)) for key in varying}
+        audits = {x["step"]: x["verdict"] for x in run.metrics() if x["step"] and "verdict" in x}
+        for row in (row for path in run.measurements() for row in _read_rows(path)):
+            latest = max((step for step in audits if step <= row["step"]), default=None)
+            rows.append(about | row | {"audit": audits.get(latest)})
     table = pd.DataFrame(rows, columns=[*COLUMNS, *varying]).astype(dict.fromkeys(_VALUES, float))
     return table.astype({"layer": "Int64"}).sort_values([*_KEYS, "metric"], ignore_index=True)
 
@@ -88,15 +90,29 @@ def escape_formula(value: object) -> object:
     return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
 
 
+def shown(rows: pd.DataFrame) -> pd.DataFrame:
+    """Less balanced accuracy and AUC where classes are even, since accuracy then says as much."""
+    uneven = rows.reindex(columns=["uneven"]).uneven.eq(True)
+    return rows[uneven | ~rows.metric.isin(FOR_UNEVEN)].assign(uneven=uneven)
+
+
+def metric_order(metric: str) -> int:
+    return FOR_UNEVEN.index(metric) if metric in FOR_UNEVEN else len(FOR_UNEVEN)
+
+
 def per_seed(results: pd.DataFrame) -> pd.DataFrame:
     """`results.csv` as a table of scores: the means over probe seeds, less pooled movement."""
     keys = ["setting", "seed", "step", "copy", *READER, "noise", "target", "metric", "published_as"]
-    rows = results[results.metric != "movement_pooled"]
+    rows = shown(results[results.metric != "movement_pooled"])
     rows = rows.assign(
         published_as=rows.published_as.astype(object).fillna(""),
         probe_spots=rows.probe_spots.astype(float).fillna(0).astype(int),
     )
-    means = dict.fromkeys(_VALUES, "mean") | {"collapsed": "any"}
+    means = (
+        dict.fromkeys(_VALUES, "mean")
+        | dict.fromkeys(("collapsed", "uneven"), "any")
+        | {"audit": "first"}
+    )
     return score_table(rows.groupby(keys).agg(means).reset_index().to_dict("records"))
 
 
@@ -107,7 +123,8 @@ def score_table(rows: Iterable[dict]) -> pd.DataFrame:
     Each row needs a `setting`, `seed`, `step`, `copy` (`none` for a reference), `probe`, `target`,
     `metric` and `score`.
     """
-    usual = dict.fromkeys(_VALUES, np.nan) | {"probe_spots": 0, "noise": 0.0, "collapsed": False}
+    usual: dict = dict.fromkeys(_VALUES, np.nan) | {"probe_spots": 0, "noise": 0.0}
+    usual |= {"collapsed": False, "uneven": False, "audit": None}
     table: list[dict] = []
     for row in rows:
         setting, copy, metric, target = (row[k] for k in ("setting", "copy", "metric", "target"))
@@ -117,10 +134,20 @@ def score_table(rows: Iterable[dict]) -> pd.DataFrame:
             usual | {"label": label, "measure": measure, "main": metric != "movement"} | row
         )
     table.sort(
-        key=lambda r: (probe_order(r["probe"]), r["probe_spots"], label_order(r), r["target"])
+        key=lambda r: (
+            probe_order(r["probe"]),
+            r["probe_spots"],
+            label_order(r),
+            r["target"],
+            metric_order(r["metric"]),
+        )
     )
     columns = dict.fromkeys([*_KEYS, *usual, "metric", "label", "measure", "main", "published_as"])
-    return pd.DataFrame(table, columns=list(columns)).astype({"collapsed": bool, "main": bool})
+    frame = pd.DataFrame(table, columns=list(columns)).astype(dict.fromkeys(_VALUES, float))
+    # Scores that differ by rounding alone must tie.
+    return frame.astype(dict.fromkeys(("collapsed", "main", "uneven"), bool)).round(
+        dict.fromkeys(_VALUES, 10)
+    )
 
 
 def probe_order(probe: str) -> tuple:

@@ -15,17 +15,19 @@ _HEADINGS = {"label": "setting", "probe_spots": "spots"}
 Pair = tuple[str, str]
 
 
-def with_range(middle: float, low: float, high: float) -> str:
+def with_range(middle: float, low: float, high: float, form: str = ".3f") -> str:
     if math.isnan(middle):
         return "-"
-    return f"{middle:.3f} [{low:.3f}, {high:.3f}]" if low < high else f"{middle:.3f}"
+    return f"{middle:{form}} [{low:{form}}, {high:{form}}]" if low < high else f"{middle:{form}}"
 
 
 def over_seeds(rows: pd.DataFrame) -> str:
     scores = rows.score[~rows.collapsed]
     if scores.empty and not rows.empty:
         return "collapsed"
-    return with_range(scores.median(), scores.min(), scores.max())
+    return with_range(
+        scores.median(), scores.min(), scores.max(), ".3f" if rows.main.any() else ".3g"
+    )
 
 
 def seed_count(rows: pd.DataFrame) -> str:
@@ -51,6 +53,9 @@ def summary(
     for names, rows in scores.groupby(down, sort=False):
         line = {_HEADINGS.get(key, key): name for key, name in zip(down, names, strict=True)}
         line |= {"step": rows.step.max(), "seeds": seed_count(rows)}
+        if (scores.audit == "collapsed").any():
+            failed = rows.seed[rows.audit == "collapsed"].nunique()
+            line["audit"] = f"{failed} collapsed" if failed else ""
         parts = {x: rows[rows[across] == x] for x in scores[across].unique()} if across else {}
         lines.append(line | {name: cell(x) for name, x in (parts or {"score": rows}).items()})
     return pd.DataFrame(lines)
@@ -142,40 +147,45 @@ def contrast(scores: pd.DataFrame, pairs: Sequence[Pair]) -> str:
         )
     a, b = max(best, key=lambda pair: abs(median[pair[0]] - median[pair[1]]))
     several = len({pair[0] for pair in tests[a[0]]}) > 1 and steps[a[1]] > 0
+    rivals = {pair[1] for pair in tests[a[0]] if pair[0] == a}
+    best_reference = ", the best reference" if len(rivals) > 1 and not steps[b[1]] else ""
     sentences = [
         f"By {by}, {named(a[1])}{', the best of those trained,' if several else ''} has a median "
-        f"{a[0]} of {median[a]:z.3f}, against {median[b]:z.3f} for {named(b[1])}."
+        f"{a[0]} of {median[a]:z.3f}, against {median[b]:z.3f} for {named(b[1])}{best_reference}."
     ]
     if len(best) > 1:
         sentences.append(f"Of {len(best)} factors, this has the widest gap.")
     if scores.collapsed.any():
         sentences.append("Collapsed seeds are left out.")
-    count = len({frozenset(pair) for own in tests.values() for pair in own})
-    return " ".join([*sentences, support(seeds[a], seeds[b], count)])
+    tested = {frozenset(pair) for own in tests.values() for pair in own if len(seeds[pair[1]]) > 1}
+    return " ".join([*sentences, support(seeds[a], seeds[b], max(len(tested), 1))])
 
 
-def against_untrained(configs: Mapping[str, dict]) -> list[Pair]:
-    """Each trained label with the same encoder untrained, or else with the other trained ones."""
+def against_references(configs: Mapping[str, dict]) -> list[Pair]:
+    """Each trained label with the references of its data, or else with the other trained ones."""
     trained = [name for name in configs if configs[name].get("objective") not in REFERENCES]
+
+    def serves(reference: dict, config: dict) -> bool:
+        fixed: tuple[str, ...] = ("world.", "data.digest", "data_source")
+        fixed += ("encoder",) if reference["objective"] == "untrained" else ()
+        return all(config.get(key) == reference[key] for key in reference if key.startswith(fixed))
+
     pairs = [
         (name, other)
         for name in trained
-        for other, config in configs.items()
-        if config.get("objective") == "untrained"
-        and all(configs[name].get(key) == config[key] for key in config if _fixes_encoder(key))
+        for other in configs
+        if other not in trained and serves(configs[other], configs[name])
     ]
     return pairs or list(itertools.permutations(trained, 2))
 
 
-def _fixes_encoder(key: str) -> bool:
-    return key.startswith(("encoder", "world.")) or key in ("data.digest", "data_source")
-
-
 def lead(scores: pd.DataFrame, configs: Mapping[str, dict]) -> tuple[str, tuple]:
     """A study's finding from its final scores, and the `READER` that it is by."""
-    if (rows := scores[scores.main]).empty:
+    if (
+        rows := scores[scores.main & (~scores.uneven | (scores.metric == "balanced_accuracy"))]
+    ).empty:
         return "", ()
     readers = dict(list(rows.groupby(READER)))
     first = min(readers, key=lambda key: (probe_order(key[0]), abs(key[1] - 1000)))
     own = {row.label: configs[row.setting] for row in readers[first].itertuples()}
-    return contrast(readers[first], against_untrained(own)), first
+    return contrast(readers[first], against_references(own)), first

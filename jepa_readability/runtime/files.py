@@ -1,8 +1,10 @@
 """Atomic writes, so that a crash or a full disk leaves the old version whole, and locks."""
 
 import contextlib
+import glob
 import json
 import os
+import platform
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -37,7 +39,15 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` only once it is complete."""
     require(not path.is_dir(), f"{path} is a folder; name a file.")
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    stem = f".{path.name}.{platform.node()}."
+    for leftover in path.parent.glob(f"{glob.escape(stem)}[0-9]*.partial"):
+        try:
+            os.kill(int(leftover.name.removeprefix(stem).partition("-")[0]), 0)
+        except ProcessLookupError:  # Its writer was killed.
+            leftover.unlink(missing_ok=True)
+        except (PermissionError, ValueError):
+            continue
+    partial = path.with_name(f"{stem}{os.getpid()}-{uuid.uuid4().hex[:8]}.partial")
     with naming(path):
         try:
             with partial.open("wb") as file:

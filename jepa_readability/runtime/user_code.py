@@ -3,14 +3,18 @@
 import ast
 import functools
 import hashlib
+import itertools
 import runpy
+import site
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from jepa_readability.runtime.errors import blaming, require
 from jepa_readability.runtime.files import local_path, write_bytes
+
+_PACKAGE = __name__.partition(".")[0]
 
 
 def is_custom(name: object) -> bool:
@@ -37,6 +41,41 @@ def _digest(source: bytes) -> str:
 def fingerprint(name: str) -> str:
     """A hash of the source."""
     return _digest(_file(name).read_bytes())
+
+
+def imported_files(name: str) -> list[Path]:
+    """The user's own modules that the file imports, directly or not. Installed ones don't count."""
+    file, installed = (
+        _file(name),
+        tuple({*site.getsitepackages(), site.getusersitepackages(), sys.base_prefix + "/lib"}),
+    )
+    roots = [file.parent, *(Path(path) for path in sys.path if not path.startswith(installed))]
+    found = [file.resolve()]
+    for path in found:
+        for level, parts in _imports(path):
+            homes = [path.parents[level - 1]] if level else roots if parts[0] != _PACKAGE else []
+            for home, end in itertools.product(homes, range(1, len(parts) + 1)):
+                stem = home.joinpath(*parts[:end])
+                modules = (x.resolve() for x in (stem / "__init__.py", stem.with_suffix(".py")))
+                found += [x for x in modules if x.is_file() and x not in found]
+    return found[1:]
+
+
+def _imports(file: Path) -> Iterator[tuple[int, list[str]]]:
+    """Each import's leading dots, and the parts of its name."""
+    with blaming(f"{file} failed"):
+        tree = ast.parse(file.read_bytes())
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                dotted = f"{getattr(node, 'module', None) or ''}.{alias.name}"
+                yield getattr(node, "level", 0), dotted.strip(".").split(".")
+
+
+def imports_digest(name: str) -> str:
+    """A hash of `imported_files`, or nothing if there are none."""
+    sources = [path.read_bytes() for path in imported_files(name)]
+    return _digest(b"\0".join(sources)) if sources else ""
 
 
 def short_name(name: str) -> str:
@@ -76,7 +115,7 @@ def _code(source: bytes) -> str:
 def load_class(name: str, base: type = object) -> Any:
     """The class, which must extend `base`."""
     file, _, wanted = name.rpartition(":")
-    cls = _run(local_path(file).absolute(), fingerprint(name)).get(wanted)
+    cls = _run(local_path(file).absolute(), fingerprint(name) + imports_digest(name)).get(wanted)
     kind = "a class" if base is object else f"a subclass of `{base.__name__}`"
     require(
         isinstance(cls, type) and issubclass(cls, base), f"{file} must define {wanted} as {kind}."
@@ -86,6 +125,10 @@ def load_class(name: str, base: type = object) -> Any:
 
 @functools.cache
 def _run(file: Path, _source: str) -> dict[str, Any]:
+    # In a notebook, a neighbour may have changed since it was imported.
+    for path in imported_files(f"{file}:"):
+        if path.parent == file.parent.resolve():
+            sys.modules.pop(path.stem, None)
     sys.path.append(str(file.parent))  # So that it can import its neighbours, as a script can.
     try:
         with blaming(f"{file} failed"):

@@ -74,7 +74,7 @@ class ParticleProbe(Evaluator):
         raise NotImplementedError
 
     def rows(self, model: Model, source: Source) -> list[dict]:
-        inputs, _, _, labels = source.probe_set(self.events, self.plan)
+        inputs, _, _, labels, _ = source.probe_set(self.events, self.plan)
         assert labels is not None
         tokens = model.tokens(inputs)
         fits, collapse = list(self.fit(tokens, labels)), collapse_columns(tokens)

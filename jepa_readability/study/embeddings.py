@@ -1,22 +1,30 @@
 """Saved embeddings and their factors, as a probe set."""
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from jepa_readability.audit.inputs import channels_last, kept_rows, read_names, to_numpy
+from jepa_readability.audit.inputs import channels_last, kept_rows, to_numpy
 from jepa_readability.audit.loading import key_for
-from jepa_readability.data.factors import FactorChoice, Factors, columns_of, is_class
+from jepa_readability.data.factors import FactorChoice
 from jepa_readability.data.source import BatchFunction, ProbeSet, Source
-from jepa_readability.data.statistics import Splits
+from jepa_readability.data.splits import Annotations, rounded_hashes
 from jepa_readability.data.stored import FEWEST_IMAGES, RowSubset, subset
 from jepa_readability.encoders.tokens import as_float32, event_spans
-from jepa_readability.formats import read_columns
-from jepa_readability.formats.reading import MASKS, Location, open_arrays, split_source
+from jepa_readability.formats.arrays import UNNAMED, entry_of
+from jepa_readability.formats.reading import (
+    MASKS,
+    ArrayFile,
+    Location,
+    columns_in,
+    open_arrays,
+    split_source,
+)
 from jepa_readability.runtime.config import Keys
 from jepa_readability.runtime.errors import require, require_range, warn
 from jepa_readability.runtime.plan import Plan
@@ -31,46 +39,50 @@ class SavedRows(NamedTuple):
     factors: Any
     mask: Any
     channel_axis: int | None
+    join: str | None
 
 
 def embeddings_probe_set(
     inputs: SavedRows, choice: FactorChoice, most: int, prefix: int
 ) -> ProbeSet:
-    """At most `most` rows, shuffled as stored images are, since files are often sorted."""
-    file = inputs.embeddings if isinstance(inputs.embeddings, Location) else None
-    factors = inputs.factors
-    name = str(file or "`embeddings`")
-    array, mask, mask_source = _read(inputs, name)
+    """At most `most` rows, which are split as stored images are."""
+    name = str(inputs.embeddings) if isinstance(inputs.embeddings, Location) else "`embeddings`"
+    origin = str(inputs.factors) if isinstance(inputs.factors, Location) else "`factors`"
+    array, mask, arrays, beside = _read(inputs, choice, name)
     require(np.can_cast(array.dtype, np.float64), f"{name} holds {array.dtype}, not real numbers.")
     array = channels_last(name, array, inputs.channel_axis)
     count = len(array)
-    require(count >= FEWEST_IMAGES, f"{name} has {count} rows; a probe needs {FEWEST_IMAGES}.")
     require(array.size, f"{name} has the shape {array.shape}, and so is empty. Save it again.")
 
-    stored = isinstance(factors, Location)
-    origin = str(factors) if stored else "`factors`"
-    columns = read_columns(factors, count, file) if stored else _columns(factors, count)
-    if stored and mask_source and split_source(factors) == (mask_source[0], None):
-        columns.pop(mask_source[1], None)
-    usable = _labelled(columns, choice.read(columns, origin, quiet=True), origin, count)
     store: Any = array
+    kept = np.arange(count)
     if mask is not None:
         store = _Unpadded.of(array, mask, prefix if array.ndim == 3 else 0)
-        if empty := np.sum(~store.real.any(1)):
+        kept = np.flatnonzero(store.real.any(1))
+        if empty := count - len(kept):
             warn(f"The mask keeps nothing of {empty:,} of {count:,} rows, which are left out.")
-        usable &= store.real.any(1)
-    for span in event_spans(array):
-        finite = np.isfinite(as_float32(store[span])).all(tuple(range(1, array.ndim)))
-        row = span.start + finite.argmin()
-        require(finite.all(), f"Row {row} of {name} holds NaN or infinity. Fix it.")
-
-    kept = np.flatnonzero(usable)
     count = len(kept)
-    require(count >= FEWEST_IMAGES, f"{count} rows are left; a probe needs {FEWEST_IMAGES}.")
-    values = choice.read({key: column[kept] for key, column in columns.items()}, origin)
+    require(count >= FEWEST_IMAGES, f"{name} has {count} rows; a probe needs {FEWEST_IMAGES}.")
+
+    def blocks() -> Iterator[np.ndarray]:
+        for span in event_spans(array):
+            block = as_float32(store[span])
+            finite = np.isfinite(block).all(tuple(range(1, array.ndim)))
+            row = span.start + finite.argmin()
+            require(finite.all(), f"Row {row} of {name} holds NaN or infinity. Fix it.")
+            yield block
+
+    columns, beside = (
+        {k: x[kept] for k, x in d.items()} for d in (choice.columns(arrays, origin), beside)
+    )
+    annotations = Annotations.read(choice, columns, beside, origin)
+    require(
+        annotations.factors, f"{origin} has no factor to probe, but only ids, groups or splits."
+    )
+    splits, groups = annotations.divide(rounded_hashes(blocks())[kept], most)
     if count > most:
         warn(f"Probing {most:,} of {count:,} rows, chosen at random. --events changes that.")
-    return subset(RowSubset(store, kept), values, Splits.shuffled(count, most))
+    return subset(RowSubset(store, kept), annotations.factors, splits, groups)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,59 +102,60 @@ class FixedSource(Source):
         return self.rows
 
 
-def _read(inputs: SavedRows, name: str) -> tuple[np.ndarray, Any, tuple[Path, str] | None]:
-    """The embeddings, their mask if there is one, and the file and key that it came from."""
-    embeddings, factors, mask, _ = inputs
-    saved, place = None, None
+def _read(inputs: SavedRows, choice: FactorChoice, name: str) -> tuple[np.ndarray, Any, dict, dict]:
+    """The embeddings, their mask or None, their factors, and other columns that bear on splits."""
+    embeddings, factors, mask, _, join = inputs
     if isinstance(embeddings, Location):
         path, key = split_source(embeddings)
-        saved = open_arrays(path)
-        if isinstance(mask, str) and saved.has(mask):
+        main = open_arrays(path)
+        if isinstance(mask, str) and main.has(mask):
             mask = f"{path}:{mask}"
-        taken = saved.named_by(s for s in (factors, mask) if isinstance(s, Location))
-        saved = saved.without_columns(taken)
+        taken = main.named_by(s for s in (factors, mask) if isinstance(s, Location))
+        main = main.without_columns(taken | {choice.group, choice.split})
         if key is None:
-            key = saved.choose(saved.matrices({*taken, *MASKS}), "matrix", "--embeddings=")
-        array = saved.read(key)
-        if mask is None and (own := saved.mask_of(saved.keys(key))):
-            warn(f"Using {own} of {path} to leave out the tokens where it is 0.")
+            key = main.choose(main.matrices({*taken, *MASKS}), "matrix", "--embeddings=")
+        if mask is None and (own := main.mask_of(main.keys(key))):
             mask = f"{path}:{own}"
+        main.require_keys(key)
+        shape = main.entries[main.keys(key)[0]].shape
     else:
-        array = to_numpy(name, embeddings)
+        main, key = ArrayFile(Path(name), {UNNAMED: entry_of(to_numpy(name, embeddings))}), UNNAMED
+        shape = main.entries[UNNAMED].shape
+    require(
+        len(shape) > 1 or main.keys(key)[1:],
+        f"{name} has the shape {shape}. Give a row for each example.",
+    )
+    count, needed = shape[0], functools.partial(Annotations.needs, choice)
+
+    def paired(source: Location) -> tuple[ArrayFile, str | None]:
+        path, key = split_source(source)
+        return main if path == main.path else open_arrays(path, count).paired_with(main, join), key
+
+    beside, mask_place = main.columns(needed, count), None
     if isinstance(mask, Location):
-        path, key = split_source(mask)
-        require(path.exists(), f"The mask {mask} is neither a file nor a key of {name}.")
-        if saved is None or saved.path != path:
-            saved = open_arrays(path, len(array) if array.ndim else None)
-        place = path, key_for("mask", saved) if key is None else key
-        mask = saved.read(place[1])
-    return array, mask, place
-
-
-def _labelled(columns: Factors, factors: Factors, origin: str, count: int) -> np.ndarray:
-    """The rows that have a class in each of `factors`, by the audit's rule for missing labels."""
-    labelled = np.ones(count, bool)
-    for key, array in columns.items():
-        for name, column in columns_of(key, array):
-            if name not in factors or not is_class(factors[name]):
-                continue
-            if column.dtype.kind in "SU":
-                blank = np.strings.str_len(column) == 0
-                require(
-                    not blank.any(),
-                    f"The factor {key} of {origin} is missing in row {blank.argmax()}. Fill it in, "
-                    "or choose other factors with FILE:KEY,KEY.",
-                )
-            elif column.dtype.kind == "f" and (column % 1).any():
-                continue
-            names = read_names("label", column, (count,), None)
-            if (marked := names.missing()[names.codes]).any():
-                warn(
-                    f"The factor {name} is -1 or -100 in {marked.sum():,} of {count:,} rows, which "
-                    "every factor's probe skips as unlabelled. If that is a class, rename it."
-                )
-                labelled &= ~marked
-    return labelled
+        require(
+            split_source(mask)[0].exists(),
+            f"The mask {mask} is neither a file nor a key of {name}.",
+        )
+        saved, listed = paired(mask)
+        mask_place = saved.path, key_for("mask", saved) if listed is None else listed
+        mask = saved.read(mask_place[1])
+    if isinstance(factors, Location):
+        saved, listed = paired(factors)
+        own = f"{main.path}:{key}" if saved is main else None
+        columns, beside = (
+            columns_in(saved, listed, count, own),
+            beside | saved.columns(needed, count),
+        )
+        if mask_place and (saved.path, listed) == (mask_place[0], None):
+            columns.pop(mask_place[1], None)
+    else:
+        given = ArrayFile(
+            Path("`factors`"), {k: entry_of(x) for k, x in _columns(factors, count).items()}
+        )
+        columns = {k: x.read() for k, x in given.paired_with(main, join).entries.items()}
+    targets = {k: x for k, x in columns.items() if not choice.factors or k in choice.factors}
+    return main.without_columns(main.copies_of(targets)).read(key), mask, columns, beside
 
 
 @dataclasses.dataclass(frozen=True)

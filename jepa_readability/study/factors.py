@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import jax
 import numpy as np
 
+from jepa_readability.data.factors import FactorChoice
 from jepa_readability.data.pixels import Augmentation
 from jepa_readability.data.source import Source
+from jepa_readability.data.stored import Reading
 from jepa_readability.encoders.model import Model, constant_model, frozen, raw_model
 from jepa_readability.encoders.saved import COPIES, encoder_weights
 from jepa_readability.models import Encoder
@@ -27,7 +29,13 @@ from jepa_readability.runtime.config import Keys, coerce, flatten, section, type
 from jepa_readability.runtime.errors import require, require_choice, require_range
 from jepa_readability.runtime.files import replacing
 from jepa_readability.runtime.plan import default_plan
-from jepa_readability.runtime.user_code import fingerprint, is_custom, load_class, short_name
+from jepa_readability.runtime.user_code import (
+    fingerprint,
+    imports_digest,
+    is_custom,
+    load_class,
+    short_name,
+)
 from jepa_readability.study.custom import (
     OBJECTIVES,
     declared,
@@ -46,7 +54,8 @@ from jepa_readability.study.presets import (
     SETTINGS,
 )
 from jepa_readability.study.setting import Job, Setting
-from jepa_readability.training import OptimizerConfig, Recording, RunFolder
+from jepa_readability.training import OptimizerConfig, Recording, RunFolder, migrate
+from jepa_readability.training.run_folder import require_storable
 from jepa_readability.training.workdir import Workdir
 
 if TYPE_CHECKING:
@@ -54,9 +63,10 @@ if TYPE_CHECKING:
 
 _CLASSES = OBJECTIVES | {"ijepa_collapsing": CollapsingIJEPA}
 # Lists that are empty by default, which can't show the type of their items.
-_NAMES = ("factors", "classes", "numbers", "match", "studied", "redrawn")
+_NAMES = ("factors", "classes", "numbers", "missing", "match", "studied", "redrawn")
 _LISTS = flatten(dict.fromkeys(_NAMES, ("",)) | dict.fromkeys(("mean", "std"), (0.0,)), "data.")
 _WARMUP_SHARE = 0.08
+_EMA_SPANS = 8  # Then under 2% of the last EMA copy is the initial weights.
 
 
 class FactorSetting(Setting):
@@ -73,7 +83,8 @@ class FactorSetting(Setting):
     def defaults(cls) -> Keys:
         """The classes' own, and this machine's plan."""
         sections = {
-            "data": {"path": "", "images": "", **dict.fromkeys(section(_LISTS, "data"), ())},
+            "data": {"path": "", **fields_of(Reading), **fields_of(FactorChoice)}
+            | dict.fromkeys(section(_LISTS, "data"), ()),
             "views": {"condition": "shared"},
             "augment": fields_of(Augmentation),
             "encoder": fields_of(Encoder),
@@ -101,11 +112,12 @@ class FactorSetting(Setting):
         return {}
 
     @classmethod
-    def resolve(cls, preset: str, setting: Keys, chosen: Keys) -> Keys:
+    def resolve(cls, preset: str, setting: Keys, chosen: Keys, earlier: bool = False) -> Keys:
         """One config from its layers, each of which beats those before it.
 
         They are the defaults, the preset, what suits the data, the defaults of the user's own
-        objective, the named `setting`, and the user's `chosen` keys.
+        objective, the named `setting`, and the user's `chosen` keys. In a folder that an
+        `earlier` release began, the defaults are that release's.
         """
         defaults, scale, chosen, encoder = cls.defaults(), cls.scale(preset), dict(chosen), {}
         if module := chosen.pop("encoder.module", None):
@@ -116,12 +128,16 @@ class FactorSetting(Setting):
             heads = coerce("encoder.heads", encoder.get("encoder.heads", DEFAULT_HEADS), 0)
             scale = scale | {"encoder.heads": heads, "plan.microbatch": 0}
         chosen = _typed(chosen, defaults)
+        if earlier:
+            then = {key: (defaults | scale)[key] for key in migrate.UNDERIVED}
+            chosen = migrate.EARLIER_DEFAULTS | then | chosen
         config = defaults | scale | setting | chosen
         if is_custom(name := config["objective"]):
             own = {k: v for k, v in declared(name, defaults).items() if k not in setting}
             chosen = _typed(own, defaults) | chosen
         config |= cls.defaults_for_data(preset, config, chosen) | setting | chosen
-        config |= _derived(config, defaults) | chosen
+        config |= _derived(config, defaults) | ({} if preset == "paper" else _safeguards(config))
+        config |= chosen
         if module:
             config = {key: value for key, value in config.items() if not key.startswith("encoder.")}
         return config | encoder
@@ -193,16 +209,7 @@ class FactorSetting(Setting):
 
     @property
     def family(self) -> str | None:
-        """The built-in objective that this one is or extends, and whose config keys it takes."""
-        name = self.config.objective
-        if not self.trains:
-            return None
-        require(
-            name in _CLASSES or is_custom(name),
-            f"objective must be one of {', '.join(_CLASSES)}, or FILE.py:Class, not {name!r}.",
-        )
-        cls = _CLASSES.get(name) or load_class(name, Objective)
-        return next((family for family, base in OBJECTIVES.items() if issubclass(cls, base)), None)
+        return family_of(self.config.objective)
 
     @property
     def optimizer(self) -> OptimizerConfig:
@@ -226,6 +233,7 @@ class FactorSetting(Setting):
         classes = (key for key in ("objective", "encoder.module") if is_custom(keys.get(key)))
         keys |= {key: short_name(keys[key]) for key in classes}
         sources = {f"{role}_source": fingerprint(name) for role, name in code.items()}
+        sources |= {f"{role}_imports": imports_digest(name) for role, name in code.items()}
         return self.data_identity | keys | sources
 
     def read_keys(self) -> set[str]:
@@ -252,7 +260,11 @@ class FactorSetting(Setting):
         for key in shared:
             same = getattr(own, key) == getattr(ImageProbe, key)
             require(same, f"{own.__name__} declares `{key}`, a config key. Set probe.{key}.")
-        return own(plan=self.plan, fingerprint=fingerprint(name), **{k: keys[k] for k in shared})
+        return own(
+            plan=self.plan,
+            fingerprint=fingerprint(name) + imports_digest(name),
+            **{k: keys[k] for k in shared},
+        )
 
     @property
     def evaluators(self) -> list[Evaluator]:
@@ -264,12 +276,13 @@ class FactorSetting(Setting):
         if self.trains:
             has_ema = "encoder" in self.objective.ema
             copies = {"ema" if has_ema and c != "online" else "online" for c in measure.copies}
-        steps = sorted({end, *(step for step in measure.steps if step < end)})
+        steps = {end, *(step for step in measure.steps if step < end)}
         for step, copy, (tag, spots, source), probe in itertools.product(
-            steps, sorted(copies), self.probe_sources(), self.evaluators
+            sorted({*steps, *run.steps()}), sorted(copies), self.probe_sources(), self.evaluators
         ):
             path = run.path / f"measurements/step{step}-{copy}-{probe.name}-{tag}.json"
-            yield Job(probe, source, path, step, copy, spots)
+            if step in steps or path.exists():  # One that exists may be outdated.
+                yield Job(probe, source, path, step, copy, spots)
 
     def model(self, run: RunFolder, seed: int, step: int, copy: str) -> Model:
         if not self.trains:
@@ -288,6 +301,7 @@ class FactorSetting(Setting):
     def record(self, job: Job, rows: list[dict]) -> list[dict]:
         columns: Keys = {"step": job.step, "copy": job.copy, "probe_spots": job.spots}
         columns["published_as"] = self.published_as(job.evaluator.name)
+        columns["revision"] = migrate.REVISION
         # The constant guess has no encoder to collapse.
         fixed = {"collapsed": False} if self.config.objective == CONSTANT else {}
         return [columns | row | fixed for row in job.evaluator.complete(rows)]
@@ -316,20 +330,24 @@ class FactorSetting(Setting):
         require(len(names) == len(evaluators), "Two probes have the same `name`. Rename one.")
         self.check_data()
         require(
-            probe.pooling != "class" or not any(isinstance(p, ImageProbe) for p in evaluators),
-            "A study's encoders have no class token. Set probe.pooling to mean or grid.",
+            probe.pooling not in ("class", "pooler")
+            or not any(isinstance(p, ImageProbe) for p in evaluators),
+            "A study's encoders have no class token or pooler. Change probe.pooling.",
         )
         _ = self.recording, self.source, self.encoder, Masking(**self.config.masks)
-        require(
-            not self.trains or "encoder" in self.trainer.shapes.params,
-            f"{self.config.objective} never calls self.encoder, which is what is probed.",
-        )
+        if self.trains:
+            require_storable(shapes := self.trainer.shapes)
+            require(
+                "encoder" in shapes.params,
+                f"{self.config.objective} never calls self.encoder, which is what is probed.",
+            )
 
 
 def _typed(chosen: Keys, defaults: Keys) -> Keys:
     """A config may serve both kinds of study, so the other's keys are known, though never read."""
     own = {key: field_value(key, x) for key, x in chosen.items() if key.startswith("custom.")}
     rest = {key: value for key, value in chosen.items() if key not in own}
+    rest |= {k: str(rest[k]) for k in rest.keys() & {"data.nodata", "data.missing"}}  # Or numbers.
     known = defaults if rest.keys() <= defaults.keys() else setting_class("showers").defaults()
     return typed(rest, known | _LISTS) | own
 
@@ -341,3 +359,23 @@ def _derived(config: Keys, defaults: Keys) -> Keys:
     derived = {key: max(round(config[key] * wider / unit), 1) * unit for key in HEAD_WIDTHS}
     derived |= {key: max(round(config[key] * deeper), 1) for key in HEAD_DEPTHS}
     return derived | {"train.warmup_steps": round(_WARMUP_SHARE * config["train.steps"])}
+
+
+def _safeguards(config: Keys) -> Keys:
+    """The EMA follows a short run's length, and SimCLR's first, huge gradients can't stall Adam."""
+    start, end = config["train.ema_decay"][0], config["train.ema_decay"][-1]
+    fastest = round(max(1 - _EMA_SPANS / max(config["train.steps"], 1), 0), 6)
+    keys: Keys = {"train.ema_decay": (min(start, fastest), end)}
+    return keys | ({"train.clip": 1.0} if family_of(config["objective"]) == "simclr" else {})
+
+
+def family_of(name: str) -> str | None:
+    """The built-in objective that this one is or extends, and whose config keys it takes."""
+    if name in (*REFERENCES, CONSTANT):
+        return None
+    require(
+        name in _CLASSES or is_custom(name),
+        f"objective must be one of {', '.join(_CLASSES)}, or FILE.py:Class, not {name!r}.",
+    )
+    cls = _CLASSES.get(name) or load_class(name, Objective)
+    return next((family for family, base in OBJECTIVES.items() if issubclass(cls, base)), None)

@@ -11,12 +11,13 @@ from jepa_readability.data.factors import FactorChoice
 from jepa_readability.data.pixels import NO_AUGMENTATION, Augmentation, Scale
 from jepa_readability.data.simulated import CheckedSimulator, Simulated
 from jepa_readability.data.source import CONDITIONS
-from jepa_readability.data.stored import Dataset, StoredImages, read_dataset, training_rows
+from jepa_readability.data.stored import Dataset, Reading, StoredImages, read_dataset, training_rows
 from jepa_readability.probes.per_image import ImageProbe
 from jepa_readability.runtime.config import Keys, flatten, nest, require_known
 from jepa_readability.runtime.errors import blaming, require, require_choice
 from jepa_readability.runtime.files import local_path
 from jepa_readability.runtime.user_code import is_custom, load_class
+from jepa_readability.study.custom import fields_of
 from jepa_readability.study.factors import FactorSetting
 from jepa_readability.study.presets import PRESETS
 from jepa_readability.study.request import Request
@@ -24,7 +25,9 @@ from jepa_readability.study.setting import fixed_batch
 
 _VARIED = ("redrawn", "constant")
 _SHOWN = 6
-FACTOR_KEYS = ("data.factors", "data.classes", "data.numbers")
+FACTOR_KEYS = [f"data.{key}" for key in fields_of(FactorChoice)]
+_READING_KEYS = [f"data.{key}" for key in fields_of(Reading)]
+_SIMULATOR_KEYS = ("data.factors", "data.classes", "data.numbers", "data.strict")
 
 
 def open_data(keys: Keys) -> Dataset | CheckedSimulator:
@@ -33,7 +36,7 @@ def open_data(keys: Keys) -> Dataset | CheckedSimulator:
     require(not path.endswith(".py"), f"Name the simulator's class too, as {path}:Class.")
     if is_custom(path):
         return _simulator(load_class(path), path.rpartition(":")[2], choice)
-    return read_dataset(local_path(path), keys["data.images"], choice)
+    return read_dataset(local_path(path), Reading(*(keys[key] for key in _READING_KEYS)), choice)
 
 
 @functools.lru_cache(maxsize=8)
@@ -138,8 +141,8 @@ class ImageSetting(FactorSetting):
         return {**self.source.identity, **{name: self.config[name] for name in names}}
 
     def data_keys(self) -> set[str]:
-        keys = {"data.path", *FACTOR_KEYS}
-        return keys | {"data.images"} if isinstance(self.data, Dataset) else keys
+        stored = isinstance(self.data, Dataset)
+        return {"data.path", *([*FACTOR_KEYS, *_READING_KEYS] if stored else _SIMULATOR_KEYS)}
 
     def read_keys(self) -> set[str]:
         return super().read_keys() | self.data_keys()

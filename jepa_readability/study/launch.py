@@ -56,9 +56,11 @@ def launch(
     )
     # submitit tells a time limit from a pre-emption only by the limit that it was given.
     options = dict(sbatch or {})
+    one_line = all(f"{name}{value}".isprintable() for name, value in options.items())
+    require(one_line, "An option of sbatch can't hold a line break or a control character.")
     require("time" not in options, "Give the time limit as --minutes, not through --sbatch.")
     require_range("The number of minutes", minutes, 5, 10**6)
-    sweep, stages = prepare(**arguments)
+    sweep, stages = prepare(**arguments, workdir=workdir)
     require(on_slurm or jax.default_backend() == "cpu", "Local jobs can't share an accelerator.")
     jobs = max(sum(setting.trains for setting in sweep.settings), 1) if jobs is None else jobs
     require_range("The number of jobs", jobs, 1, 1000)

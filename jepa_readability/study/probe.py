@@ -11,14 +11,14 @@ import pandas as pd
 from tqdm.auto import tqdm
 
 from jepa_readability.audit import collapse_figures
-from jepa_readability.data.factors import FactorChoice, is_class
+from jepa_readability.data.factors import FactorChoice
 from jepa_readability.data.source import LATEST_PROBE_SET, ProbeSet, Source
-from jepa_readability.data.statistics import Score, Splits, outvoted
+from jepa_readability.data.statistics import Score
 from jepa_readability.data.stored import FEWEST_IMAGES
 from jepa_readability.encoders.model import Layers, Model, raw_model
 from jepa_readability.encoders.tokens import check_shape
 from jepa_readability.formats import read_matrix
-from jepa_readability.probes.per_image import ImageProbe, NearestNeighbours
+from jepa_readability.probes.per_image import ImageProbe
 from jepa_readability.probes.protocol import Evaluator
 from jepa_readability.report.layers import FIGURES, check_plot, write_plot
 from jepa_readability.runtime import devices
@@ -47,6 +47,7 @@ def probe(
     embeddings: Any = None,
     factors: Any = None,
     mask: Any = None,
+    join: str | None = None,
     events_file: str | os.PathLike | None = None,
     tokens: str | os.PathLike | np.ndarray | None = None,
     drop_tokens: int = 0,
@@ -79,6 +80,8 @@ def probe(
       factors: of `embeddings`: `FILE[:KEY]`, an array, a dict of arrays or a `DataFrame`.
       mask: of `embeddings`, 1 for a real token and 0 for padding: an array, a key of their file,
         or `FILE[:KEY]`. By default their file's `mask` or `attention_mask`, if its shape fits.
+      join: the column of ids that pairs the rows of those files, or `position`. By default any ids
+        that they share.
       events_file: the output of `simulate`, in place of the fixed events.
       tokens: in place of `encoder`, the tokens of `events_file`, or the `.npy` file of them.
       drop_tokens: how many class and register tokens come before the grid.
@@ -116,6 +119,7 @@ def probe(
     )
     require(saved == (factors is not None), "--embeddings and --factors go together. Give both.")
     require(saved or channel_axis is None, "--channel_axis is for --embeddings. Leave it out.")
+    require(saved or join is None, "--join is for --embeddings. Leave it out.")
     require(saved or mask is None, "--mask is for --embeddings. Leave it out.")
     require(plot is None or layers is not None, "--plot draws scores by layer. Add --layers=all.")
 
@@ -157,7 +161,7 @@ def probe(
     request.choose(overrides or {}, shorthands)
     request.agree({"measure.probes": (probe,)}, "the probe", "Choose it with --probe.")
     if saved:
-        return _probe_embeddings(request, SavedRows(embeddings, factors, mask, channel_axis))
+        return _probe_embeddings(request, SavedRows(embeddings, factors, mask, channel_axis, join))
     if plot is not None:
         check_plot(local_path(plot))
     try:
@@ -205,7 +209,10 @@ def _probe_encoder(request: Request, tokens: Any) -> pd.DataFrame:
         check_shape(grid.shape, events.splits.test.stop)
         if request.compared:
             return _compare_saved(request, evaluator, events)
-        model, source = Model.of(np.asarray).knowing(array, None, grid), FixedSource(events)
+        model, source = (
+            Model.of(np.asarray).knowing(array, None, {"tokens": grid}),
+            FixedSource(events),
+        )
     elif request.compared:
         require_range("encoder.patch", patch := setting.config.encoder.patch, 1, 64)
         own = request.models(setting) if request.kind != "raw" else ()
@@ -230,9 +237,11 @@ def _compare(
     """Rows by `setting`, `layer` and `target`, which end with a constant guess."""
     rows: list[dict] = []
     for setting, model in models:
-        inputs, factors, splits, _ = source.probe_set(evaluator.config["events"], evaluator.plan)
+        inputs, factors, splits, *_ = source.probe_set(evaluator.config["events"], evaluator.plan)
         if not rows:
-            _describe(evaluator, factors, splits)
+            require(factors, "These images have no labels to probe.")
+            sizes = (split.stop - split.start for split in splits)
+            print("Rows: {:,} train, {:,} validate and {:,} test.".format(*sizes), file=sys.stderr)
         chosen, pooling = (
             None if setting == "raw" else request.layers,
             evaluator.config.get("pooling"),
@@ -248,15 +257,6 @@ def _compare(
     ]
     table = pd.DataFrame(rows).astype({"layer": "Int64"} | dict.fromkeys(Score._fields, float))
     return table if table.layer_name.fillna("").any() else table.drop(columns="layer_name")
-
-
-def _describe(evaluator: Evaluator, factors: Mapping[str, np.ndarray], splits: Splits) -> None:
-    sizes = (split.stop - split.start for split in splits)
-    print("Rows: {:,} train, {:,} validate and {:,} test.".format(*sizes), file=sys.stderr)
-    for name, y in factors.items():
-        if isinstance(evaluator, NearestNeighbours) and is_class(y):
-            _, counts = np.unique(y[splits.train], return_counts=True)
-            warn(*outvoted(name, float(np.median(counts)), evaluator.neighbours))
 
 
 def _figures(vectors: np.ndarray, setting: str) -> dict[str, Any]:

@@ -54,6 +54,9 @@ def register(
                 for metrics in home.glob("seed*/metrics.jsonl"):
                     metrics.unlink()
                 write_json(home / "config.json", identity)
+            stored = read_json(home / "config.json")
+            if later := (identity.keys() & migrate.LATER_DIGESTS) - stored.keys():
+                write_json(home / "config.json", stored | {key: identity[key] for key in later})
             for probe in setting.evaluators if measures else ():
                 path, method = _method(folder, setting, probe)
                 if _changes(path, method, implied, "Delete it.") != []:
@@ -100,6 +103,7 @@ def _changes(path: Path, record: Mapping, implied: Keys, if_damaged: str) -> lis
         return None
     sides = migrate.config(read_json(path, if_damaged, dict)), record
     old, new = (json.loads(json.dumps({**implied, **side})) for side in sides)
+    old = {key: new[key] for key in migrate.LATER_DIGESTS if key in new} | old
     keys = (key for key in sorted(old.keys() | new.keys()) if old.get(key) != new.get(key))
     return [f"{key} was {old.get(key)} and is now {new.get(key)}" for key in keys]
 

@@ -11,10 +11,10 @@ from typing import Any
 import jax
 
 from jepa_readability.data.source import MAX_SEED
+from jepa_readability.data.stored import StoredImages
 from jepa_readability.encoders import hub
 from jepa_readability.encoders.model import Layers, Model, frozen
 from jepa_readability.encoders.saved import SIZES, SavedEncoder, is_checkpoint
-from jepa_readability.models import Encoder
 from jepa_readability.models.encoder import untrained
 from jepa_readability.probes.protocol import Evaluator
 from jepa_readability.runtime.config import Keys, coerce, flatten, refuse_unused, section
@@ -169,7 +169,8 @@ class Request:
         if self.kind not in ("run", "checkpoint"):
             return None
         # Weights don't show their number of heads, and a preset's is that of another encoder.
-        heads = self._typed("encoder.heads", self.chosen.get("encoder.heads", Encoder.heads))
+        heads = self.chosen.get("encoder.heads")
+        heads = None if heads is None else self._typed("encoder.heads", heads)
         saved = SavedEncoder.read(
             path := local_path(self.encoder), self.checkpoint, self.copy, heads
         )
@@ -199,10 +200,14 @@ class Request:
 
             source = str(self.encoder).removeprefix(_HUB) if self.kind == "hub" else self.encoder
             model = adapt(source, self.drop_tokens)
-            example = setting.source.probe_set(120, setting.plan).inputs[:1][0]
-            preprocessing = model.preprocessing_for(example, setting.pixel_range(), self.image_size)
+            some = setting.source.probe_set(120, setting.plan).inputs[:64]
+            # A crop would cut off what a simulator has put at a known place.
+            crops = isinstance(setting.source, StoredImages)
+            preprocessing = model.preprocessing_for(
+                some, setting.pixel_range(), self.image_size, crops
+            )
             yield "trained", model.model(preprocessing)
-            yield "untrained", model.twin(seed).model(preprocessing)
+            yield "untrained", model.twin(seed, some, preprocessing).model(preprocessing)
 
 
 def _require_same(key: str, chosen: Any, value: Any, fault: str, remedy: str) -> None:

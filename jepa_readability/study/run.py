@@ -22,14 +22,14 @@ from jepa_readability.report.scores import write_results
 from jepa_readability.runtime import devices
 from jepa_readability.runtime.config import coerce, flatten
 from jepa_readability.runtime.errors import require, require_choice, require_range, warn
-from jepa_readability.runtime.files import read_json, write_json
+from jepa_readability.runtime.files import read_json, write_bytes, write_json
 from jepa_readability.runtime.hosts import ALONE, Hosts, joined
 from jepa_readability.study.factors import FactorSetting
 from jepa_readability.study.kinds import write_report
 from jepa_readability.study.register import check, confirm, guarded_run, register
 from jepa_readability.study.setting import Job, Setting
 from jepa_readability.study.sweep import ConfigSource, Sweep, check_idle_keys, make_sweep
-from jepa_readability.training import RunFolder, Trainer, train
+from jepa_readability.training import RunFolder, Trainer, migrate, train
 from jepa_readability.training.stack import follow
 from jepa_readability.training.workdir import Workdir
 
@@ -73,7 +73,7 @@ def run(
     try:
         with joined(hosts) as team:
             arguments = preset, settings, seeds, config, overrides, stop_at, stages, data
-            sweep, stages = prepare(*arguments)
+            sweep, stages = prepare(*arguments, workdir)
             if not team.leads:
                 follow(team, functools.partial(_same_trainer, sweep, team))
                 return pd.DataFrame()
@@ -142,6 +142,7 @@ def prepare(
     stop_at: int | None = None,
     stages: Iterable[str] = STAGES,
     data: str | os.PathLike | None = None,
+    workdir: str | os.PathLike | None = None,
 ) -> tuple[Sweep[FactorSetting], tuple[str, ...]]:
     """The sweep and the stages, once every argument has been checked."""
     chosen = coerce("A stage", stages, STAGES)
@@ -155,10 +156,11 @@ def prepare(
         twice = overrides.keys() & {"data", "data.path"}
         require(not twice, "--data is short for --config.data.path. Give only one of them.")
         overrides["data.path"] = str(data)
-    sweep = make_sweep(preset, settings, seeds, config, overrides)
+    earlier = workdir is not None and Workdir.peek(workdir).has_earlier_defaults()
+    sweep = make_sweep(preset, settings, seeds, config, overrides, earlier)
     for setting in sweep.settings:
         setting.check()
-    check_idle_keys(sweep)
+    check_idle_keys(sweep, earlier)
     trained = {s.name: s.identity for s in sweep.settings if s.trains}
     for a, b in itertools.combinations(trained, 2):
         if trained[a] == trained[b]:
@@ -208,7 +210,7 @@ def pending(
     setting: Setting, run: RunFolder, stop_at: int | None, once_trained: bool = False
 ) -> list[Job]:
     """The jobs left to do that have a checkpoint, or will have. A warning names the others."""
-    jobs = [job for job in setting.jobs(run, stop_at) if not job.path.exists()]
+    jobs = [job for job in setting.jobs(run, stop_at) if not job.path.exists() or _outdated(job)]
     failed = run.failed_at() is not None
     if not setting.trains or (once_trained and not failed):
         return jobs
@@ -216,6 +218,13 @@ def pending(
     if absent and not failed:
         warn(f"{run.path} has no checkpoint to measure at {sorted(absent)}. Add the train stage.")
     return [job for job in jobs if job.step not in absent]
+
+
+def _outdated(job: Job) -> bool:
+    rows = read_json(job.path, "Restore it, or delete it and `run` measures it again.")
+    return isinstance(rows, list) and any(
+        isinstance(x, dict) and migrate.is_outdated(x) for x in rows
+    )
 
 
 def checkpoint_path(home: Path, job: Job) -> Path:
@@ -234,6 +243,8 @@ def _evaluate(folder: Workdir, setting: Setting, run: RunFolder, job: Job, model
         confirm(folder, setting, job.evaluator)
         if not rows:
             return run.mark_failed(job.step)
+        if job.path.exists() and _outdated(job):
+            write_bytes(job.path.parent / "outdated" / job.path.name, job.path.read_bytes())
         write_json(job.path, setting.record(job, rows))
         for unfinished in job.path.parent.glob(f"{job.path.stem}.*.npz"):
             unfinished.unlink(missing_ok=True)
@@ -261,7 +272,7 @@ def status(workdir: str | os.PathLike) -> pd.DataFrame:
 
 def dry_run(workdir: str | os.PathLike, shard: tuple[int, int], **arguments: Any) -> pd.DataFrame:
     """A row per run, with the work that `run` would do on it. Nothing is written."""
-    sweep, stages = prepare(**arguments)
+    sweep, stages = prepare(**arguments, workdir=workdir)
     folder, stop_at = Workdir.peek(workdir), arguments.get("stop_at")
     trains, measures = "train" in stages, "measure" in stages
     check(folder, sweep, measures, stop_at)

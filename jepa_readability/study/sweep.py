@@ -1,10 +1,11 @@
 """From a preset, a config file and flags to the settings and seeds of a study."""
 
 import dataclasses
+import functools
 import itertools
 import os
 import runpy
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -12,6 +13,7 @@ from jepa_readability.data.source import MAX_SEED
 from jepa_readability.probes.per_image import ImageProbe
 from jepa_readability.runtime.config import Keys, coerce, flatten, nest, require_known, set_up
 from jepa_readability.runtime.errors import (
+    InputError,
     blaming,
     require,
     require_choice,
@@ -34,6 +36,9 @@ ConfigSource = str | os.PathLike | Mapping[str, Any] | None
 # A flag of these asks for something that would not happen. Other keys also set a scale, which
 # commands for several objectives and probes share.
 _REFUSED = (*OBJECTIVES, "measure", "data", "augment", "world")
+# Keys that leave a reference as it is.
+_IDLE: dict[str, tuple[str, ...]] = {"raw": ("encoder.", "data.mean", "data.std")}
+_IDLE[CONSTANT] = (*_IDLE["raw"], "probe.pooling", "probe.neighbours")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +47,9 @@ class Sweep(Generic[S]):
     settings: Sequence[S]  # The references come last.
     seeds: tuple[int, ...]
     given: tuple[str, ...] = ()  # The config keys that the user set, anywhere.
-    flags: tuple[str, ...] = ()  # Those of them that are overrides.
+    flags: tuple[str, ...] = ()  # Those of them that some setting must read.
+    # By setting, those that are meant for it in particular.
+    own: Mapping[str, Collection[str]] = dataclasses.field(default_factory=dict)
 
     def share(self, index: int = 0, count: int = 1) -> list[tuple[S, list[int]]]:
         """One of `count` even shares of the runs, with a setting's seeds next to each other."""
@@ -63,6 +70,7 @@ def read_config(source: ConfigSource) -> Keys:
         return dict(source.items()) if source else {}
     path = local_path(source).absolute()
     require(path.is_file(), f"There is no config file {path}.")
+    require(path.suffix == ".py", f"A config is a Python file with get_config(), unlike {path}.")
     with blaming(f"{path} failed"):
         config = runpy.run_path(str(path)).get("get_config", lambda: None)()
     require(hasattr(config, "items"), f"{path} must define get_config(), to return a ConfigDict.")
@@ -83,6 +91,7 @@ def make_sweep(
     seeds: Iterable[int] | None = None,
     config: ConfigSource = None,
     overrides: Mapping[str, Any] | None = None,
+    earlier: bool = False,
 ) -> Sweep[FactorSetting]:
     """Arguments beat the config, which beats the setting, which beats the preset."""
     file, flags = read_config(config), _located(flatten(overrides or {}), Path())
@@ -105,7 +114,7 @@ def make_sweep(
 
     chosen: dict[str, Keys] = {}
     references: dict[str, Keys] = {}
-    given, kinds = dict(flags), set()
+    given, kinds, meant = dict(flags), set(), {}
     for name, point in itertools.product(names, grid):
         changes = _located(flatten(own.get(name, {})), folder)
         own_data = (shared | changes | point | flags).get("data.path")
@@ -115,18 +124,20 @@ def make_sweep(
             known = [*cls.named, *(name for name in own if name != base)]
             require_known("setting", base, known, "See `run --list`.")
         keys = shared | changes | point | flags
-        resolved = cls.resolve(preset, cls.named.get(base, {}), keys)
+        resolved = cls.resolve(preset, cls.named.get(base, {}), keys, earlier)
         given |= keys
         for variant in cls.variants(resolved):
             label = _label(name, {key: resolved.get(key, "") for key in point} | variant)
             same = chosen.setdefault(label, resolved | variant) == resolved | variant
             require(same, f"Two settings would be named {label}. Rename a class.")
+            meant[label] = [*point, *(k for k in changes if k.partition(".")[0] in OBJECTIVES)]
         own_keys = (changes | point).keys() - flags
-        needed = _references(cls, resolved, own_keys, preset, shared | flags)
+        resolve = functools.partial(cls.resolve, preset, {}, earlier=earlier)
+        needed = _references(cls, resolved, own_keys, resolve, shared | flags)
         for label, reference in needed.items():
-            earlier = references.setdefault(label, reference)
+            first = references.setdefault(label, reference)
             require(
-                all(earlier.get(key) == reference.get(key) for key in _SHORT.values()),
+                all(first.get(key) == reference.get(key) for key in _SHORT.values()),
                 f"Two references would be named {label}. Rename a class or a file.",
             )
 
@@ -138,7 +149,9 @@ def make_sweep(
     require(len(kinds) == 1, "A study is of showers or of your data, not both.")
     chosen |= {k: references[k] for k in sorted(references, key=_order) if k not in chosen}
     built = [cls(name, nest(keys)) for name, keys in chosen.items()]
-    return Sweep(preset, built, seeds, tuple(given), tuple(flags))
+    # A file's keys may be for settings that this command leaves out.
+    filed = [key for key in shared if settings is None and key.partition(".")[0] in OBJECTIVES]
+    return Sweep(preset, built, seeds, tuple(given), (*flags, *filed), meant)
 
 
 def _order(reference: str) -> tuple:
@@ -178,7 +191,7 @@ def _label(name: str, changes: Keys) -> str:
 
 
 def _references(
-    cls: type[FactorSetting], keys: Keys, own: Collection[str], preset: str, common: Keys
+    cls: type[FactorSetting], keys: Keys, own: Collection[str], resolve: Callable, common: Keys
 ) -> dict[str, Keys]:
     """A setting's references, named by how its `own` keys change their data, encoder or probe."""
     if keys["objective"] in REFERENCES:
@@ -190,15 +203,26 @@ def _references(
         # Fields of an encoder that only some settings name mean nothing to the others.
         fields = "encoder." if "encoder.module" in changes else "custom."
         rest = {key: value for key, value in common.items() if not key.startswith(fields)}
-        plain = cls.resolve(preset, {}, rest)
+        plain = resolve(rest)
         changes = {key: value for key, value in changes.items() if value != plain.get(key)}
     names = keys["measure.references"]
     if names and any(isinstance(p, ImageProbe) for p in cls("", nest(keys)).evaluators):
         names += (CONSTANT,)
-    return {_label(name, changes): keys | {"objective": name} for name in names}
+    references = {}
+    for name in names:
+        # Only `untrained` depends on the encoder or on the pixels' scale, apart from raw patches.
+        idle = [
+            k
+            for k in changes
+            if k.startswith(_IDLE.get(name, ())) and (name, k) != ("raw", "encoder.patch")
+        ]
+        kept = {key: value for key, value in changes.items() if key not in idle}
+        base = resolve(rest | kept) if idle else keys
+        references[_label(name, kept)] = base | {"objective": name}
+    return references
 
 
-def check_idle_keys(sweep: Sweep[FactorSetting]) -> None:
+def check_idle_keys(sweep: Sweep[FactorSetting], earlier: bool = False) -> None:
     """Refuses flags that ask for what no setting does, and names other idle keys in a note."""
     read = set().union(*(setting.read_keys() for setting in sweep.settings))
     idle = {key: "No setting or probe here reads" for key in sweep.given if key not in read}
@@ -210,8 +234,14 @@ def check_idle_keys(sweep: Sweep[FactorSetting]) -> None:
         only_ema = all(set(s.config.measure.copies) == {"ema"} for s in trained)
         if only_ema and not any("encoder" in s.objective.ema for s in trained):
             idle["measure.copies"] = "No encoder here has the EMA copy named in"
+    for setting in () if earlier else trained:  # A study that has begun must be able to end.
+        for key in set(sweep.own.get(setting.name, ())) - setting.read_keys():
+            raise InputError(
+                f"{setting.name} trains {setting.config.objective}, on which {key} has no effect. "
+                "Give it another `base`, or leave the key out."
+            )
     for key, cause in idle.items():
-        refused = key in sweep.flags and key.partition(".")[0] in _REFUSED
+        refused = not earlier and key in sweep.flags and key.partition(".")[0] in _REFUSED
         require(not refused, f"{cause} {key}. Change it, or leave it out.")
     for cause in dict.fromkeys(idle.values()):
         warn(f"{cause} {', '.join(key for key in idle if idle[key] == cause)}.")

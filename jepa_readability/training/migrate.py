@@ -9,6 +9,16 @@ from jepa_readability.runtime.config import Keys
 # behaved otherwise, give the value here, by kind of study.
 EARLIER: dict[str, Keys] = {}
 
+# What a folder's `format.json` says once it was begun under today's defaults.
+DEFAULTS = 2
+# In a study that doesn't say so, these keys keep the values that its command then gave them, and
+# the `UNDERIVED` ones keep their preset's.
+EARLIER_DEFAULTS: Keys = {"data.strict": False, "data.split": "none", "probe.pooling": "mean"}
+UNDERIVED = ("train.ema_decay", "train.clip")
+# Digests that earlier releases didn't store. A config takes them when it is next run.
+LATER_DIGESTS = ("data.labels", "objective_imports", "encoder_imports", "data_imports")
+REVISION = 2  # Of the estimators. Rows of scores record it.
+
 GRAPH_FILES = ("corpus.json", "references.json", "graph.json")
 
 
@@ -39,4 +49,14 @@ def measurement(row: dict) -> dict:
     """A row of scores. Release 0.1.0 named no metric, and normalised tokens only to add noise."""
     metric = row["target"] if row["probe"] == "movement" else "d"
     normalised = {f"normalised_{k}": row.get(k) for k in ("score", "low", "high") if row["noise"]}
-    return {"metric": metric} | normalised | row
+    return {"metric": metric, "outdated": is_outdated(row)} | normalised | row
+
+
+def is_outdated(row: dict) -> bool:
+    """Whether a row's estimator has been corrected since.
+
+    The first linear probe rounded faint factors away. The first probes of whole images let equal
+    rows straddle a split, and kNN gave every neighbour the same weight.
+    """
+    first_linear = row.get("probe") == "linear" and "metric" not in row
+    return "revision" not in row and (first_linear or row.get("metric") in ("r2", "accuracy"))

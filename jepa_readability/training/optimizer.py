@@ -19,6 +19,7 @@ class OptimizerConfig:
       learning_rate: at the start, after the linear warm-up, and at the end of a cosine.
       weight_decay: at the start and end of a cosine. Only matrices decay.
       ema_decay: at the start and end of a line.
+      clip: the largest norm of the whole gradient, or 0 for any.
     """
 
     steps: int = 250_000
@@ -26,10 +27,12 @@ class OptimizerConfig:
     learning_rate: tuple[float, ...] = (2e-4, 1e-3, 1e-6)
     weight_decay: tuple[float, ...] = (0.04, 0.4)
     ema_decay: tuple[float, ...] = (0.996, 1.0)
+    clip: float = 0.0
 
     def __post_init__(self) -> None:
         require_range("train.steps", self.steps, 1, 10**9)
         require_range("train.warmup_steps", self.warmup_steps, 0, self.steps)
+        require_range("train.clip", self.clip, 0, 10**9)
         for name, form, top in (
             ("learning_rate", "(start, peak, end)", 10**9),
             ("weight_decay", "(start, end)", 10**9),
@@ -60,6 +63,7 @@ class OptimizerConfig:
     def optimizer(self, ema: tuple[str, ...]) -> optax.GradientTransformation:
         """The optimiser, whose state's `"ema"` entry tracks the named submodules."""
         return optax.named_chain(
+            ("clip", optax.clip_by_global_norm(self.clip) if self.clip else optax.identity()),
             ("adam", optax.scale_by_adam()),
             ("decay", optax.add_decayed_weights(self.weight_decay_at, _matrices)),
             ("rate", optax.scale_by_learning_rate(self.learning_rate_at)),

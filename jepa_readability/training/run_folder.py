@@ -96,6 +96,8 @@ class RunFolder:
                 writer.save(partial, traverse_util.unflatten_dict(flat))
         except ValueError as error:  # How TensorStore reports a failed write.
             raise OSError(f"Can't write {self._checkpoint(step)}: {_gist(error)}") from error
+        if not self.steps():  # What keeps one checkpoint from being read would keep all.
+            self._read(partial, "can't be read back", "Choose another --workdir.")
         partial.rename(self._checkpoint(step))
         for old in set(self.steps()[:-2]) - kept:
             # Renamed first, so that a half-deleted checkpoint is never taken for a whole one.
@@ -109,14 +111,15 @@ class RunFolder:
             f"The checkpoint {self._checkpoint(step)} is missing. Restore it, or delete "
             f"{self.path} to train that seed anew.",
         )
+        remedy = "Restore it, or delete that folder to go on from the checkpoint before it."
+        return self._read(self._checkpoint(step), "is damaged", remedy)
+
+    def _read(self, path: Path, fault: str, remedy: str) -> dict:
         try:
             with _checkpointer() as reader:
-                return reader.restore(self._checkpoint(step))
+                return reader.restore(path)
         except Exception as error:  # Orbax and TensorStore raise many kinds, the base one too.
-            raise InputError(
-                f"The checkpoint {self._checkpoint(step)} is damaged ({_gist(error)}). "
-                "Restore it, or delete that folder to go on from the checkpoint before it."
-            ) from error
+            raise InputError(f"The checkpoint {path} {fault} ({_gist(error)}). {remedy}") from error
 
     def restore_like(self, step: int, template: Any) -> Any:
         """A checkpoint, in the structure of the state that was saved."""
@@ -155,6 +158,21 @@ class RunFolder:
 
     def mark_failed(self, step: int) -> None:
         write_json(self.path / "failed.json", {"step": step, "cause": "The loss is not finite."})
+
+
+def require_storable(state: Any) -> None:
+    """Refuses, from its shapes, a state that a checkpoint would lose a part of."""
+    seen = set()
+    for path, leaf in jax.tree.leaves_with_path(state):
+        name, is_key = (
+            ".".join(_names(path)),
+            jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key),
+        )
+        require(leaf.size, f"{name} is an empty array, which can't be saved. Leave it out.")
+        require(not is_key, f"{name} is a random key, which can't be saved. Use self.make_rng.")
+        stored = name.replace("/", ".")  # As Orbax names it.
+        require(stored not in seen, f"Two arrays would both be saved as {stored}. Rename one.")
+        seen.add(stored)
 
 
 def _row(line: bytes) -> dict | None:

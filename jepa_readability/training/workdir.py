@@ -5,6 +5,7 @@ import dataclasses
 import importlib.metadata
 import os
 import platform
+import re
 import tempfile
 from collections.abc import Collection
 from pathlib import Path
@@ -20,7 +21,10 @@ FORMAT = 1
 CLASSIFICATION = "classification.json"
 _OURS = ("results.csv", "report.html", "versions.json", "examples.npz", "figures", "settings")
 _LIBRARIES = ("jepa_readability", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
-_FIX_FORMAT = f'Restore it, or write {{"format": {FORMAT}}} in it if no later release worked here.'
+_FIX_FORMAT = (
+    f'Restore it, or write {{"format": {FORMAT}}} in it if no later release worked here, with '
+    f'"defaults": {migrate.DEFAULTS} if this one began the study.'
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +35,13 @@ class Workdir:
     def peek(cls, path: str | os.PathLike, adopted: Collection[str] = ()) -> "Workdir":
         """A study's folder, or one that could become it with no file lost. Nothing is written."""
         folder = local_path(path)
+        # Orbax reads a checkpoint's path as a pattern, and a job's script would run a second line.
+        whole = str(folder.absolute())
+        require(
+            not re.search(r"[\[*?\x00-\x1f\x7f]", whole),
+            f"A study's path can't hold [, *, ? or a control character, as {whole!r} does. Choose "
+            "another --workdir, or rename the folder.",
+        )
         # Listed before the marker is sought, since another process may be making the study now.
         names = (*_OURS, *migrate.GRAPH_FILES, CLASSIFICATION)
         taken = [n for n in names if n not in adopted and _in_use(folder / n)]
@@ -87,8 +98,15 @@ class Workdir:
         stored = read_json(marker).get("kind") if marker.exists() else None
         return stored or migrate.kind(self.path, self.configs().values())
 
+    def has_earlier_defaults(self) -> bool:
+        """Whether an earlier release began this study."""
+        marker = self.path / "format.json"
+        begun = marker.is_file() and any(self.path.glob("settings/*/config.json"))
+        return begun and "defaults" not in read_json(marker, _FIX_FORMAT, dict)
+
     def set_kind(self, kind: str) -> None:
-        write_json(self.path / "format.json", {"format": FORMAT, "kind": kind})
+        defaults = {} if self.has_earlier_defaults() else {"defaults": migrate.DEFAULTS}
+        write_json(self.path / "format.json", {"format": FORMAT, "kind": kind, **defaults})
 
     def setting(self, name: str) -> Path:
         return self.path / "settings" / name

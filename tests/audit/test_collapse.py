@@ -105,22 +105,14 @@ def test_a_huge_shared_mean_is_healthy_with_a_warning():
     assert describe(audit(rows)).startswith("NO COLLAPSE FOUND.")
 
 
-def test_loud_columns_are_a_warning_and_dead_ones_a_collapse():
-    found, text = kinds(ROWS * np.r_[1000, np.ones(47)])
-    assert found == [] and "A few columns drown the rest" in text
+def test_loud_columns_are_no_collapse_but_dead_ones_are():
+    assert kinds(ROWS * np.r_[100, np.geomspace(1, 0.1, 47)])[0] == []
     # Standardising must not raise rounding to the level of the three live columns.
     assert kinds(np.float32(np.c_[ROWS[:, :3], 5 + 3e-7 * NOISE]))[0] == ["dimensional"]
 
 
-def test_few_directions_under_much_noise_get_a_warning():
-    rng = np.random.default_rng(0)
-    rows = ROWS[:, :3] @ rng.standard_normal((3, 128)) + 0.4 * rng.standard_normal((400, 128))
-    found, text = kinds(rows)
-    assert found == [] and "standardised effective rank of only" in text
-
-
-@pytest.mark.parametrize("count, width, wanted", [(33, 32, 1), (32, 48, 0), (400, 31, 0)])
-def test_a_dimensional_collapse_needs_32_possible_directions(count, width, wanted):
+@pytest.mark.parametrize("count, width, wanted", [(33, 32, 1), (32, 48, 1), (400, 3, 0)])
+def test_a_dimensional_collapse_needs_4_possible_directions(count, width, wanted):
     rows = ROWS[:count, :2] @ NOISE[:2, :width]
     assert collapse_figures(rows)["collapse"] == ["dimensional"] * wanted
 

@@ -197,7 +197,6 @@ def spoilt(value, where=(7, 2)):
         ({"query": None, "candidate": None}, "Give a query"),
         ({"category": [1, 2]}, r"category has shape \(2,\), but there are 150 rows"),
         ({"label": ROWS[:, 0]}, "label has fractions"),
-        ({"category": ["a", None] * 75}, "missing values"),
         ({"group": np.zeros(150)}, "need a reference"),
         ({"control": ROWS[:10]}, "control has 10 rows"),
         ({"queries": 0}, "queries must be between"),

@@ -20,7 +20,8 @@ def test_glance_gives_the_full_audits_figures(layout):
     names = {"category": np.arange(200) ** 2 % 5, "instance": np.arange(200) // 4}
     names = names if layout == "flat" else {}
     found, full = glance(query, candidate, **names), audit(query, candidate, **names)
-    assert len(found) == 9
+    sides = (full[side]["standardised_rank"] for side in ("query", "candidate"))
+    assert found.pop("standardised_rank") == pytest.approx(min(sides)) and len(found) == 9
     assert found.pop("collapse") == full["collapse"]
     assert json.loads(json.dumps(found)) == pytest.approx({key: full[key] for key in found})
 
@@ -64,4 +65,4 @@ def test_in_training_the_kinds_stand_beside_the_retrieval_verdict():
     found = glance(candidate + 0.01 * query, candidate)
     assert (found["verdict"], found["collapse"]) == ("informative", ["dimensional"])
     assert verdict_word(found["verdict"], found["collapse"]) == "informative (dimensional)"
-    assert verdict_word("collapsed", np.nan) == "degenerate"  # A step that logged no kinds.
+    assert verdict_word("collapsed", np.nan) == "collapsed"  # A step that logged no kinds.

@@ -41,7 +41,7 @@ def test_no_labelled_row_means_no_probe():
     assert "no linear probe" in result["warnings"][1]
 
 
-@pytest.mark.parametrize("role", ["category", "instance"])
-def test_a_missing_name_in_another_role_is_pointed_out(role):
-    result = audit(ROWS, **{role: np.where(MISSING, -1, CLASSES)})
-    assert f"counts as one more {role}" in " ".join(result["warnings"])
+def test_a_missing_category_is_one_more_and_missing_instances_are_each_their_own():
+    names = np.where(MISSING, -1, CLASSES)
+    assert "counts as one more category" in " ".join(audit(ROWS, category=names)["warnings"])
+    assert audit(ROWS, instance=names)["instances"] == 10 + 200

@@ -16,23 +16,24 @@ def test_probe_agrees_with_a_float64_pipeline():
     instance = np.arange(2000) // 2
     test = probe.held_out(instance)
     model = make_pipeline(StandardScaler(), LogisticRegression()).fit(x[~test], label[~test])
-    truth, guess = label[test], model.predict(x[test])
+    truth, guess, chances = label[test], model.predict(x[test]), model.predict_proba(x[test])
     wanted = (
         metrics.accuracy_score(truth, guess),
-        metrics.balanced_accuracy_score(truth, guess),
-        metrics.roc_auc_score(truth, model.predict_proba(x[test]), multi_class="ovr"),
+        metrics.balanced_accuracy_score(truth, (chances / np.bincount(label[~test])).argmax(1)),
+        metrics.roc_auc_score(truth, chances, multi_class="ovr"),
         np.mean(truth == 0),
     )
     found = probe.linear_probe(x, label, instance=instance)
     np.testing.assert_allclose(found[:4], wanted, atol=2e-3)
     assert found.test_rows == 600
-    assert found.shuffled_balanced_accuracy == pytest.approx(1 / 3, abs=0.03)
+    assert found.shuffled_balanced_accuracy == pytest.approx(1 / 3, abs=0.07)
 
 
 def test_splitting_by_instance_stops_memorised_labels():
     rng = np.random.default_rng(0)
     instance = np.arange(100).repeat(8)
     x, label = rng.standard_normal((100, 128))[instance], rng.integers(2, size=100)[instance]
+    x += 0.1 * rng.standard_normal(x.shape)
     assert probe.linear_probe(x, label).accuracy > 0.95
     assert probe.linear_probe(x, label, instance=instance).accuracy < 0.75
 
@@ -61,11 +62,15 @@ def test_knn_is_a_vote_of_the_20_nearest_by_cosine(offset):
     x = rng.standard_normal((600, 10)) + 0.5 * rng.standard_normal((3, 10))[label] + offset
     x = np.float32(x * rng.uniform(0.1, 10, (600, 1)))
     test = probe.held_out(np.arange(600))
-    nearest = np.argsort(cdist(x[test], x[~test], "cosine"))[:, :20]
-    votes = np.array([np.bincount(row).argmax() for row in label[~test][nearest]])
+    distances = cdist(x[test], x[~test], "cosine")
+    weights = np.exp(-distances / 0.07) * (distances.argsort().argsort() < 20)
+    shares = weights @ np.eye(3)[label[~test]]
+    votes = shares.argmax(1)
     found = audit(x, label=label)["knn"]
     assert found["accuracy"] == pytest.approx(np.mean(votes == label[test]), abs=0.006)
-    balanced = metrics.balanced_accuracy_score(label[test], votes)
+    balanced = metrics.balanced_accuracy_score(
+        label[test], (shares / np.bincount(label[~test])).argmax(1)
+    )
     assert found["balanced_accuracy"] == pytest.approx(balanced, abs=0.006)
     assert found["accuracy"] > found["majority"] + 0.2
 

@@ -108,7 +108,7 @@ def test_feature_maps_keep_their_shape(shape):
 
 
 def test_a_mask_is_taken_if_it_has_a_value_for_each_token(warned):
-    tokens, mask = X.reshape(20, 3, 8), HOT[:20]
+    tokens, mask = X.reshape(20, 3, 8), np.arange(3) <= np.arange(20)[:, None] % 3
     np.savez("padded", hidden=tokens, mask=mask)
     np.savez("named", hidden=tokens, attention_mask=mask)
     for arrays in (load("padded.npz"), load("named.npz"), load("named.npz", mask="attention_mask")):
@@ -150,14 +150,8 @@ def test_an_empty_flag_is_refused(refusal):
     assert "--label is empty" in refusal("audit", "a.pt", "--label=")
 
 
-def test_classes_that_the_neighbours_outvote():
-    for classes in (15, 2):
-        warnings = audit(X, label=np.arange(60) % classes)["warnings"]
-        assert any("outvote" in warning for warning in warnings) == (classes == 15)
-
-
 def test_a_binary_label_in_the_shape_of_the_tokens(capsys):
-    tokens, hot = X.reshape(20, 3, 8), HOT[:20]
+    tokens, hot = X.reshape(20, 3, 8), np.arange(3) <= np.arange(20)[:, None] % 3
     assert make_embeddings(tokens, None, {"label": hot}).label_sets is None
     assert "give it the shape (20, 1, 3)" in capsys.readouterr().err
     assert make_embeddings(tokens, None, {"label": hot[:, None]}).label_sets.shape[1] == 3

@@ -1,3 +1,4 @@
+import functools
 import json
 
 import numpy as np
@@ -44,7 +45,9 @@ def test_knn_agrees_with_scikit_learn(saved):
     x, table, _ = saved
     test, _, train = np.split(np.random.default_rng(0).permutation(ROWS), [50, 100])
     y = table["sum"].to_numpy()
-    expected = KNeighborsRegressor(20, metric="cosine").fit(x[train], y[train])
+    expected = KNeighborsRegressor(20, metric="cosine", weights=lambda d: np.exp(-d / 0.07)).fit(
+        x[train], y[train]
+    )
     assert scores(x, y, probe="knn") == {"factor": pytest.approx(expected.score(x[test], y[test]))}
 
 
@@ -53,9 +56,10 @@ def test_tokens_and_maps_are_pooled(saved):
     spread = np.random.default_rng(2).normal(size=x.shape).astype(np.float32)
     tokens = np.stack([x + spread, x - spread] * 2, 1)
     expected = pytest.approx(scores(x, table), abs=1e-4)
-    assert scores(tokens, table) == expected
-    assert scores(tokens.swapaxes(1, 2).reshape(ROWS, 8, 2, 2), table) == expected
-    assert scores(np.concatenate([spread[:, None], tokens], 1), table, drop_tokens=1) == expected
+    mean = functools.partial(scores, factors=table, overrides={"probe.pooling": "mean"})
+    assert mean(tokens) == expected
+    assert mean(tokens.swapaxes(1, 2).reshape(ROWS, 8, 2, 2)) == expected
+    assert mean(np.concatenate([spread[:, None], tokens], 1), drop_tokens=1) == expected
     first = {"drop_tokens": 1, "overrides": {"probe.pooling": "class"}}
     assert scores(np.stack([x, spread], 1), table, **first) == expected
 
@@ -87,7 +91,6 @@ def test_unusable_rows_are_named(saved):
     seventh = np.arange(ROWS) == 7
     for embeddings, factors, cause in [
         (np.where(seventh[:, None], np.nan, x), table, "Row 7 of"),
-        (x, table.assign(kind=table.kind.mask(seventh)), "missing in row 7"),
         (x, table[:-1], "each of the 300 rows"),
         (x[:20], table[:20], "has 20 rows"),
         (x, None, "go together"),
@@ -131,15 +134,8 @@ def test_unlabelled_rows_are_left_out(saved, capsys, mark):
     assert "in 100 of 300 rows" in capsys.readouterr().err
 
 
-def test_classes_that_the_neighbours_outvote(saved, capsys):
-    for classes in (60, 3):
-        scores(saved[0], np.arange(ROWS) % classes, probe="knn")
-        assert ("outvote" in capsys.readouterr().err) == (classes == 60)
-
-
-def test_multi_hot_factors_in_bfloat16_beside_their_embeddings(saved, tmp_path, capsys):
+def test_multi_hot_factors_in_bfloat16_beside_their_embeddings(saved, tmp_path):
     x = torch.tensor(saved[0])
     torch.save({"z": x, "labels": (hot := x[:, :2] > 4).bfloat16()}, file := tmp_path / "f.pt")
     found = scores(file, f"{file}:labels")
-    assert "--config.data.classes" in capsys.readouterr().err
     assert found == pytest.approx(scores(x, {"labels": hot.float()}))

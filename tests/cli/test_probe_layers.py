@@ -90,6 +90,7 @@ def test_a_run_scores_as_in_its_study_beside_the_same_references(data, tmp_path)
     study = jepa_readability.run(tmp_path, settings=["simclr_shared"], seeds=[1], overrides=keys)
     run = tmp_path / "settings/simclr_shared/seed1"
     rows = jepa_readability.probe(run, data=data, layers=[1, 2])
+    rows, study = (x.sort_values(["target", "metric"]) for x in (rows, study))
     for ours, theirs, layer in (("trained", "simclr_shared", 2), ("untrained", "untrained", 2)):
         assert score(rows, ours, layer) == pytest.approx(score(study, theirs, layer), abs=1e-3)
     assert score(rows, "raw", 0) == pytest.approx(score(study, "raw", 0))

@@ -64,7 +64,7 @@ class Trap:
 
 def test_the_layout_of_dsprites(tmp_path, capsys):
     classes = np.stack([np.zeros(60, int), np.arange(60) // 20, np.arange(60) % 5], 1)
-    arrays = {"latents_classes": classes, "latents_values": classes / 2, "id": np.arange(60)}
+    arrays = {"latents_classes": classes, "latents_values": classes / 4, "id": np.arange(60)}
     np.savez(tmp_path / "d.npz", imgs=IMAGES[..., 0] > 99, metadata=np.array(Trap()), **arrays)
     data = read_dataset(tmp_path / "d.npz")
     kinds = {name: values.dtype.kind for name, values in data.factors.items()}
@@ -72,7 +72,7 @@ def test_the_layout_of_dsprites(tmp_path, capsys):
         f"latents_{k}_{i}": t for k, t in (("classes", "i"), ("values", "f")) for i in (1, 2)
     }
     notes = capsys.readouterr().err
-    assert "metadata" in notes and "latents_values_0 of" in notes and "60 classes" in notes
+    assert "metadata" in notes and "latents_values_0 of" in notes
     assert data.image_shape == (6, 10, 1)
     assert sorted(np.concatenate(data.splits)) == list(range(60))
     assert len(set(data.factors["latents_classes_1"][data.splits.test])) == 3
@@ -92,7 +92,7 @@ def test_the_layout_of_dsprites(tmp_path, capsys):
         ({"images": None}, "has no images"),
         ({"masks": IMAGES}, "several arrays that could be the images: images, masks"),
         ({"images": np.where(np.arange(60) == 41, np.nan, IMAGES.T).T}, "Image 41 .* NaN"),
-        ({"size": np.where(np.arange(60) == 3, np.nan, 1)}, "size .* NaN or infinite in row 3"),
+        ({"size": np.where(np.arange(60) == 3, np.inf, 1)}, "size .* infinity"),
         ({"size": None, "kind": None}, "has no factors"),
         ({"size": np.ones(60), "kind": None}, "no factor to probe.*constant"),
         ({"images": IMAGES * 0}, "Every pixel"),

@@ -35,7 +35,7 @@ def numbered(tmp_path_factory):
 def test_training_draws_distinct_rows_and_never_a_held_out_one(numbered):
     rows = draw(numbered)[..., 0, 0, 0]
     assert (rows[0] == rows[1]).all() and all(len(set(batch)) == 8 for batch in rows[0])
-    inputs, _, splits, _ = numbered.probe_set(12_000, Plan())
+    inputs, _, splits, *_ = numbered.probe_set(12_000, Plan())
     train, *held_out = (set(inputs[split][:, 0, 0, 0]) for split in splits)
     assert set(rows.flat) == train and list(map(len, held_out)) == [10, 10]
     assert len(train.union(*held_out)) == 60

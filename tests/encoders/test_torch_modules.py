@@ -11,12 +11,8 @@ import transformers
 from torch import nn
 
 from jepa_readability import InputError
-from jepa_readability.encoders.torch_modules import (
-    Preprocessing,
-    adapt,
-    black_and_white,
-    channel_weights,
-)
+from jepa_readability.encoders.torch_inputs import Preprocessing, black_and_white, channel_weights
+from jepa_readability.encoders.torch_modules import adapt
 
 IMAGES = np.random.default_rng(0).random((5, 8, 8, 3), np.float32)
 PIXELS = torch.tensor(IMAGES).permute(0, 3, 1, 2)
@@ -40,7 +36,7 @@ def test_a_module_is_evaluated_and_left_as_it_was():
     module[0].eval()
     before, random = copy.deepcopy(module), torch.get_rng_state()
     layers = outputs(module)
-    adapt(module).twin(1)
+    adapt(module).twin(1, IMAGES, Preprocessing())
     assert [m.training for m in module.modules()] == [m.training for m in before.modules()]
     assert all(torch.equal(x, before.state_dict()[k]) for k, x in module.state_dict().items())
     assert not any(m._forward_hooks for m in module.modules())
@@ -77,7 +73,9 @@ def test_a_twin_keeps_no_trained_value():
     module = Vit()
     for weight in module.parameters():
         nn.init.constant_(weight, 7)
-    first, again, other = (adapt(module).twin(seed).module.state_dict() for seed in (1, 1, 2))
+    first, again, other = (
+        adapt(module).twin(seed, IMAGES, Preprocessing()).module.state_dict() for seed in (1, 1, 2)
+    )
     assert all((x.abs() < 7).all() and torch.equal(x, again[k]) for k, x in first.items())
     assert not torch.equal(first["token"], other["token"])
 

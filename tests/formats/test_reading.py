@@ -154,13 +154,6 @@ def test_shards_of_two_precisions_lose_nothing():
     same(read_matrix("shards"), np.concatenate([X[:9].astype(np.float16), X[9:]]))
 
 
-def test_a_gap_among_shards_is_pointed_out(warned):
-    for index in (0, 1, 3):
-        np.save(f"shards/{index}", X)
-    read_matrix("shards")
-    assert "no shard between 1.npy and 3.npy" in " ".join(warned)
-
-
 @pytest.mark.parametrize(
     "shards, message",
     [

@@ -7,6 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from jepa_readability import InputError
+from jepa_readability.data.factors import FactorChoice
 from jepa_readability.formats import read_columns, read_matrix
 
 X = np.random.default_rng(0).standard_normal((30, 12), np.float32)
@@ -187,13 +188,6 @@ def test_the_projectors_labels_may_hold_quotes():
     assert read_columns("metadata.tsv")["metadata"].tolist() == words
 
 
-def test_ids_in_another_order_are_pointed_out(warned):
-    DIMS.assign(id=IDS).to_parquet("a.parquet")
-    pd.DataFrame({"id": IDS, "pet": PETS})[::-1].to_csv("b.csv")
-    read_columns("b.csv", beside="a.parquet")
-    assert "list `id` in different orders" in " ".join(warned)
-
-
 @pytest.mark.parametrize(
     "change",
     [
@@ -219,10 +213,10 @@ def test_a_dimension_in_another_notation_is_not_dropped():
         read_matrix("a.csv")
 
 
-def test_a_word_among_a_factors_numbers_is_placed(warned):
+def test_a_word_among_a_factors_numbers_is_placed():
     Path("a.csv").write_text("size\n1.5\n2.5\n#DIV/0!\n4\n")
-    assert read_columns("a.csv")["size"].dtype.kind == "U"
-    assert "line 4, column 'size': '#DIV/0!' is no number" in " ".join(warned)
+    with pytest.raises(InputError, match="'#DIV/0!' in row 3"):
+        FactorChoice().read(read_columns("a.csv"), "a.csv")
 
 
 def test_an_accent_is_one_class_however_it_is_stored():
@@ -237,15 +231,13 @@ def test_other_encodings_are_refused():
 
 
 @pytest.mark.parametrize("name, ids", [("image_id", np.arange(30) * 7 % 31), ("path", IDS)])
-def test_any_shared_column_of_distinct_values_is_an_id(warned, name, ids):
+def test_any_shared_column_of_distinct_values_is_an_id(name, ids):
     pd.DataFrame({"z": list(X), "kind": Y, name: ids}).to_parquet("a.parquet")
     labels = pd.DataFrame({"kind": Y, name: ids})
     labels.assign(kind=Y[::-1]).to_csv("b.csv", index=False)
-    read_columns("b.csv", beside="a.parquet")
-    assert "different orders" not in " ".join(warned)
+    np.testing.assert_array_equal(read_columns("b.csv", beside="a.parquet")["kind"], Y[::-1])
     labels[::-1].to_csv("b.csv", index=False)
-    read_columns("b.csv", beside="a.parquet")
-    assert f"list `{name}` in different orders" in " ".join(warned)
+    np.testing.assert_array_equal(read_columns("b.csv", beside="a.parquet")["kind"], Y)
 
 
 def test_ragged_labels_are_skipped_unless_named(warned):

@@ -4,7 +4,8 @@ from sklearn import datasets, linear_model, metrics, neighbors, preprocessing
 
 from jepa_readability.data.statistics import Splits
 from jepa_readability.encoders.tokens import pixels, pool
-from jepa_readability.probes.per_image import PENALTIES, NearestNeighbours, Ridge, score
+from jepa_readability.probes.metrics import Prediction, scores
+from jepa_readability.probes.per_image import PENALTIES, NearestNeighbours, Ridge
 
 SPLITS = Splits.in_order(300, 50)
 
@@ -27,8 +28,10 @@ def test_ridge_is_scikit_learn_s(width, offset):
         fits = [linear_model.Ridge(200 * p).fit(x[train], y[train]).predict(x) for p in PENALTIES]
         return min(fits, key=lambda fit: np.square(fit - y)[validation].mean())[test]
 
-    np.testing.assert_allclose(ours["number"], theirs(factors["number"]), rtol=0, atol=0.01)
-    np.testing.assert_array_equal(ours["class"], theirs(np.eye(3)[factors["class"]]).argmax(1))
+    np.testing.assert_allclose(ours["number"].plain, theirs(factors["number"]), rtol=0, atol=0.01)
+    np.testing.assert_array_equal(
+        ours["class"].plain, theirs(np.eye(3)[factors["class"]]).argmax(1)
+    )
 
 
 @pytest.mark.parametrize("width", [150, 400])
@@ -40,7 +43,7 @@ def test_ridge_reads_a_direction_a_thousandth_of_the_strongest(width):
     x = preprocessing.StandardScaler().fit(features[train]).transform(features.astype(float))
     fits = [linear_model.Ridge(200 * p).fit(x[train], y[train]).predict(x) for p in PENALTIES]
     theirs = min(fits, key=lambda fit: np.square(fit - y)[validation].mean())[test]
-    ours = Ridge().predict(features, {"y": y}, SPLITS)["y"]
+    ours = Ridge().predict(features, {"y": y}, SPLITS)["y"].plain
     np.testing.assert_allclose(ours, theirs, rtol=0, atol=0.02)
 
 
@@ -51,26 +54,35 @@ def test_knn_is_scikit_learn_s(offset):
     ours, x = NearestNeighbours().predict(features, factors, SPLITS), features.astype(float)
     kinds = {"number": neighbors.KNeighborsRegressor, "class": neighbors.KNeighborsClassifier}
     for name, kind in kinds.items():
-        model = kind(20, metric="cosine").fit(x[SPLITS.train], factors[name][SPLITS.train])
-        assert np.isclose(ours[name], model.predict(x[SPLITS.test]), rtol=1e-12).mean() >= 0.98
+        model = kind(20, metric="cosine", weights=lambda d: np.exp(-d / 0.07)).fit(
+            x[SPLITS.train], factors[name][SPLITS.train]
+        )
+        assert (
+            np.isclose(ours[name].plain, model.predict(x[SPLITS.test]), rtol=0, atol=1e-3).mean()
+            >= 0.98
+        )
 
 
 @pytest.mark.parametrize(("probe", "expected"), [(Ridge(), 0.937), (NearestNeighbours(), 0.972)])
 def test_six_folds_of_the_digits_pixels(probe, expected):
     x, y = datasets.load_digits(return_X_y=True)
-    order, scores = np.random.default_rng(0).permutation(len(y)), []
+    order, found = np.random.default_rng(0).permutation(len(y)), []
     for fold in range(6):
         rows = np.roll(order, 299 * fold)
-        (row,) = probe.score(x[rows].astype(np.float32), {"y": y[rows]}, Splits.in_order(1797, 299))
-        scores.append(row["score"])
-    assert np.mean(scores) == pytest.approx(expected, abs=0.01)
+        row, _ = probe.score(x[rows].astype(np.float32), {"y": y[rows]}, Splits.in_order(1797, 299))
+        found.append(row["score"])
+    assert np.mean(found) == pytest.approx(expected, abs=0.01)
 
 
 def test_scores_and_their_intervals():
     rng = np.random.default_rng(0)
     y, noise = rng.standard_normal((2, 2000))
-    assert score(y, y + noise / 2).score == pytest.approx(metrics.r2_score(y, y + noise / 2))
-    accuracy, low, high = score(np.zeros(2000, int), np.arange(2000) % 5 == 0)
+    assert scores(y, Prediction(y + noise / 2))["r2"].score == pytest.approx(
+        metrics.r2_score(y, y + noise / 2)
+    )
+    accuracy, low, high = scores(np.zeros(2000, int), Prediction(np.arange(2000) % 5 == 0))[
+        "accuracy"
+    ]
     assert accuracy == 0.8 and high - low == pytest.approx(
         2 * 1.96 * (0.16 / 2000) ** 0.5, rel=0.15
     )
@@ -79,7 +91,7 @@ def test_scores_and_their_intervals():
 @pytest.mark.parametrize("probe", [Ridge(), NearestNeighbours()])
 def test_rounding_noise_is_not_read(probe):
     features, factors = planted(20)
-    number, category = probe.score(1 + 1e-7 * features / 2, factors, SPLITS)
+    number, category, _ = probe.score(1 + 1e-7 * features / 2, factors, SPLITS)
     y, classes = factors["number"], factors["class"]
     guess = np.full(50, y[SPLITS.train].mean())
     assert number["collapsed"] and number["score"] == pytest.approx(
@@ -99,3 +111,16 @@ def test_pooling():
         pixels(maps), maps.reshape(2, -1)
     )
     assert pixels(np.ones((1, 256, 256, 1), np.uint8)).tolist() == [[1] * 128**2]
+
+
+def test_the_validation_split_chooses_each_factor_s_pooling():
+    x = np.random.default_rng(0).standard_normal((2, 300, 4), np.float32)
+    # Only the test rows would favour the other pooling.
+    factors = {
+        "a": np.r_[x[0, :250, 0], x[1, 250:, 0]].astype(float),
+        "b": x[1, :, 1].astype(float),
+    }
+    a, b = Ridge().score({"mean": x[0], "grid": x[1]}, factors, SPLITS)
+    assert (
+        (a["pooling"], b["pooling"]) == ("mean", "grid") and a["score"] < 0 and b["score"] > 0.999
+    )

@@ -152,5 +152,5 @@ def test_a_dry_run_counts_only_what_its_stages_can_do(study, command):
         lines = command(*STUDY, f"--workdir={study}", "--dry_run", stages).splitlines()
         return lines[1].split()[2:]
 
-    assert work("--stages=train,measure") == ["20", "2"]
-    assert work("--stages=measure") == ["0", "0"]
+    assert work("--stages=train,measure") == ["20", "3"]  # One is outdated.
+    assert work("--stages=measure") == ["0", "1"]

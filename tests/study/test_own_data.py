@@ -206,7 +206,7 @@ def test_an_oblong_map_is_pooled_after_a_probe_that_spoils_its_features(file, ow
         overrides=keys,
         stages=["measure"],
     )
-    assert len(results) == 4 and (results.score > 0.95).all()
+    assert len(results) == 7 and (results.score > 0.95).all()
     assert "encoder.depth" not in (tmp_path / "s/settings/untrained/config.json").read_text()
 
 

@@ -59,6 +59,7 @@ def test_a_stored_study_opens_and_reports_as_it_did(study, new_fields, command, 
     assert "20/40" in command("status", study)
     command("report", study)
     pd.testing.assert_frame_equal(pd.read_csv(study / "results.csv")[stored.columns], stored)
+    assert "scores of linear are outdated" in (study / "report.html").read_text()
     assert "How views are built" in (study / "report.html").read_text()
     encoder = jepa_readability.load_encoder(study / HOME / "seed1")
     assert encoder(np.ones((2, 16, 16, 4))).shape == (2, 16, 8)
@@ -87,7 +88,9 @@ def test_a_new_key_is_held_to_its_earlier_value(study, new_fields, refusal, monk
 
 
 def register(study, settings, **changes):
-    sweep, _ = running.prepare(None, None, [1], {"settings": settings}, tiny.CONFIG | changes)
+    sweep, _ = running.prepare(
+        None, None, [1], {"settings": settings}, tiny.CONFIG | changes, workdir=study
+    )
     return sweep.settings[0], running.register(study, sweep, True)
 
 
@@ -139,8 +142,15 @@ def test_a_stored_study_of_images_resumes(tmp_path, command):
     folder = shutil.copytree(TESTS / "format1_images", tmp_path / "study")
     command(*images_command(tmp_path), f"--workdir={folder}", "--stages=train,measure")
     expected = pd.read_csv(TESTS / "format1_images_resumed.csv")
-    found = pd.read_csv(folder / "results.csv")[expected.columns]
-    pd.testing.assert_frame_equal(found, expected, atol=2e-3)
+    found = pd.read_csv(folder / "results.csv")
+    # kNN has gained weights, and `height` is whole numbers, which are now classes.
+    keys = ["setting", "step", "probe", "target", "metric"]
+    same = expected[(expected.probe == "ridge") & (expected.target == "kind")].merge(found, on=keys)
+    assert len(same) == 7 and same.score_x.tolist() == pytest.approx(same.score_y.tolist())
+    assert not found.outdated.any() and set(found.pooling) == {"mean", "none"}
+    for path in (TESTS / "format1_images").glob("settings/*/*/measurements/*.json"):
+        kept = folder / path.parent.relative_to(TESTS / "format1_images") / "outdated" / path.name
+        assert kept.read_bytes() == path.read_bytes()
     for name, loss in ((tiny.SETTING, 0.433625), ("simclr_shared", 1.939818)):
         last = RunFolder(folder / "settings" / name / "seed1").metrics()[-1]
         assert last["loss"] == pytest.approx(loss, rel=1e-4)

@@ -8,6 +8,7 @@ import torch
 
 import jepa_readability
 from jepa_readability import InputError
+from jepa_readability.encoders.saved import SavedEncoder
 from jepa_readability.models.transformer import positions
 
 IMAGES = np.random.default_rng(0).random((2, 16, 16, 4))
@@ -86,3 +87,19 @@ def test_its_sizes_cannot_be_changed(saved, refusal):
 def test_the_copy_is_named(saved, command, entry, copy):
     printed = command("probe", f"--encoder={saved(entry=entry)}", *FLAGS, "--config.probe.noise=0")
     assert printed.split()[-1] == copy
+
+
+@pytest.mark.parametrize(("width", "heads"), [(384, 6), (768, 12), (256, None)])
+def test_the_heads_follow_a_standard_width_or_must_be_given(saved, width, heads):
+    shapes = {
+        k: tuple(n * width // 12 if n >= 12 else n for n in shape) for k, shape in SHAPES.items()
+    }
+    weights = {f"{k}.weight": np.zeros(shape, "f") for k, shape in shapes.items()}
+    weights |= {f"{k}.bias": np.zeros(shape[0], "f") for k, shape in shapes.items()}
+    path = saved(weights | {"pos_embed": np.array(positions(4, width))})
+    if heads:
+        assert SavedEncoder.read(path, None, "default").config["encoder.heads"] == heads
+    else:
+        with pytest.raises(InputError, match="number of heads"):
+            jepa_readability.load_encoder(path)
+        assert jepa_readability.load_encoder(path, heads=4)(IMAGES).shape == (2, 16, 256)

@@ -2,33 +2,26 @@
 
 import json
 
-import jax
+import pandas as pd
 import pytest
 
 from jepa_readability.graph.papers import findings
 from jepa_readability.graph.papers.results import as_text
-from jepa_readability.study import run as running
 from tests import tiny
 from tests.study.stored import HOME
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 
 
-def test_collapsed_is_said_of_the_encoder_alone(study, command, monkeypatch):
-    setting = running.prepare(None, [tiny.SETTING], overrides=tiny.CONFIG)[0].settings[0]
-    monkeypatch.setattr(
-        "jepa_readability.study.setting.glance", lambda *_: {"bits": 0.0, "verdict": "collapsed"}
-    )
-    (audit,) = setting.callbacks()
-    row = audit.measure(jax.device_get(setting.trainer.init(1)))
-    assert [row[key] for key in audit.shown] == [0.0, "degenerate"]
-    assert row["verdict"] == "collapsed"
-
+def test_a_collapse_has_one_word_in_the_metrics_the_table_and_the_page(study, command):
     metrics = study / HOME / "seed1/metrics.jsonl"
     metrics.write_text(metrics.read_text().replace("undecided", "collapsed"))
-    command("report", study)
-    page = (study / "report.html").read_text()
-    assert "<td>degenerate</td>" in page and "<td>collapsed</td>" not in page
+    assert "1 collapsed" in command("report", study)
+    results, page = pd.read_csv(study / "results.csv"), (study / "report.html").read_text()
+    assert set(results.audit[(results.setting == tiny.SETTING) & (results.seed == 1)]) == {
+        "collapsed"
+    }
+    assert "<td>collapsed</td>" in page and "degenerate" not in page
 
 
 def test_the_copy_is_named(study, command):

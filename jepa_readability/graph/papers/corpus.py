@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jepa_readability.formats.tables import column_key
+from jepa_readability.formats.names import column_key
 from jepa_readability.graph.papers.records import read_records
 from jepa_readability.runtime.errors import InputError, list_names, require, require_choice, warn
 from jepa_readability.runtime.files import local_path

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from jepa_readability.formats.delimited import csv_rows, open_text
-from jepa_readability.formats.tables import column_key, open_parquet
+from jepa_readability.formats.names import column_key
+from jepa_readability.formats.tables import open_parquet
 from jepa_readability.runtime.errors import InputError, require
 
 Records = Iterator[tuple[str, Any]]  # Such as ("line 3", {...}).

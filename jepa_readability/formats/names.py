@@ -1,0 +1,31 @@
+"""What a column's name says of its role, whatever its case, spacing and punctuation."""
+
+import functools
+import re
+
+# pandas' index, which says where a row once was.
+INDEX_NAME = re.compile(r"|unnamed[_\d]+|index_level_\d+")
+ID_NAME = re.compile(
+    rf"{INDEX_NAME.pattern}|index|idx|ids?|uu?ids?|(row|sample|item|image|img)_?ids?"
+    r"|(file|image|img)?_?paths?|file(_?name)?s?"
+)
+LABEL_NAME = re.compile(r"(label|target|group|instance|name|split)s?|class(es)?|category")
+# Rows that share a value of these are alike for reasons that no label explains.
+GROUP_NAME = re.compile(
+    r"(patient|subject|participant|person|speaker|donor|individual|slide|video|lesion|user)s?"
+    r"(_?(ids?|no|number|name))?"
+    r"|(group|case|study|series|scene|session|event|instance|animal|mouse|recording)_?ids?"
+)
+# Text that stands for no value.
+BLANKS = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "?")
+
+
+@functools.lru_cache(1024)
+def column_key(name: object) -> str:
+    """A column's name in lower case with underscores."""
+    return re.sub(r"[\W_]+", "_", str(name).casefold()).strip("_")
+
+
+def is_named(kind: re.Pattern, key: str) -> bool:
+    """Whether the last part of a key such as `val/patient` is such a name."""
+    return bool(kind.fullmatch(column_key(key.rpartition("/")[2])))

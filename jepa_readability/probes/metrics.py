@@ -1,0 +1,120 @@
+"""How good a probe's predictions are, with 95% intervals that count groups and not rows."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from scipy import stats
+
+from jepa_readability.data.factors import is_class
+from jepa_readability.data.statistics import ALPHA, Score, bootstrap, class_weights
+
+_Z = stats.norm.isf(ALPHA / 2)
+Statistic = Callable[[np.ndarray], float]  # Of how often each row is counted.
+
+
+class Prediction(NamedTuple):
+    """For each row a number or a class, and each class's score if all were equally common."""
+
+    plain: np.ndarray
+    balanced: np.ndarray | None = None
+
+    def take(self, rows: slice) -> "Prediction":
+        return Prediction(self.plain[rows], None if self.balanced is None else self.balanced[rows])
+
+    @property
+    def balanced_class(self) -> np.ndarray:
+        return self.plain if self.balanced is None else self.balanced.argmax(1)
+
+
+def merit(truth: np.ndarray, prediction: Prediction, uneven: bool) -> float:
+    """What the validation split maximises: the leading metric, or one in the same order."""
+    if not is_class(truth):
+        return -float(np.square(prediction.plain - truth).mean())
+    if uneven:
+        return float(np.mean(class_weights(truth) * (prediction.balanced_class == truth)))
+    return float(np.mean(prediction.plain == truth))
+
+
+def scores(
+    truth: np.ndarray, prediction: Prediction, groups: np.ndarray | None = None
+) -> dict[str, Score]:
+    """R² for a number. For a class, accuracy and balanced accuracy, and with two also the AUC."""
+    groups = np.arange(len(truth)) if groups is None else np.unique(groups, return_inverse=True)[1]
+    if not is_class(truth):
+        return {"r2": _r2(truth, prediction.plain, groups)}
+    right, even = prediction.plain == truth, np.ones(len(truth))
+    found = {"accuracy": _share(lambda n: n @ right / n.sum(), even, groups)}
+    several, weights = np.ptp(truth) > 0, class_weights(truth)
+    recall = _mean_recall(truth, prediction.balanced_class == truth)
+    found["balanced_accuracy"] = _share(recall, weights, groups) if several else Score(None)
+    if prediction.balanced is not None and prediction.balanced.shape[1] == 2:
+        area = _area(truth == 1, np.diff(prediction.balanced)[:, 0])
+        # By chance its variance is (1/n₀ + 1/n₁) / 12, and balanced accuracy's a sixteenth.
+        found["auc"] = _share(area, weights, groups, 12 / 16) if several else Score(None)
+    return found
+
+
+def _mean_recall(truth: np.ndarray, right: np.ndarray) -> Statistic:
+    def statistic(counts: np.ndarray) -> float:
+        rows, hits = np.bincount(truth, counts), np.bincount(truth, counts * right)
+        return float(np.mean(hits[rows > 0] / rows[rows > 0]))
+
+    return statistic
+
+
+def _area(positive: np.ndarray, score: np.ndarray) -> Statistic:
+    """The chance that a positive row outscores a negative one. Ties count half."""
+    levels = np.unique(score, return_inverse=True)[1]
+
+    def statistic(counts: np.ndarray) -> float:
+        yes, no = np.bincount(levels, counts * positive), np.bincount(levels, counts * ~positive)
+        pairs = yes.sum() * no.sum()
+        return float(yes @ (np.cumsum(no) - no / 2) / pairs) if pairs else np.nan
+
+    return statistic
+
+
+def _margin(statistic: Statistic, groups: np.ndarray) -> float:
+    """Half a 95% interval from resampling groups, widened by Student's t where they are few."""
+    count = groups.max() + 1
+    if count < 2:
+        return np.inf
+    low, high = bootstrap(lambda at: statistic(np.bincount(at, minlength=count)[groups]), count)
+    return (high - low) / 2 * stats.t.isf(ALPHA / 2, count - 1) / _Z * np.sqrt(count / (count - 1))
+
+
+def _share(
+    statistic: Statistic, weights: np.ndarray, groups: np.ndarray, worth: float = 1
+) -> Score:
+    """A weighted share, with Clopper and Pearson's interval for its effective number of rows.
+
+    That number follows from the bootstrap's variance (Korn and Graubard, 1998), and lies between
+    the effective numbers of groups and of rows.
+    """
+    p = float(statistic(np.ones(len(groups))))
+    fewest, most = (worth * w.sum() ** 2 / (w @ w) for w in (np.bincount(groups, weights), weights))
+    n = fewest
+    if groups.max() + 1 < len(groups) and (margin := _margin(statistic, groups)) > 0:
+        n = np.clip(p * (1 - p) * (_Z / margin) ** 2, fewest, most)
+    low = stats.beta.ppf(ALPHA / 2, p * n, (1 - p) * n + 1) if p > 0 else 0
+    high = stats.beta.isf(ALPHA / 2, p * n + 1, (1 - p) * n) if p < 1 else 1
+    return Score(p, float(low), float(high))
+
+
+def _r2(truth: np.ndarray, prediction: np.ndarray, groups: np.ndarray) -> Score:
+    """1 − Σ (ŷ − y)² / Σ (y − ȳ)². Its interval is symmetric in the logarithm of that ratio."""
+    if not np.ptp(truth):
+        return Score(None)
+    y, errors = (
+        (truth - truth.mean()) / np.ptp(truth),
+        np.square((prediction - truth) / np.ptp(truth)),
+    )
+
+    def log_ratio(counts: np.ndarray) -> float:
+        spread = counts @ y**2 - (counts @ y) ** 2 / counts.sum()
+        return float(np.log(max(counts @ errors, 1e-300) / spread)) if spread > 1e-12 else np.nan
+
+    middle, margin = log_ratio(np.ones(len(y))), _margin(log_ratio, groups)
+    ends = (1 - np.exp([middle, middle + margin, middle - margin])).tolist()
+    return Score(*ends) if np.isfinite(margin) else Score(ends[0])
