@@ -9,6 +9,7 @@ from ml_collections import ConfigDict
 
 def get_config() -> ConfigDict:
     config = ConfigDict()
+    config.preset = "quick"
     config.data = {"path": "sprites.py:Sprites", "redrawn": ["x", "y"]}
     config.encoder = "cnn.py:CNN"
     config.settings = {

@@ -17,9 +17,10 @@ from jepa_readability.showers.presets import METHODS
 def get_config() -> ConfigDict:
     config = ConfigDict()
     config.preset = "desk"
+    # SimCLR's gradients are not clipped, as in the paper.
     config.settings = METHODS
     config.seeds = [1, 2, 3]
-    config.train = {"steps": 8000}
+    config.train = {"steps": 8000, "clip": 0}
     config.measure = {"probes": ["linear", "attention", "movement"]}
     # Kakati's trained encoders peak near step 3,000.
     config.probe = {"steps": 4000, "seeds": [0]}

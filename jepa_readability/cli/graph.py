@@ -3,7 +3,7 @@
 Without --corpus it runs on a built-in synthetic corpus. Running the same command again resumes it.
 --config.KEY=VALUE changes any config key; see --list.
 
-With --tu it trains the original Graph-JEPA on any graphs, and classifies them beside four controls.
+With --tu it trains the original Graph-JEPA on any graphs, and classifies them beside controls.
 
 examples:
   jepa-readability graph --workdir=runs/synthetic
@@ -25,6 +25,10 @@ FLAGS: options.Flags = {
     "tu": (str, "Graphs to classify: a folder or .zip in the TU format."),
     "corpus": (str, "Papers, as .jsonl, .json, .csv, .tsv or .parquet."),
     "columns": (list, "The file's own column names, as OURS=THEIRS,..."),
+    "sections": (
+        list,
+        "For lists of sentences and labels: LABEL=summary|method|result|claims|none.",
+    ),
     "text_model": (str, "An ONNX model's hub name or folder; MiniLM."),
     "features": (str, "A file or a folder of arrays, by node type."),
     "write_texts": (str, "Write the texts to embed as JSON, and exit."),
@@ -41,6 +45,7 @@ def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -
     require(all(theirs for *_, theirs in pairs), "Write --columns as OURS=THEIRS, such as id=doi.")
     columns = {ours.strip(): theirs for ours, _, theirs in pairs}
     require(len(columns) == len(pairs), "--columns names one of our columns twice. Keep one.")
+    sections = dict(pair.rpartition("=")[::2] for pair in values.sections or [])
     require(values.workdir != "", "Name the study's folder with --workdir=DIR.")
     options.refuse_empty(values)
     if values.list:
@@ -48,9 +53,10 @@ def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -
         _print_list()
         return
     if values.write_texts:
-        options.only(values, "write_texts", ("corpus", "columns"), overrides)
+        others = {key: value for key, value in overrides.items() if key != "links"}
+        options.only(values, "write_texts", ("corpus", "columns", "sections"), others)
         require(values.corpus, "--write_texts needs --corpus=FILE.")
-        _write_texts(values.corpus, columns, values.write_texts)
+        _write_texts(values, columns, sections, overrides.get("links", ""))
         return
     require(values.workdir, "Name the study's folder with --workdir=DIR.")
     twice = values.steps is not None and "train.steps" in overrides
@@ -68,6 +74,7 @@ def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -
             values.workdir,
             corpus=values.corpus,
             columns=columns,
+            sections=sections,
             text_model=values.text_model,
             features=values.features,
             settings=values.settings,
@@ -94,12 +101,16 @@ def _print_list() -> None:
         print(f"\nconfig keys, {title}:", *lines, sep="\n  ")
 
 
-def _write_texts(corpus: str, columns: dict[str, str], out: str) -> None:
+def _write_texts(values: flags.FlagValues, columns: dict, sections: dict, links: str) -> None:
     from jepa_readability.graph.papers.corpus import read_corpus
+    from jepa_readability.graph.papers.links import field_names, link_kinds
 
-    papers, path = read_corpus(corpus, columns=columns), local_path(out)
+    papers = read_corpus(values.corpus, columns=columns, sections=sections)
+    path = local_path(values.write_texts)
     require(not path.exists(), f"{path} exists. Name a new file for --write_texts.")
-    texts = papers.texts()
+    texts = papers.texts() | (
+        {"field": field_names(papers)} if "field" in link_kinds(links) else {}
+    )
     write_json(path, texts)
     counts = ", ".join(f"{len(nodes):,} {kind}" for kind, nodes in texts.items())
     print(f"Wrote {counts} texts to {path}. Papers left out: {papers.left_out:,}.")

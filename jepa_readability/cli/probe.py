@@ -23,9 +23,13 @@ from jepa_readability.cli import options
 CONFIGURABLE = True
 FLAGS: options.Flags = {
     "encoder": (str, "untrained, raw, a run's folder, a checkpoint, or hf:NAME (hub or folder)."),
-    "data": (str, "FILE.npz or FILE.h5 of images and factors, or a simulator FILE.py:Class."),
+    "data": (str, "Images: a folder, .zip, .parquet, .npz or .h5; or a simulator FILE.py:Class."),
     "layers": (str, "all, or such as 1,6,12; the last if unset."),
     "plot": (str, "File for the plot of --layers; a new layers.png, layers-2.png... if unset."),
+    "pictures": (
+        str,
+        "File for neighbours and token maps; for hf:NAME, a new pictures.png if unset.",
+    ),
     "image_size": (int, "Side of the images that hf:NAME sees; its own if unset."),
     "embeddings": (str, "FILE[:KEY] with a vector, tokens or a map in each row."),
     "factors": (str, "FILE[:KEY,KEY] with the factors of those rows."),
@@ -60,14 +64,23 @@ def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -
     arguments = values.flag_values_dict()
     as_json = arguments.pop("json")
     if values.layers and not values.plot:
-        names = (f"layers-{n}.png" if n > 1 else "layers.png" for n in itertools.count(1))
-        arguments["plot"] = next(name for name in names if not Path(name).exists())
+        arguments["plot"] = _new_file("layers")
+    pretrained = (values.encoder or "").startswith("hf:") and values.probe != "movement"
+    if pretrained and values.data and not values.pictures:
+        arguments["pictures"] = _new_file("pictures")
     rows = probe(**arguments, overrides=overrides)
     if plot := arguments["plot"]:
         print(f"The plot is in {plot}.", file=sys.stderr)
+    if arguments["pictures"]:
+        print(f"Neighbours and maps of tokens are in {arguments['pictures']}.", file=sys.stderr)
     if "setting" not in rows and rows.collapsed.any():
         print("This encoder has collapsed, so its movement is undefined.", file=sys.stderr)
     if as_json:
         print(json.dumps(layers.as_json(rows) | ({"plot": plot} if plot else {})))
     else:
         print(layers.as_text(rows))
+
+
+def _new_file(stem: str) -> str:
+    names = (f"{stem}-{n}.png" if n > 1 else f"{stem}.png" for n in itertools.count(1))
+    return next(name for name in names if not Path(name).exists())

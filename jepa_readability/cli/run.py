@@ -3,7 +3,7 @@
 Running the same command again resumes it. --config.KEY=VALUE changes any config key.
 
 examples:
-  jepa-readability run --data=digits.npz --workdir=runs/digits
+  jepa-readability run --data=photos/ --workdir=runs/photos
   jepa-readability run --preset=desk --settings=simclr_shared,mae_singleview --seeds=1,2 \\
       --config.train.steps=2000 --workdir=runs/mine
 """
@@ -21,8 +21,11 @@ _PASSED_ON = ("preset", "settings", "seeds", "config", "stop_at", "stages", "dat
 _RETRY = "Try a lower train.learning_rate in a new --workdir."
 FLAGS: options.Flags = {
     "workdir": (str, "The study's folder. Required."),
-    "data": (str, "Your images, as FILE.npz or FILE.h5, or your simulator, as FILE.py:Class."),
-    "preset": (str, "The scale: tour, quick (default), desk or paper."),
+    "data": (str, "Images: a folder, .zip, .parquet, .npz or .h5; or a simulator FILE.py:Class."),
+    "preset": (
+        str,
+        "tour, quick (default), desk, paper; images (default with --data), images_large.",
+    ),
     "settings": (list, "What to train; see --list. By default, three."),
     "seeds": (list, "Training seeds. By default, the preset's."),
     "config": (str, "A Python file that defines get_config()."),

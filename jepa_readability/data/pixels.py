@@ -1,19 +1,15 @@
 """What is done to a user's images before an encoder sees them: scaling, and augmentations."""
 
-import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jepa_readability.runtime.errors import blaming, require, require_range
+from jepa_readability.runtime.errors import blaming, require
 
 SIDES = (4, 1024)
 MOST_CHANNELS = 64
-_ASPECT = 4 / 3
 _NODATA = (-999, -9999, -32767, -32768, 9999, 32767, 65535)
 
 
@@ -103,58 +99,3 @@ class Scale(NamedTuple):
             return self(images)
 
         return scale
-
-
-@dataclasses.dataclass(frozen=True)
-class Augmentation:
-    """Random changes to a standardised image. Each teaches an encoder to ignore something.
-
-    Attributes:
-      crop: the least share of the area that a crop keeps before it is resized; 1 turns it off.
-      flip: mirrors left and right, half the time.
-      brightness: the largest shift, in standard deviations of the data.
-      contrast: the largest relative change of the spread about the image's mean.
-      noise: the standard deviation of noise per pixel, in the same unit.
-    """
-
-    crop: float = 0.6
-    flip: bool = False
-    brightness: float = 0.2
-    contrast: float = 0.2
-    noise: float = 0.0
-
-    def __post_init__(self) -> None:
-        require_range("augment.crop", self.crop, 0.01, 1)
-        require_range("augment.contrast", self.contrast, 0, 1)
-        for name in ("brightness", "noise"):
-            require_range(f"augment.{name}", getattr(self, name), 0, 100)
-
-    def effects(self) -> list[str]:
-        """What these augmentations change, in words."""
-        effects = {
-            "a crop changes position, size and aspect": self.crop < 1,
-            "a flip changes orientation and horizontal position": self.flip,
-            "brightness and contrast change intensity": self.brightness or self.contrast,
-            "noise hides fine texture": self.noise,
-        }
-        return [text for text, active in effects.items() if active]
-
-    def __call__(self, geometry: jax.Array, key: jax.Array, image: jax.Array) -> jax.Array:
-        """One image (height, width, channels). Equal `geometry` keys give one crop and flip."""
-        area, aspect, top, left, side = jax.random.uniform(geometry, (5,))
-        if self.crop < 1:
-            stretch = _ASPECT ** ((aspect - 0.5) * jnp.array([1, -1]))
-            kept = jnp.minimum(jnp.sqrt(self.crop + (1 - self.crop) * area) * stretch, 1)
-            corner = jnp.array([top, left]) * (1 - kept) * np.array(image.shape[:2])
-            image = jax.image.scale_and_translate(
-                image, image.shape, (0, 1), 1 / kept, -corner / kept, "linear", antialias=False
-            )
-        if self.flip:
-            image = jnp.where(side < 0.5, image[:, ::-1], image)
-        tone, grain = jax.random.split(key)
-        shift, gain = jax.random.uniform(tone, (2,), minval=-1)
-        image += self.brightness * shift + self.contrast * gain * (image - image.mean())
-        return image + self.noise * jax.random.normal(grain, image.shape) if self.noise else image
-
-
-NO_AUGMENTATION = Augmentation(1.0, False, 0.0, 0.0, 0.0)

@@ -11,16 +11,18 @@ from scipy.sparse import csgraph
 
 from jepa_readability.data.factors import FactorChoice, Factors, is_known
 from jepa_readability.data.statistics import Splits
-from jepa_readability.formats.names import BLANKS, GROUP_NAME, ID_NAME, INDEX_NAME, is_named
+from jepa_readability.formats.names import (
+    BLANKS,
+    GROUP_NAME,
+    ID_NAME,
+    INDEX_NAME,
+    SPLIT_NAMES,
+    is_named,
+)
 from jepa_readability.runtime.errors import list_names, require, warn
 
 NONE = "none"
 FEWEST_GROUPS = 12
-SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), 0),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), 1),
-    **dict.fromkeys(("test", "testing"), 2),
-}
 _SPLIT_NAME = re.compile(r"splits?|set|subset|partition")
 _MOST_HELD_OUT = 2000
 
@@ -148,7 +150,8 @@ class Annotations:
                     f"--config.data.group names another column, or {NONE}."
                 )
         factors, notes = choice.read(columns, origin, {*groups, split})
-        require(factors or not notes, " ".join([f"{origin} has no factor to probe.", *notes[:1]]))
+        wanted = choice.factors or choice.classes or choice.numbers
+        require(factors or not wanted, " ".join([f"{origin} has no factor to probe.", *notes[:1]]))
         warn(*notes)
         return cls(factors, groups, sides, choice.group == NONE or not choice.strict)
 

@@ -15,20 +15,30 @@ import pandas as pd
 from jax.tree_util import Partial
 from tqdm.auto import tqdm
 
+from jepa_readability.data.augmentation import Augmentation
 from jepa_readability.data.factors import FactorChoice, Factors, is_known, names_column, select
 from jepa_readability.data.pixels import (
-    Augmentation,
+    SIDES,
     Scale,
     filled,
     has_channels_first,
     image_shape,
     refuse_nodata,
 )
-from jepa_readability.data.source import BatchFunction, ProbeSet, RowStore, Source, Stream, Views
+from jepa_readability.data.source import (
+    LATEST_PROBE_SET,
+    BatchFunction,
+    ProbeSet,
+    RowStore,
+    Source,
+    Stream,
+    Views,
+)
 from jepa_readability.data.splits import Annotations, row_hashes
 from jepa_readability.data.statistics import Splits
 from jepa_readability.formats.arrays import Entries, numpy_entries
 from jepa_readability.formats.hdf5 import hdf5_datasets
+from jepa_readability.formats.images import holds_image_files, image_entries
 from jepa_readability.formats.reading import HDF5_SUFFIXES, ArrayFile
 from jepa_readability.runtime.devices import WHOLE, Share
 from jepa_readability.runtime.errors import InputError, list_names, require, require_range, warn
@@ -48,11 +58,26 @@ class Reading:
       images: the key of the images; by default the one array with three or more axes.
       channel_axis: 1 or -1, if the shape doesn't show it.
       nodata: the value of a pixel that has no data, or `none`.
+      size: the most pixels on the shorter side of an image that is decoded from a file.
+      reshape: the shape of one image, if each is stored as a flat row.
+      log: if positive, a pixel x becomes ln(1 + x / log).
     """
 
     images: str = ""
     channel_axis: int = 0
     nodata: str = ""
+    size: int = 256
+    reshape: tuple[int, ...] = ()
+    log: float = 0.0
+
+    def __post_init__(self) -> None:
+        require_range("data.size", self.size, *SIDES)
+        require_range("data.log", self.log, 0, 1e30)
+
+    def pixels(self, images: np.ndarray) -> np.ndarray:
+        images = filled(images, self.nodata)
+        require(not self.log or images.min() >= 0, "data.log needs pixels that are not negative.")
+        return np.log1p(images / self.log) if self.log else images
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -89,22 +114,34 @@ def read_dataset(
     reading: Reading = Reading(),
     choice: FactorChoice = FactorChoice(),  # noqa: B008
 ) -> Dataset:
-    require(path.is_file(), f"There is no file {path}.")
+    require(path.exists(), f"There is no file or folder {path}.")
     return _read(path, path.stat().st_mtime_ns, path.stat().st_size, reading, choice)
+
+
+def forget_datasets() -> None:
+    """Called when a command ends, since nothing cheap shows that a folder has changed."""
+    _read.cache_clear()
+    LATEST_PROBE_SET.clear()
 
 
 @functools.lru_cache(maxsize=2)
 def _read(path: Path, _time: int, _size: int, reading: Reading, choice: FactorChoice) -> Dataset:
-    arrays = _arrays(path)
+    decoded = holds_image_files(path)
+    arrays = image_entries(path, reading.size, reading.images) if decoded else _arrays(path)
+    for name, entry in arrays.items():
+        if reading.reshape and entry.shape[1:] == (math.prod(reading.reshape),):
+            arrays[name] = entry._replace(shape=(entry.shape[0], *reading.reshape))
     key = _images_key(path, arrays, reading.images)
     stored, what = arrays.pop(key), f"`{key}` in {path}"
     count, *sides = stored.shape
     require(count >= FEWEST_IMAGES, f"{what} has {count} images; a study needs {FEWEST_IMAGES}.")
     require(stored.dtype.kind in "biuf", f"{what} must be numbers, not {stored.dtype}.")
-    first = has_channels_first(tuple(sides), reading.channel_axis, choice.strict, what)
+    first = not decoded and has_channels_first(
+        tuple(sides), reading.channel_axis, choice.strict, what
+    )
     shape = image_shape((*sides[1:], sides[0]) if first else tuple(sides), what)
     narrow = "u1" if stored.dtype == bool else stored.dtype.name
-    dtype = np.dtype(narrow if stored.dtype.itemsize < 4 else "f4")
+    dtype = np.dtype(narrow if stored.dtype.itemsize < 4 and not reading.log else "f4")
     fits = count * math.prod(shape) * dtype.itemsize <= _MOST_BYTES
     require(fits, f"{what} is over the limit of {_MOST_BYTES >> 30} GiB. Save a sample.")
     columns = choice.columns(_labels(path, arrays, count, choice), path)
@@ -118,9 +155,10 @@ def _read(path: Path, _time: int, _size: int, reading: Reading, choice: FactorCh
     def blocks() -> Iterator[np.ndarray]:
         with tqdm(desc=f"reading {path.name}", total=count, leave=False, delay=2) as bar:
             for block in stored.blocks() if stored.blocks else [stored.read()]:
+                block = block.reshape(-1, *sides)
                 block = (np.moveaxis(block, 1, -1) if first else block).reshape(-1, *shape)
                 with np.errstate(over="ignore"):
-                    block = np.ascontiguousarray(filled(block, reading.nodata), dtype)
+                    block = np.ascontiguousarray(reading.pixels(block), dtype)
                 ends.extend((float(block.min()), float(block.max())))
                 if not np.isfinite(ends[-2:]).all():
                     row = sum(map(len, hashes)) + np.isfinite(block).all((1, 2, 3)).argmin()
@@ -139,8 +177,14 @@ def _read(path: Path, _time: int, _size: int, reading: Reading, choice: FactorCh
     division, span = annotations.divide(np.concatenate(hashes)), (min(ends), max(ends))
     own_test = annotations.split is not None
     data = Dataset(store, annotations.factors, *division, own_test, span, digest.hexdigest()[:16])
-    if choice.strict and not reading.nodata:
-        refuse_nodata(data.sample, span, what)
+    if dtype != np.uint8 and choice.strict and not reading.nodata:
+        refuse_nodata(sample := data.sample, span, what)
+        if span[0] >= 0 and (lit := sample[sample > 0]).size and lit.max() > 1000 * np.median(lit):
+            warn(
+                f"The pixels of {what} reach {span[1]:.3g}, but half of those above 0 are under "
+                f"{np.median(lit):.2g}. Try their logarithm: "
+                f"--config.data.log={np.median(lit):.2g}."
+            )
     return data
 
 
@@ -148,7 +192,8 @@ def _arrays(path: Path) -> Entries:
     """Less scalars, empty arrays and objects, which are never unpickled."""
     require(
         path.suffix.lower() in (".npz", *HDF5_SUFFIXES),
-        f"Can't take images from {path}. Name an .npz, an .h5, or a simulator as FILE.py:Class.",
+        f"Can't take images from {path}. Name a folder, a .zip, a .parquet, an .npz, an .h5, or a "
+        "simulator as FILE.py:Class.",
     )
     entries = (numpy_entries if path.suffix.lower() == ".npz" else hdf5_datasets)(path)
     if objects := [name for name, x in entries.items() if x.dtype.hasobject]:
@@ -163,7 +208,8 @@ def _images_key(path: Path, arrays: Entries, key: str) -> str:
     require(
         candidates and (not key or key in candidates),
         f"{path} has no images{named}, which would be an array of (images, height, width) or "
-        f"(images, height, width, channels). It holds {held}.",
+        f"(images, height, width, channels). It holds {held}. For flat rows, give their shape as "
+        "--config.data.reshape.",
     )
     require(
         key or len(candidates) == 1,
@@ -194,7 +240,6 @@ def _labels(path: Path, arrays: Entries, count: int, choice: FactorChoice) -> di
             f"`{key}` in {path} has the shape {shape}, but a factor needs one row for each of the "
             f"{count:,} images. Fix its length, or choose others with --config.data.factors.",
         )
-    require(labels, f"{path} has no factors. Add an array with one row for each image.")
     require(
         sum(math.prod(x.shape) for x in labels.values()) <= _MOST_FACTOR_VALUES,
         f"{path} has too many factors. Choose among {list_names(list(labels))} with "
@@ -283,7 +328,7 @@ class StoredImages(Source):
         pair = self.scale(self._fetch(images, share.own(rows(key))) if fetched is None else fetched)
         keys = jax.random.split(key, 5)[3:]
         places, tones = (share.own(list(jax.random.split(k, (2, size)))) for k in keys)
-        augment = jax.vmap(self.augmentation)
+        augment = jax.vmap(functools.partial(self.augmentation, scale=self.scale))
         view = augment(places[0], tones[0], pair[:, 0])
         other = view if self.single else augment(places[1 - self.aligned], tones[1], pair[:, -1])
         return share.whole(Views(view, other))

@@ -19,12 +19,12 @@ from jepa_readability.data.pixels import Scale
 from jepa_readability.encoders.model import Model, frozen
 from jepa_readability.encoders.torch_checkpoint import read_checkpoint
 from jepa_readability.models import Encoder
-from jepa_readability.models.adapter import own_encoder
+from jepa_readability.models.adapter import BUILT_IN, own_encoder
 from jepa_readability.objectives.protocol import TARGET_STATS
 from jepa_readability.runtime.config import Keys, section
 from jepa_readability.runtime.errors import InputError, require, require_choice
 from jepa_readability.runtime.files import local_path, write_bytes
-from jepa_readability.runtime.user_code import kept_source
+from jepa_readability.runtime.user_code import is_custom, kept_source
 from jepa_readability.training import RunFolder, migrate
 from jepa_readability.training.workdir import Workdir
 
@@ -81,6 +81,8 @@ class SavedEncoder(NamedTuple):
         keys = section(self.config, "encoder")
         if "module" not in keys:
             return Encoder(**keys)
+        if keys["module"] == BUILT_IN:
+            return own_encoder(BUILT_IN, keys, self.image_shape)
         require(self.source, f"{self.origin}, which defines this encoder, is missing. Restore it.")
         require(
             trust_code,
@@ -146,7 +148,7 @@ def export_encoder(
     saved = SavedEncoder.read(local_path(run), step, copy)
     require(saved.step is not None, f"{run} is not a run. Name WORKDIR/settings/NAME/seedN.")
     about = {"config": saved.config, "step": saved.step, "copy": saved.copy}
-    if "encoder.module" in saved.config:
+    if is_custom(saved.config.get("encoder.module")):
         about["source"] = saved.source.hex()
     write_encoder(path, saved.variables, about)
     return path

@@ -16,6 +16,11 @@ GROUP_NAME = re.compile(
     r"(_?(ids?|no|number|name))?"
     r"|(group|case|study|series|scene|session|event|instance|animal|mouse|recording)_?ids?"
 )
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), 0),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), 1),
+    **dict.fromkeys(("test", "testing"), 2),
+}
 # Text that stands for no value.
 BLANKS = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "?")
 

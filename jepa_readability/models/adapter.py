@@ -11,9 +11,11 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from jepa_readability.models.cnn import CNN
 from jepa_readability.runtime.errors import InputError, blaming, require
-from jepa_readability.runtime.user_code import load_class
+from jepa_readability.runtime.user_code import is_custom, load_class
 
+BUILT_IN = "cnn"
 DEFAULT_HEADS = 2  # Of a predictor, if the encoder has no field `heads`.
 
 
@@ -92,9 +94,35 @@ class Adapter(nn.Module):
         return side
 
 
+def encoder_class(name: str) -> type[nn.Module]:
+    require(
+        name == BUILT_IN or is_custom(name), f"encoder must be cnn or FILE.py:Class, not {name!r}."
+    )
+    return CNN if name == BUILT_IN else load_class(name, nn.Module)
+
+
+def calibrated(encoder: nn.Module, variables: dict, images: jax.Array) -> dict:
+    """With the running statistics of its batch norm set to those of these images."""
+
+    @jax.jit
+    def updated(start: float) -> dict:
+        old = jax.tree.map(lambda x: jnp.full_like(x, start), variables["batch_stats"])
+        rngs = {"dropout": jax.random.key(0)}
+        return encoder.apply(variables | {"batch_stats": old}, images, rngs=rngs, mutable=True)[1][
+            "batch_stats"
+        ]
+
+    # An update gives m · old + (1 − m) · batch, so two starts reveal the batch's, whatever m is.
+    def solve(old: jax.Array, zero: jax.Array, one: jax.Array) -> jax.Array:
+        return jnp.where(one - zero < 1, zero / (1 - one + zero), old)
+
+    stats = jax.tree.map(solve, variables["batch_stats"], updated(0.0), updated(1.0))
+    return variables | {"batch_stats": stats}
+
+
 def own_encoder(name: str, keys: Mapping[str, Any], image_shape: tuple[int, ...]) -> Adapter:
-    """The encoder `FILE.py:Class`, with those of `keys` that are its fields."""
-    cls = load_class(name, nn.Module)
+    """The encoder `cnn` or `FILE.py:Class`, with those of `keys` that are its fields."""
+    cls = encoder_class(name)
     fields = tuple((f.name, keys[f.name]) for f in dataclasses.fields(cls) if f.name in keys)
     return _adapter(cls, fields, tuple(image_shape))
 

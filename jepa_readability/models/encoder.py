@@ -52,6 +52,7 @@ class Encoder(nn.Module):
       depth: the number of Transformer blocks.
       heads: of attention.
       mlp_ratio: an MLP's hidden width over `width`.
+      embed_gain: the size of a standardised patch's first token. At 0 its weights start at 0.02.
     """
 
     patch: int = 4
@@ -59,11 +60,13 @@ class Encoder(nn.Module):
     depth: int = 6
     heads: int = 3
     mlp_ratio: int = 4
+    embed_gain: float = 0.0
 
     def __post_init__(self) -> None:
         check_size("encoder.", self.width, self.depth, self.heads)
         require_range("encoder.patch", self.patch, 1, 64)
         require_range("encoder.mlp_ratio", self.mlp_ratio, 1, 16)
+        require_range("encoder.embed_gain", self.embed_gain, 0, 100)
         super().__post_init__()
 
     @nn.compact
@@ -74,7 +77,8 @@ class Encoder(nn.Module):
         codes = positions(self.grid(images.shape[1]), self.width)
         if index is not None:
             patches, codes = take_tokens(patches, index), codes[index]
-        x = linear(self.width, "embed")(patches) + codes
+        init = nn.initializers.normal(self.embed_gain / math.sqrt(patches.shape[-1]) or 0.02)
+        x = linear(self.width, "embed", init)(patches) + codes
         return Transformer(self.depth, self.heads, self.mlp_ratio, name="transformer")(x, valid)
 
     @nn.nowrap

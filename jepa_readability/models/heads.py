@@ -13,12 +13,16 @@ class Head(nn.Module):
     """A two-layer MLP that keeps its input's width, in float32 under every plan."""
 
     hidden: int
+    batch_norm: bool = False  # With a ReLU, as in SimCLR's and BYOL's own heads.
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         # Pooled tokens differ little beside their shared mean, so rounding them would be costly.
         layer = functools.partial(nn.Dense, kernel_init=weight_init, precision="highest")
-        return layer(x.shape[-1], name="fc2")(gelu(layer(self.hidden, name="fc1")(x)))
+        hidden = layer(self.hidden, name="fc1")(x)
+        if self.batch_norm:
+            hidden = nn.BatchNorm(use_running_average=False, use_fast_variance=False)(hidden)
+        return layer(x.shape[-1], name="fc2")(nn.relu(hidden) if self.batch_norm else gelu(hidden))
 
 
 class Predictor(nn.Module):

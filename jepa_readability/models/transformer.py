@@ -1,6 +1,7 @@
 """The pre-norm Transformer that every model here is built from."""
 
 import functools
+from collections.abc import Callable
 
 import chex
 import flax.linen as nn
@@ -15,8 +16,8 @@ _EPSILON = 1e-6
 weight_init = nn.initializers.normal(0.02)
 
 
-def linear(width: int, name: str) -> nn.Dense:
-    return nn.Dense(width, kernel_init=weight_init, dot_general=project, name=name)
+def linear(width: int, name: str, init: Callable = weight_init) -> nn.Dense:
+    return nn.Dense(width, kernel_init=init, dot_general=project, name=name)
 
 
 def layer_norm(name: str) -> nn.LayerNorm:

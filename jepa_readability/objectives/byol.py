@@ -19,11 +19,13 @@ class BYOL(Objective):
       encoder: what is trained. It and the projector of its mean token have EMA copies.
       projector_width: the projector's hidden width.
       predictor_width: the predictor's hidden width.
+      batch_norm: in both heads, as its authors have it. A batch is then never split.
     """
 
     encoder: Encoder
     projector_width: int = 384
     predictor_width: int = 384
+    batch_norm: bool = False
 
     ema = ("encoder", "projector")
     microbatching = "mean"
@@ -31,8 +33,8 @@ class BYOL(Objective):
     def setup(self) -> None:
         require_range("byol.projector_width", self.projector_width, 1, 65536)
         require_range("byol.predictor_width", self.predictor_width, 1, 65536)
-        self.projector = Head(self.projector_width)
-        self.predictor = Head(self.predictor_width)
+        self.projector = Head(self.projector_width, self.batch_norm)
+        self.predictor = Head(self.predictor_width, self.batch_norm)
 
     def project(self, images: jax.Array) -> jax.Array:
         return self.projector(self.encoder(images).mean(1))

@@ -129,6 +129,7 @@ def splitting(objective: Objective, variables: dict) -> str:
     require_choice("An objective's microbatching", claim, ("off", "mean", "coupled"))
     owners = {owner for name, state in variables.items() if name != METRICS for owner in state}
     covered = is_built_in(claimant(type(objective))) and "encoder" not in owners
+    covered &= claim != "mean" or "batch_stats" not in variables
     return claim if covered or not owners else "off"
 
 

@@ -23,26 +23,35 @@ class SimCLR(Objective):
       encoder: what is trained.
       projector_width: the projector's hidden width.
       temperature: τ.
+      batch_norm: in the projector, as its authors have it.
     """
 
     encoder: Encoder
     projector_width: int = 384
     temperature: float = 0.2
+    batch_norm: bool = False
 
     microbatching = "coupled"
 
     def setup(self) -> None:
         require_range("simclr.projector_width", self.projector_width, 1, 65536)
         require_range("simclr.temperature", self.temperature, 1e-3, 100)
-        self.projector = Head(self.projector_width)
+        self.projector = Head(self.projector_width, self.batch_norm)
 
     def embed(self, batch: Views) -> jax.Array:
-        """Unit embeddings (events, 2 views, width), each from its own event alone."""
+        """(events, 2 views, width), each from its own event alone.
+
+        They are unit embeddings, but mean tokens if the projector needs the whole batch.
+        """
         pooled = self.encoder(jnp.concatenate(batch)).mean(1)
-        return jnp.stack(jnp.split(unit(self.projector(pooled)), 2), axis=1)
+        x = pooled if self.batch_norm else unit(self.projector(pooled))
+        return jnp.stack(jnp.split(x, 2), axis=1)
+
+    def _projected(self, embeddings: jax.Array) -> jax.Array:
+        return unit(self.projector(embeddings)) if self.batch_norm else embeddings
 
     def couple(self, embeddings: jax.Array) -> jax.Array:
-        rows = embeddings.reshape(-1, embeddings.shape[-1])
+        rows = self._projected(embeddings).reshape(-1, embeddings.shape[-1])
         index = jnp.arange(len(rows))
         logits = jnp.matmul(rows, rows.T, precision="highest") / self.temperature
         logits = jnp.where(index[:, None] == index, -1e9, logits)
@@ -52,4 +61,4 @@ class SimCLR(Objective):
         return self.couple(self.embed(batch))
 
     def pairs(self, batch: Views, target: Self) -> Pairs:
-        return Pairs(*jnp.unstack(self.embed(batch), axis=1))
+        return Pairs(*jnp.unstack(self._projected(self.embed(batch)), axis=1))

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from jepa_readability.report.drawing import colours, legend_below, panels
@@ -154,5 +155,9 @@ def write_plot(rows: pd.DataFrame, path: Path) -> None:
         ax.set(xlabel="layer", ylabel=metric)
         ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     legend_below(figure, axes[0])
+    save(figure, path)
+
+
+def save(figure: Figure, path: Path) -> None:
     with replacing(path) as file:
         figure.savefig(file, format=path.suffix[1:].lower(), dpi=110)

@@ -12,9 +12,9 @@ import pandas as pd
 
 from jepa_readability.audit.findings import printable
 from jepa_readability.audit.verdict import THRESHOLDS, verdict_word
-from jepa_readability.data.pixels import Augmentation
+from jepa_readability.data.augmentation import Augmentation
 from jepa_readability.formats.arrays import numpy_entries
-from jepa_readability.report import drawing, plots
+from jepa_readability.report import drawing, pictures, plots
 from jepa_readability.report.drawing import Plot
 from jepa_readability.report.plots import Metrics
 from jepa_readability.report.scores import (
@@ -159,7 +159,13 @@ class FactorReport(Report):
             f"{textwrap.fill(legend, 100)}\n\n{frame.map(_shown).to_string(index=False)}"
             for name, legend, frame in self.tables(table)
             if not frame.empty and name in ("scores", "factors", "movement")
-        ] or ["No noise-free score has been measured yet."]
+        ]
+        if not blocks:
+            verdicts = _verdicts(self.metrics).map(_shown)
+            blocks = ["No noise-free score has been measured."]
+            blocks += (
+                [] if verdicts.empty else [f"The latest audits:\n{verdicts.to_string(index=False)}"]
+            )
         sentences = [] if failures else control_finding(self.metrics, self.configs())
         lines = [
             *failures,
@@ -183,6 +189,12 @@ class FactorReport(Report):
                 damage.append(
                     f"{path.name} is damaged, so the page has no example images. {remedy}"
                 )
+        for path in sorted(folder.path.glob("settings/*/pictures-*.npz"))[: plots.MOST_PANELS]:
+            try:
+                arrays = {key: entry.read() for key, entry in numpy_entries(path).items()}
+                figures += pictures.of_setting(path.parent.name, arrays)
+            except (InputError, KeyError):
+                damage.append(f"{path} is damaged. Delete it, and `run` draws it again.")
         warn(*damage)
         scores = final(noise_free(table))
         sentence, by = lead(scores, configs)

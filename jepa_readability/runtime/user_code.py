@@ -7,7 +7,7 @@ import itertools
 import runpy
 import site
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -99,7 +99,7 @@ def is_kept(role: str, name: str, home: Path, config: Mapping[str, Any]) -> bool
     copy = kept_source(role, home, config)
     if not copy.exists() or _digest(kept := copy.read_bytes()) != config[f"{role}_source"]:
         return False
-    load_class(name)  # Names a syntax error.
+    _defined(name)  # Names a syntax error.
     return _code(kept) == _code(_file(name).read_bytes())
 
 
@@ -112,10 +112,19 @@ def _code(source: bytes) -> str:
     return ast.dump(tree)
 
 
+def _defined(name: str) -> Any:
+    file, _, wanted = name.rpartition(":")
+    return _run(local_path(file).absolute(), fingerprint(name) + imports_digest(name)).get(wanted)
+
+
+def load_function(name: str) -> Callable:
+    require(callable(function := _defined(name)), f"{name} is no function.")
+    return function
+
+
 def load_class(name: str, base: type = object) -> Any:
     """The class, which must extend `base`."""
-    file, _, wanted = name.rpartition(":")
-    cls = _run(local_path(file).absolute(), fingerprint(name) + imports_digest(name)).get(wanted)
+    (file, _, wanted), cls = name.rpartition(":"), _defined(name)
     kind = "a class" if base is object else f"a subclass of `{base.__name__}`"
     require(
         isinstance(cls, type) and issubclass(cls, base), f"{file} must define {wanted} as {kind}."

@@ -59,7 +59,9 @@ class ShowerSetting(FactorSetting):
 
     @classmethod
     def scale(cls, preset: str) -> Keys:
-        return super().scale(preset) | WORLDS[preset]
+        keys = super().scale(preset)
+        require(preset in WORLDS, f"The preset {preset} is for your own images. Give --data.")
+        return keys | WORLDS[preset]
 
     @classmethod
     def for_probe(cls, request: Request) -> Self:

@@ -8,6 +8,7 @@ from typing import Any
 import flax.linen as nn
 
 from jepa_readability.models import Encoder
+from jepa_readability.models.adapter import encoder_class
 from jepa_readability.objectives import BYOL, DINO, IJEPA, MAE, LeJEPA, Objective, SimCLR
 from jepa_readability.runtime.config import Keys, flatten, literal, require_known
 from jepa_readability.runtime.errors import InputError, blaming, require
@@ -85,7 +86,7 @@ def own_objective(name: str, encoder: nn.Module, fields: dict) -> Objective:
 
 def encoder_keys(name: str, chosen: Keys) -> Keys:
     """The `encoder.*` keys of a user's encoder: its fields' plain defaults, under `chosen`."""
-    known = {f"encoder.{key}": x for key, x in fields_of(load_class(name, nn.Module)).items()}
+    known = {f"encoder.{key}": x for key, x in fields_of(encoder_class(name)).items()}
 
     def value(key: str, given: Any) -> Any:
         return given if type(given) is type(known[key]) is str else field_value(key, given)

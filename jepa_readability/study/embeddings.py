@@ -76,9 +76,7 @@ def embeddings_probe_set(
         {k: x[kept] for k, x in d.items()} for d in (choice.columns(arrays, origin), beside)
     )
     annotations = Annotations.read(choice, columns, beside, origin)
-    require(
-        annotations.factors, f"{origin} has no factor to probe, but only ids, groups or splits."
-    )
+    require(annotations.factors, f"{origin} has no factor to probe: only constants, ids or groups.")
     splits, groups = annotations.divide(rounded_hashes(blocks())[kept], most)
     if count > most:
         warn(f"Probing {most:,} of {count:,} rows, chosen at random. --events changes that.")

@@ -5,27 +5,28 @@ import dataclasses
 import itertools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+import flax.linen as nn
 import jax
 import numpy as np
 
+from jepa_readability.data.augmentation import Augmentation
 from jepa_readability.data.factors import FactorChoice
-from jepa_readability.data.pixels import Augmentation
 from jepa_readability.data.source import Source
 from jepa_readability.data.stored import Reading
 from jepa_readability.encoders.model import Model, constant_model, frozen, raw_model
 from jepa_readability.encoders.saved import COPIES, encoder_weights
 from jepa_readability.models import Encoder
-from jepa_readability.models.adapter import DEFAULT_HEADS, own_encoder
+from jepa_readability.models.adapter import BUILT_IN, DEFAULT_HEADS, calibrated, own_encoder
 from jepa_readability.models.encoder import untrained
 from jepa_readability.objectives import Masking, Objective
 from jepa_readability.objectives.ijepa import CollapsingIJEPA
 from jepa_readability.probes.movement import Movement
 from jepa_readability.probes.per_image import ImageProbe, NearestNeighbours, Ridge
 from jepa_readability.probes.protocol import Evaluator
-from jepa_readability.runtime.config import Keys, coerce, flatten, section, typed
+from jepa_readability.runtime.config import Keys, coerce, flatten, nest, section, typed
 from jepa_readability.runtime.errors import require, require_choice, require_range
 from jepa_readability.runtime.files import replacing
 from jepa_readability.runtime.plan import default_plan
@@ -65,6 +66,7 @@ _CLASSES = OBJECTIVES | {"ijepa_collapsing": CollapsingIJEPA}
 # Lists that are empty by default, which can't show the type of their items.
 _NAMES = ("factors", "classes", "numbers", "missing", "match", "studied", "redrawn")
 _LISTS = flatten(dict.fromkeys(_NAMES, ("",)) | dict.fromkeys(("mean", "std"), (0.0,)), "data.")
+CLASS_KEYS = ("objective", "encoder.module", "augment.function")  # May name a user's code.
 _WARMUP_SHARE = 0.08
 _EMA_SPANS = 8  # Then under 2% of the last EMA copy is the initial weights.
 
@@ -121,7 +123,6 @@ class FactorSetting(Setting):
         """
         defaults, scale, chosen, encoder = cls.defaults(), cls.scale(preset), dict(chosen), {}
         if module := chosen.pop("encoder.module", None):
-            require(is_custom(module), f"encoder must be FILE.py:Class, not {module!r}.")
             fields = {key: chosen.pop(key) for key in list(chosen) if key.startswith("encoder.")}
             encoder = encoder_keys(module, fields)
             # Predictors take its number of heads, and its examples may depend on each other.
@@ -131,7 +132,10 @@ class FactorSetting(Setting):
         if earlier:
             then = {key: (defaults | scale)[key] for key in migrate.UNDERIVED}
             chosen = migrate.EARLIER_DEFAULTS | then | chosen
-        config = defaults | scale | setting | chosen
+        objective = (defaults | setting | chosen)["objective"]
+        config = defaults | scale | PRESETS[preset].methods.get(objective, {}) | setting | chosen
+        if is_custom(module):  # It may need images of one size.
+            config["dino.local_crops"] = 0
         if is_custom(name := config["objective"]):
             own = {k: v for k, v in declared(name, defaults).items() if k not in setting}
             chosen = _typed(own, defaults) | chosen
@@ -140,6 +144,8 @@ class FactorSetting(Setting):
         config |= chosen
         if module:
             config = {key: value for key, value in config.items() if not key.startswith("encoder.")}
+        if module == BUILT_IN and "encoder.stem" not in fields:
+            encoder["encoder.stem"] = max(cls("", nest(config)).image_shape[0] // 32, 1)
         return config | encoder
 
     @classmethod
@@ -218,6 +224,7 @@ class FactorSetting(Setting):
     @property
     def user_code(self) -> dict[str, str]:
         names = {"objective": self.config.objective, "encoder": self.config.encoder.get("module")}
+        names["augment"] = self.config.augment.function if self.trains else None
         return {role: name for role, name in names.items() if is_custom(name)}
 
     @property
@@ -229,12 +236,12 @@ class FactorSetting(Setting):
             sections.append("masks")
         if "objective" in code:
             sections.append("custom")
-        keys = flatten({name: part for name, part in self.config.items() if name in sections})
-        classes = (key for key in ("objective", "encoder.module") if is_custom(keys.get(key)))
+        keys = self.data_identity | flatten({k: x for k, x in self.config.items() if k in sections})
+        classes = (key for key in CLASS_KEYS if is_custom(keys.get(key)))
         keys |= {key: short_name(keys[key]) for key in classes}
         sources = {f"{role}_source": fingerprint(name) for role, name in code.items()}
         sources |= {f"{role}_imports": imports_digest(name) for role, name in code.items()}
-        return self.data_identity | keys | sources
+        return keys | sources
 
     def read_keys(self) -> set[str]:
         """The config keys that have an effect here."""
@@ -295,8 +302,16 @@ class FactorSetting(Setting):
             return constant_model()
         if name == "raw":
             return raw_model(self.encoder.patch).after(self.prepare)
-        variables = untrained(self.encoder, jax.random.key(seed), self.image_shape)
+        variables = self.untrained_variables(self.encoder, seed, self.prepare)
         return frozen(self.encoder, variables, self.plan, all_layers).after(self.prepare)
+
+    def untrained_variables(self, encoder: nn.Module, seed: int, prepare: Callable) -> dict:
+        """New weights, with any batch norm set on the probes' training images."""
+        variables = untrained(encoder, jax.random.key(seed), self.image_shape)
+        if "batch_stats" not in variables:
+            return variables
+        inputs, _, splits, *_ = self.source.probe_set(self.config.probe.events, self.plan)
+        return calibrated(encoder, variables, prepare(inputs[: min(splits.train.stop, 256)]))
 
     def record(self, job: Job, rows: list[dict]) -> list[dict]:
         columns: Keys = {"step": job.step, "copy": job.copy, "probe_spots": job.spots}

@@ -3,28 +3,35 @@
 import dataclasses
 import functools
 import sys
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
+import jax
 import numpy as np
 
+from jepa_readability.data.augmentation import NO_AUGMENTATION, Augmentation
 from jepa_readability.data.factors import FactorChoice
-from jepa_readability.data.pixels import NO_AUGMENTATION, Augmentation, Scale
+from jepa_readability.data.pixels import Scale
 from jepa_readability.data.simulated import CheckedSimulator, Simulated
 from jepa_readability.data.source import CONDITIONS
 from jepa_readability.data.stored import Dataset, Reading, StoredImages, read_dataset, training_rows
+from jepa_readability.formats.images import holds_image_files
+from jepa_readability.objectives.ijepa import MaskedViews
 from jepa_readability.probes.per_image import ImageProbe
+from jepa_readability.probes.pictures import as_shown, look_inside
 from jepa_readability.runtime.config import Keys, flatten, nest, require_known
 from jepa_readability.runtime.errors import blaming, require, require_choice
-from jepa_readability.runtime.files import local_path
+from jepa_readability.runtime.files import local_path, replacing
 from jepa_readability.runtime.user_code import is_custom, load_class
 from jepa_readability.study.custom import fields_of
 from jepa_readability.study.factors import FactorSetting
-from jepa_readability.study.presets import PRESETS
+from jepa_readability.study.presets import PLAIN_NAMES, PRESETS, SETTINGS
 from jepa_readability.study.request import Request
 from jepa_readability.study.setting import fixed_batch
+from jepa_readability.training.workdir import Workdir
 
 _VARIED = ("redrawn", "constant")
 _SHOWN = 6
+_SEARCHED = 3000  # The images among which the page finds neighbours.
 FACTOR_KEYS = [f"data.{key}" for key in fields_of(FactorChoice)]
 _READING_KEYS = [f"data.{key}" for key in fields_of(Reading)]
 _SIMULATOR_KEYS = ("data.factors", "data.classes", "data.numbers", "data.strict")
@@ -50,6 +57,7 @@ def _simulator(cls: type, name: str, choice: FactorChoice) -> CheckedSimulator:
 
 class ImageSetting(FactorSetting):
     kind = "images"
+    named: ClassVar[dict[str, Keys]] = SETTINGS | {k: SETTINGS[v] for k, v in PLAIN_NAMES.items()}
 
     @classmethod
     def defaults_for_data(cls, preset: str, config: Keys, chosen: Keys) -> Keys:
@@ -66,11 +74,20 @@ class ImageSetting(FactorSetting):
             "masks.sampler": "unbiased",
             "masks.context_min": min(config["masks.context_min"], max(tokens // 6, 1)),
         }
+        if PRESETS[preset].methods:  # For the curve over training.
+            keys["measure.steps"] = tuple(
+                config["train.steps"] // part for part in (4, 2) if config["train.steps"] >= 400
+            )
         if isinstance(data, CheckedSimulator):
             return keys | {"measure.probes": ("ridge", "knn", "movement")}
         rows = len(training_rows(data, config["data.match"])[0])
         keys |= {key: min(config[key], rows) for key in ("train.batch", "audit.events")}
-        if config["data.match"] or config["views.condition"] == "singleview":
+        if not data.factors:
+            keys |= {"measure.probes": (), "measure.references": (), "measure.steps": ()}
+        if data.image_shape[-1] != 3:
+            keys |= {f"augment.{key}": 0.0 for key in ("saturation", "hue", "greyscale")}
+        single = config["views.condition"] == "singleview" and not PRESETS[preset].methods
+        if config["data.match"] or single:
             keys |= flatten(dataclasses.asdict(NO_AUGMENTATION), "augment.")
         return keys
 
@@ -84,6 +101,13 @@ class ImageSetting(FactorSetting):
 
     @classmethod
     def for_probe(cls, request: Request) -> Self:
+        if holds_image_files(local_path(request.chosen["data.path"])):
+            request.default_preset = "images" if request.kind == "untrained" else "paper"
+            trained = request.saved and request.saved.image_shape
+            if trained or request.image_size:
+                request.fixed["data.size"] = (
+                    min(trained[:2]) if trained else max(request.image_size or 0, Reading.size)
+                )
         setting = cls(request.kind, nest(request.resolve()))
         request.use(*setting.data_keys())
         trained, shape = request.saved and request.saved.image_shape, setting.image_shape
@@ -150,6 +174,31 @@ class ImageSetting(FactorSetting):
     def examples(self) -> dict[str, Any]:
         return {"pairs": np.stack(fixed_batch(self.source, _SHOWN, self.plan))}
 
+    def draw_pictures(self, folder: Workdir) -> None:
+        """Those of its first seed, at its latest checkpoint."""
+        runs = [(seed, run) for seed, run in folder.runs(self.name).items() if run.steps()]
+        if not runs or runs[0][1].failed_at() is not None:
+            return
+        (seed, run), step = runs[0], runs[0][1].steps()[-1]
+        if (path := folder.setting(self.name) / f"pictures-seed{seed}-step{step}.npz").exists():
+            return
+        views = fixed_batch(self.source, _SHOWN, self.plan)
+        mean, std = self._scale
+        arrays = {"views": as_shown(np.stack(views) * std + mean, self.data.span)}
+        if self.family in ("ijepa", "mae") and not self.user_code.get("objective"):
+            arrays["roles"] = _token_roles(
+                jax.jit(self.objective.prepare)(jax.random.key(0), views),
+                self.encoder.grid(self.image_shape[0]),
+            )
+        model = self.model(run, seed, step, next(iter(self.config.measure.copies), "default"))
+        inputs, _, splits, *_ = self.source.probe_set(_SEARCHED, self.plan)
+        inputs = inputs[: splits.test.start + _SHOWN]
+        arrays |= look_inside(model, inputs, model.features(inputs), splits, self.data.span)
+        with replacing(path) as file:
+            np.savez_compressed(file, **arrays)  # type: ignore[arg-type]
+        for older in set(path.parent.glob("pictures-*.npz")) - {path}:
+            older.unlink(missing_ok=True)
+
     def check_data(self) -> None:
         keys, events = self.config.data, self.config.probe.events
         require_choice("views.condition", condition := self.config.views.condition, CONDITIONS)
@@ -173,9 +222,23 @@ class ImageSetting(FactorSetting):
             rows = source.probe_set(events, self.plan).splits.train.stop
             if self.trains:
                 _explain(source.augmentation)
+        require(self.data.factors or not self.evaluators, f"{keys.path} has no labels to probe.")
         for probe in self.evaluators:
             if isinstance(probe, ImageProbe):
                 probe.check(self.data.factors, rows)
+
+
+def _token_roles(batch: Any, grid: int) -> np.ndarray:
+    """(examples, grid, grid): 1 for a token that the encoder sees, 2 for a target, else 0."""
+    if isinstance(batch, MaskedViews):
+        masks = batch.masks
+        seen, hidden, *_ = masks.truncate(int(masks.context_length[0]), int(masks.target_length[0]))
+    else:
+        seen, hidden = batch.visible, batch.hidden
+    roles = np.zeros((len(seen), grid**2), np.uint8)
+    for role, index in ((1, seen), (2, hidden)):
+        np.put_along_axis(roles, np.asarray(index).reshape(len(roles), -1), role, 1)
+    return roles.reshape(-1, grid, grid)
 
 
 @functools.cache

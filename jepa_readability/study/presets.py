@@ -1,5 +1,6 @@
 """Presets, which are scales, and named settings, which are what is trained."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from jepa_readability.runtime.config import Keys
@@ -81,11 +82,73 @@ _EPOCHS = (4, 9, 19, 29, 49, 74, 99, 149, 199, 299, 399, 499)
 _PAPER: Keys = {"measure.steps": tuple(STEPS_PER_EPOCH * epoch for epoch in _EPOCHS)}
 
 
+_IMAGES: Keys = _SMALL | {
+    "data.size": 64,
+    "encoder.embed_gain": 1.0,
+    "augment.crop": 0.4,
+    "augment.flip": True,
+    "augment.brightness": 0.6,
+    "augment.contrast": 0.4,
+    "augment.saturation": 0.4,
+    "augment.hue": 0.1,
+    "augment.greyscale": 0.2,
+    "augment.blur": 0.1,
+    "train.batch": 64,
+    "train.steps": 3000,
+    "train.learning_rate": (2e-4, 3e-3, 1e-5),
+    "train.weight_decay": (0.04, 0.1),
+    "train.ema_decay": (0.99, 1.0),
+    "plan.microbatch": 0,
+    "audit.every": 250,
+}
+_IMAGES_LARGE: Keys = _IMAGES | {
+    "data.size": 128,
+    "encoder.width": 192,
+    "encoder.depth": 12,
+    "encoder.heads": 3,
+    "augment.crop": 0.2,
+    "augment.blur": 0.5,
+    "train.batch": 256,
+    "train.steps": 50_000,
+    "train.learning_rate": (2e-4, 1e-3, 1e-6),
+    "train.weight_decay": (0.04, 0.4),
+    "train.ema_decay": (0.996, 1.0),
+    "probe.events": 60_000,
+    "audit.every": 1000,
+}
+# What each method's authors do, and Kakati left out. I-JEPA and MAE change no colours.
+_UNCOLOURED: Keys = {
+    f"augment.{key}": 0.0
+    for key in ("brightness", "contrast", "saturation", "hue", "greyscale", "blur")
+}
+_AUTHORS: dict[str, Keys] = {
+    "ijepa": _UNCOLOURED,
+    "mae": _UNCOLOURED,
+    "simclr": {"simclr.batch_norm": True},
+    "byol": {"byol.batch_norm": True, "train.ema_cosine": True, "measure.copies": ("online",)},
+    "dino": {
+        "dino.local_crops": 2,
+        "dino.frozen_steps": 100,
+        "train.ema_cosine": True,
+        "train.clip": 3.0,
+    },
+}
+PLAIN_NAMES = {
+    "ijepa": "ijepa_shared_default",
+    "ijepa_wider": "ijepa_shared_wider",
+    "mae": "mae_singleview",
+    **{name: f"{name}_shared" for name in ("simclr", "byol", "dino", "lejepa")},
+}
+_ON_IMAGES = ("ijepa", "ijepa_wider", "simclr")
+UNMASKED = ("simclr_shared", "byol_shared", "lejepa_shared")  # The default settings of a CNN.
+
+
 class Preset(NamedTuple):
     keys: Keys
     grid: int  # The tokens along a side of an image.
     settings: tuple[str, ...] = (*_WIDTHS, "simclr_shared")
     seeds: tuple[int, ...] = (1, 2)
+    methods: Mapping[str, Keys] = {}  # Further keys for each built-in objective.
 
 
 PRESETS = {
@@ -93,4 +156,6 @@ PRESETS = {
     "quick": Preset(_SMALL | _QUICK, 8),
     "desk": Preset(_SMALL | {"train.steps": 8000, "audit.every": 250}, 8),
     "paper": Preset(_PAPER, 16, seeds=(1, 3, 4, 5, 6, 7)),
+    "images": Preset(_IMAGES, 4, _ON_IMAGES, methods=_AUTHORS),
+    "images_large": Preset(_IMAGES_LARGE, 8, _ON_IMAGES, (1, 2, 3), _AUTHORS),
 }

@@ -12,15 +12,17 @@ from tqdm.auto import tqdm
 
 from jepa_readability.audit import collapse_figures
 from jepa_readability.data.factors import FactorChoice
-from jepa_readability.data.source import LATEST_PROBE_SET, ProbeSet, Source
+from jepa_readability.data.source import ProbeSet, Source
 from jepa_readability.data.statistics import Score
-from jepa_readability.data.stored import FEWEST_IMAGES
+from jepa_readability.data.stored import FEWEST_IMAGES, forget_datasets
 from jepa_readability.encoders.model import Layers, Model, raw_model
 from jepa_readability.encoders.tokens import check_shape
 from jepa_readability.formats import read_matrix
 from jepa_readability.probes.per_image import ImageProbe
+from jepa_readability.probes.pictures import look_inside
 from jepa_readability.probes.protocol import Evaluator
-from jepa_readability.report.layers import FIGURES, check_plot, write_plot
+from jepa_readability.report.layers import FIGURES, check_plot, save, write_plot
+from jepa_readability.report.pictures import inside
 from jepa_readability.runtime import devices
 from jepa_readability.runtime.config import coerce, flatten, nest, set_up
 from jepa_readability.runtime.errors import require, require_choice, require_range, warn
@@ -63,6 +65,7 @@ def probe(
     image_size: int | None = None,
     trust_code: bool = False,
     plot: str | os.PathLike | None = None,
+    pictures: str | os.PathLike | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> pd.DataFrame:
     """Scores one encoder, and returns rows like those of `results.csv`.
@@ -72,7 +75,7 @@ def probe(
         Hugging Face hub or on disk, a PyTorch module, or any function from NumPy images (images,
         height, width, channels) to vectors, tokens (images, tokens, width) or maps. The probes of
         particles need a square row-major grid.
-      data: a file of images and factors, or a simulator `FILE.py:Class`, in place of showers.
+      data: a folder or a file of images, or a simulator `FILE.py:Class`, in place of showers.
       layers: `all`, or their numbers from 1; the last by default. With it, a function may return
         a list with one entry for each layer.
       embeddings: in place of `encoder`, an array or `FILE[:KEY]` with a vector, tokens or a map
@@ -98,6 +101,7 @@ def probe(
       image_size: the side that images are resized to for a PyTorch model, in place of its own.
       trust_code: allows running the source of a user's own encoder, which a run's folder keeps.
       plot: a `.png`, `.pdf` or `.svg` file for the scores of `layers`.
+      pictures: such a file for some test images, their nearest neighbours and maps of their tokens.
       overrides: config values by dotted key, such as `probe.noise`.
 
     Returns:
@@ -160,6 +164,11 @@ def probe(
     }
     request.choose(overrides or {}, shorthands)
     request.agree({"measure.probes": (probe,)}, "the probe", "Choose it with --probe.")
+    if pictures is not None:
+        drawn = request.compared and kind not in ("raw", "tokens", "embeddings")
+        require(drawn, "--pictures needs an encoder, and ridge, knn or --layers. Leave it out.")
+        request.pictures = local_path(pictures)
+        check_plot(request.pictures)
     if saved:
         return _probe_embeddings(request, SavedRows(embeddings, factors, mask, channel_axis, join))
     if plot is not None:
@@ -167,7 +176,7 @@ def probe(
     try:
         rows = _probe_encoder(request, tokens)
     finally:
-        LATEST_PROBE_SET.clear()
+        forget_datasets()
     if plot is not None:
         write_plot(rows, local_path(plot))
     return rows
@@ -251,6 +260,9 @@ def _compare(
             details = _figures(layer.vectors, setting) | {"layer_name": layer.name}
             scores = evaluator.complete(evaluator.rows(layer.model, source))
             rows += [where | row | details for row in scores]
+        if request.pictures and setting == rows[0]["setting"]:
+            span = np.min(inputs[:200]).item(), np.max(inputs[:200]).item()
+            save(inside(look_inside(model, inputs, layer.vectors, splits, span)), request.pictures)
     targets, guesses = {row["target"] for row in rows}, evaluator.constant_rows(source)
     rows += [
         {"setting": "constant"} | r for r in evaluator.complete(guesses) if r["target"] in targets

@@ -6,20 +6,19 @@ import math
 import os
 import sys
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
-
-import jax
 
 from jepa_readability.data.source import MAX_SEED
 from jepa_readability.data.stored import StoredImages
 from jepa_readability.encoders import hub
 from jepa_readability.encoders.model import Layers, Model, frozen
 from jepa_readability.encoders.saved import SIZES, SavedEncoder, is_checkpoint
-from jepa_readability.models.encoder import untrained
 from jepa_readability.probes.protocol import Evaluator
 from jepa_readability.runtime.config import Keys, coerce, flatten, refuse_unused, section
 from jepa_readability.runtime.errors import require, require_range
 from jepa_readability.runtime.files import local_path
+from jepa_readability.runtime.user_code import is_custom
 from jepa_readability.study.factors import FactorSetting
 from jepa_readability.study.presets import REFERENCES
 
@@ -88,6 +87,8 @@ class Request:
     drop_tokens: int
     image_size: int | None
     trust_code: bool
+    pictures: Path | None = None
+    default_preset: str = "paper"
     chosen: Keys = dataclasses.field(default_factory=dict)
     unused: dict[str, str] = dataclasses.field(default_factory=dict)
     fixed: Keys = dataclasses.field(default_factory=dict)
@@ -132,7 +133,7 @@ class Request:
         """The config so far. A preset gives only its world and its encoder."""
         cls = self.setting_class
         own = {k: v for k, v in cls.defaults().items() if k.startswith("probe.")} | self.fixed
-        preset = "paper" if self.preset is None else self.preset
+        preset = self.default_preset if self.preset is None else self.preset
         return cls.resolve(preset, own, self.chosen) | {"objective": "untrained"}
 
     def use(self, *keys: str) -> None:
@@ -176,7 +177,7 @@ class Request:
         )
         self.agree(flatten(section(saved.config, "encoder"), "encoder."), str(path))
         require(
-            not self.trust_code or "encoder.module" in saved.config,
+            not self.trust_code or is_custom(saved.config.get("encoder.module")),
             f"--trust_code has no effect, since {path} has the built-in encoder. Leave it out.",
         )
         return saved
@@ -192,7 +193,7 @@ class Request:
             module = saved.module(self.trust_code)
             freeze = functools.partial(frozen, module, plan=setting.plan, all_layers=self.compared)
             yield "trained", freeze(saved.variables).after(saved.prepare)
-            variables = untrained(module, jax.random.key(seed), setting.image_shape)
+            variables = setting.untrained_variables(module, seed, saved.prepare)
             yield "untrained", freeze(variables).after(saved.prepare)
         else:
             hub.need("torch", "A Hugging Face model")

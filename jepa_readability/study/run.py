@@ -16,7 +16,7 @@ import jax
 import pandas as pd
 from tqdm.auto import tqdm
 
-from jepa_readability.data.source import LATEST_PROBE_SET
+from jepa_readability.data.stored import forget_datasets
 from jepa_readability.probes.protocol import ProbeCheckpoint
 from jepa_readability.report.scores import write_results
 from jepa_readability.runtime import devices
@@ -54,7 +54,8 @@ def run(
 
     Args:
       workdir: the study's folder.
-      preset: `tour`, `quick` (the default), `desk` or `paper`.
+      preset: `tour`, `quick` (the default), `desk` or `paper`; or for `data`, `images` (the default
+        there) or `images_large`.
       settings: names of published settings, or of those that `config` defines.
       seeds: the training seeds.
       config: a Python file with `get_config()`, or the mapping that one would return.
@@ -62,7 +63,8 @@ def run(
       stop_at: ends training at this step, with the schedules of the full length.
       stages: any of `train`, `measure` and `report`.
       shard: (i, n) makes this the i-th, from 0, of n processes that share out the runs.
-      data: your own images as an `.npz` or `.h5`, or simulator as `FILE.py:Class`; else showers.
+      data: your own images, as a folder, `.zip`, `.parquet`, `.npz` or `.h5`, or your simulator as
+        `FILE.py:Class`. Without it, the images are showers.
       hosts: trains on the devices of several hosts, which all make this call. `auto` finds those of
         a Slurm step or a TPU slice, and `I/N@ADDRESS:PORT` is the I-th of N, whose first is there.
 
@@ -81,7 +83,7 @@ def run(
                 folder = _train_all(workdir, sweep, stages, stop_at, shard, team)
         return write_results(_finish(folder, sweep, stages, stop_at, shard))
     finally:
-        LATEST_PROBE_SET.clear()
+        forget_datasets()
 
 
 def execute(
@@ -127,6 +129,8 @@ def _finish(
         _measure(folder, sweep.share(*shard), stop_at)
     if "report" in stages:
         sweep.settings[0].prepare_report(folder)
+        for setting in sweep.settings:
+            setting.draw_pictures(folder)
         write_report(folder.path)
     else:
         warn(*folder.truncated_logs())

@@ -101,6 +101,9 @@ class Setting(abc.ABC):
     def prepare_report(self, folder: Workdir) -> None:
         """Writes whatever the report needs, apart from the runs' own files."""
 
+    def draw_pictures(self, folder: Workdir) -> None:  # noqa: B027
+        """Stores what the page shows of this setting's own views and encoder, if anything."""
+
     @property
     def evaluators(self) -> Sequence[Evaluator]:
         """Those whose config the folder must remember."""

@@ -4,12 +4,14 @@ import dataclasses
 import functools
 import itertools
 import os
+import re
 import runpy
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from jepa_readability.data.source import MAX_SEED
+from jepa_readability.models.adapter import BUILT_IN
 from jepa_readability.probes.per_image import ImageProbe
 from jepa_readability.runtime.config import Keys, coerce, flatten, nest, require_known, set_up
 from jepa_readability.runtime.errors import (
@@ -23,9 +25,9 @@ from jepa_readability.runtime.errors import (
 from jepa_readability.runtime.files import local_path
 from jepa_readability.runtime.user_code import anchored, is_custom
 from jepa_readability.study.custom import OBJECTIVES
-from jepa_readability.study.factors import FactorSetting
+from jepa_readability.study.factors import CLASS_KEYS, FactorSetting
 from jepa_readability.study.kinds import setting_class
-from jepa_readability.study.presets import CONSTANT, PRESETS, REFERENCES
+from jepa_readability.study.presets import CONSTANT, PLAIN_NAMES, PRESETS, REFERENCES, UNMASKED
 from jepa_readability.study.setting import Setting
 
 _MAX_SETTINGS = 1000
@@ -96,9 +98,16 @@ def make_sweep(
     """Arguments beat the config, which beats the setting, which beats the preset."""
     file, flags = read_config(config), _located(flatten(overrides or {}), Path())
     set_up(file, flags)
-    preset = file.get("preset", "quick") if preset is None else preset
+    keys = flatten(file) | flags
+    on_data = any(x and re.search(r"(^|\.)data(\.path)?$", key) for key, x in keys.items())
+    usual = "images" if on_data and not earlier else "quick"
+    preset = file.get("preset", usual) if preset is None else preset
     require_choice("The preset", preset, tuple(PRESETS))
-    file = {"settings": PRESETS[preset].settings, "seeds": PRESETS[preset].seeds} | file
+    masks = BUILT_IN not in (keys.get("encoder"), keys.get("encoder.module"))
+    file = {
+        "settings": PRESETS[preset].settings if masks else UNMASKED,
+        "seeds": PRESETS[preset].seeds,
+    } | file
     seeds, listed = read_seeds(file["seeds"] if seeds is None else seeds), file["settings"]
     own = dict(listed.items()) if hasattr(listed, "items") else {}
     for name, part in (*own.items(), ("grid", file.get("grid", {}))):
@@ -119,10 +128,14 @@ def make_sweep(
         changes = _located(flatten(own.get(name, {})), folder)
         own_data = (shared | changes | point | flags).get("data.path")
         kinds.add(cls := setting_class("images" if own_data else "showers"))
-        base = changes.pop("base", name if name in cls.named or name not in own else None)
+        # A config's own setting may share a plain name, such as `simclr`, and not its meaning.
+        known = name in cls.named and not (
+            name in PLAIN_NAMES and (earlier or "objective" in changes)
+        )
+        base = changes.pop("base", name if known or name not in own else None)
         if base is not None and base not in cls.named:
-            known = [*cls.named, *(name for name in own if name != base)]
-            require_known("setting", base, known, "See `run --list`.")
+            offered = [*cls.named, *(name for name in own if name != base)]
+            require_known("setting", base, offered, "See `run --list`.")
         keys = shared | changes | point | flags
         resolved = cls.resolve(preset, cls.named.get(base, {}), keys, earlier)
         given |= keys
@@ -166,7 +179,7 @@ def _located(keys: Keys, folder: Path) -> Keys:
         if key == "measure.probes":
             return tuple(locate("objective", name) for name in coerce(key, value, ("",)))
         file = key == "data.path" and value and isinstance(value, str | os.PathLike)
-        code = key in ("objective", "encoder.module") and is_custom(value)
+        code = key in CLASS_KEYS and is_custom(value)
         return anchored(str(value), folder) if file or code else value
 
     return {_SHORT.get(key, key): locate(_SHORT.get(key, key), v) for key, v in keys.items()}

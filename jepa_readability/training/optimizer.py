@@ -18,7 +18,7 @@ class OptimizerConfig:
     Attributes:
       learning_rate: at the start, after the linear warm-up, and at the end of a cosine.
       weight_decay: at the start and end of a cosine. Only matrices decay.
-      ema_decay: at the start and end of a line.
+      ema_decay: at the start and end of a line, or with `ema_cosine` of a cosine.
       clip: the largest norm of the whole gradient, or 0 for any.
     """
 
@@ -28,6 +28,7 @@ class OptimizerConfig:
     weight_decay: tuple[float, ...] = (0.04, 0.4)
     ema_decay: tuple[float, ...] = (0.996, 1.0)
     clip: float = 0.0
+    ema_cosine: bool = False
 
     def __post_init__(self) -> None:
         require_range("train.steps", self.steps, 1, 10**9)
@@ -58,7 +59,8 @@ class OptimizerConfig:
 
     def ema_decay_at(self, count: Any) -> jax.Array:
         start, end = self.ema_decay
-        return jnp.asarray(optax.linear_schedule(start, end, self.steps)(count))
+        schedule = cosine if self.ema_cosine else optax.linear_schedule
+        return jnp.asarray(schedule(start, end, self.steps)(count))
 
     def optimizer(self, ema: tuple[str, ...]) -> optax.GradientTransformation:
         """The optimiser, whose state's `"ema"` entry tracks the named submodules."""

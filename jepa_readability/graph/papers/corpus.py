@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jepa_readability.formats.names import column_key
+from jepa_readability.formats.names import INDEX_NAME, column_key
 from jepa_readability.graph.papers.records import read_records
 from jepa_readability.runtime.errors import InputError, list_names, require, require_choice, warn
 from jepa_readability.runtime.files import local_path
@@ -37,6 +37,21 @@ COLUMNS = {
     "method": ("method", "methodological_details", "methods"),
     "result": ("result", "key_results", "results"),
     "claims": ("claims", "claim"),
+    "cites": ("cites", "references", "referenced_works"),
+    # In place of the summary and the aspects: two lists of one length.
+    "sentences": ("sentences",),
+    "labels": ("labels",),
+}
+_TEXTS = ("id", "title", "summary", "field", "method", "result")
+_PARTS = ("summary", "method", "result", "claims", "none")
+_SECTIONS = {
+    **dict.fromkeys(
+        ("background", "introduction", "objective", "objectives", "purpose"), "summary"
+    ),
+    **dict.fromkeys(("method", "methods"), "method"),
+    **dict.fromkeys(("result", "results"), "result"),
+    **dict.fromkeys(("conclusion", "conclusions"), "claims"),
+    "other": "none",
 }
 _REQUIRED = ("id", "method", "result", "claims")
 _CLAIM_LISTS = ("supporting_evidence", "contradicting_evidence", "implications")
@@ -44,7 +59,6 @@ _CLAIM_KEYS = ("description", *_CLAIM_LISTS)
 _NULLS = {"", "null", "none", "nan", "na", "n/a", "#n/a", "<na>", "\\n"}
 # "[18F]FDG uptake fell" is a sentence, but these can only start a list or an object.
 _STRUCTURED = re.compile(r"""\[\s*(["'{\]]|null\b|None\b)|\{\s*["']""")
-_INDEX = re.compile(r"|unnamed_\d+|index_level_\d+")  # The keys of pandas' row numbers.
 
 
 class Claim(NamedTuple):
@@ -74,6 +88,7 @@ class Corpus:
     papers: tuple[Paper, ...]
     left_out: int = 0
     lacking: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    cites: tuple[Any, ...] = ()  # Each paper's cell of cited ids, as it was read.
 
     def describe(self) -> str:
         line = f"{self.name}: {len(self.papers):,} papers"
@@ -101,14 +116,26 @@ class Corpus:
         return dict(zip(SPLITS, parts, strict=True))
 
 
-def read_corpus(path: str | os.PathLike, *, columns: Mapping[str, str] | None = None) -> Corpus:
-    """Reads one paper per record. `columns` maps our names to the file's, where they differ."""
+def read_corpus(
+    path: str | os.PathLike,
+    *,
+    columns: Mapping[str, str] | None = None,
+    sections: Mapping[str, str] | None = None,
+) -> Corpus:
+    """Reads one paper per record. `columns` maps our names to the file's, where they differ.
+
+    `sections` maps the labels of an abstract's sentences to the parts of a paper.
+    """
+    for part in (sections or {}).values():
+        require_choice("A label in --sections", part, _PARTS)
+    parts = _SECTIONS | {column_key(label): part for label, part in (sections or {}).items()}
     file, names = local_path(path), dict(COLUMNS)
     for ours, theirs in (columns or {}).items():
         require_choice("A name in --columns", ours, tuple(COLUMNS))
         names[ours] = (column_key(theirs),)
 
     papers: list[Paper] = []
+    cites = []
     places: dict[str, str] = {}
     seen: dict[str, None] = {}
     lacking: Counter[str] = Counter()
@@ -118,6 +145,8 @@ def read_corpus(path: str | os.PathLike, *, columns: Mapping[str, str] | None = 
         try:
             require(isinstance(record, dict), "a paper must be an object with named fields.")
             cells = _by_key(record, known)
+            if cells.keys() & names["sentences"] and not cells.keys() & names["method"]:
+                cells |= _by_section(cells, names, parts)
             if not seen and not cells.keys() & names["id"]:
                 _check_columns(cells, names, ["id"])
             seen |= dict.fromkeys(cells)
@@ -132,6 +161,7 @@ def read_corpus(path: str | os.PathLike, *, columns: Mapping[str, str] | None = 
         lacking.update(missing)
         if not missing:
             papers.append(paper)
+            cites.append(_first(cells, names["cites"]))
 
     require(places, f"{file} holds no papers.")
     _check_columns(seen, names, [*_REQUIRED, *(columns or {})])
@@ -142,11 +172,34 @@ def read_corpus(path: str | os.PathLike, *, columns: Mapping[str, str] | None = 
     )
     _note_unused(file, [key for key in seen if key not in known], list(unused))
     _note_spellings(file, {paper.field for paper in papers})
-    return Corpus(file.name, tuple(papers), len(places) - len(papers), dict(lacking))
+    return Corpus(file.name, tuple(papers), len(places) - len(papers), dict(lacking), tuple(cites))
+
+
+def _by_section(
+    cells: Mapping[str, Any], names: Mapping[str, tuple], parts: Mapping[str, str]
+) -> dict:
+    """The cells that an abstract's labelled sentences stand for. Each conclusion is a claim."""
+    _check_columns(cells, names, ["labels"])
+    sentences, labels = (_items(_first(cells, names[key]), key) for key in ("sentences", "labels"))
+    require(len(sentences) == len(labels), f"{len(sentences)} sentences have {len(labels)} labels.")
+    found: dict[str, list] = {part: [] for part in _PARTS}
+    for sentence, label in zip(sentences, labels, strict=True):
+        require(
+            column_key(label) in parts,
+            f"the label {label!r} is unknown. Give --sections=LABEL=PART, with one of "
+            f"{', '.join(_PARTS)}.",
+        )
+        found[parts[column_key(label)]].append(sentence)
+    own = {names[part][0]: texts for part, texts in found.items() if part != "none"}
+    own = {key: texts for key, texts in own.items() if _is_null(cells.get(key))}
+    digest = hashlib.sha256(repr(sentences).encode()).hexdigest()[:16]
+    return (
+        own if cells.keys() & names["id"] or names["id"] != COLUMNS["id"] else own | {"id": digest}
+    )
 
 
 def _note_unused(file: Path, columns: list[str], claim_keys: list[str]) -> None:
-    if columns := [key for key in columns if not _INDEX.fullmatch(key)]:
+    if columns := [key for key in columns if not INDEX_NAME.fullmatch(key)]:
         warn(
             f"Not used from {file}: {list_names(columns)}. --columns=OURS=THEIRS gives one a role."
         )
@@ -203,7 +256,7 @@ def _is_null(value: Any) -> bool:
 
 
 def _paper(cells: Mapping[str, Any], unused: dict[str, None]) -> Paper:
-    text = {name: " ".join(_texts(cells[name], name)) for name in COLUMNS if name != "claims"}
+    text = {name: " ".join(texts_of(cells[name], name)) for name in _TEXTS}
     require(text["id"], "the paper has no id. Give it one.")
     listed = (_claim(item, unused) for item in _items(cells["claims"], "claims"))
     claims = tuple(claim for claim in listed if claim.text)
@@ -216,16 +269,16 @@ def _paper(cells: Mapping[str, Any], unused: dict[str, None]) -> Paper:
 def _claim(item: Any, unused: dict[str, None]) -> Claim:
     """Adds to `unused` the keys that the claim has no place for."""
     if not isinstance(item, dict):
-        return Claim("" if _is_null(item) else " ".join(_texts(item, "a claim")))
+        return Claim("" if _is_null(item) else " ".join(texts_of(item, "a claim")))
     parts = _by_key(item, _CLAIM_KEYS)
     unused |= dict.fromkeys(str(name) for name in item if column_key(name) not in _CLAIM_KEYS)
     require("description" in parts, f"a claim has {list(parts)}, but needs a `description`.")
     # Evidence such as "None" or "N/A" stays: it is what the audit of placeholders looks for.
-    lists = [_texts(parts.get(name), name) for name in _CLAIM_LISTS]
-    return Claim(" ".join(_texts(parts["description"], "description")), *lists)
+    lists = [texts_of(parts.get(name), name) for name in _CLAIM_LISTS]
+    return Claim(" ".join(texts_of(parts["description"], "description")), *lists)
 
 
-def _texts(value: Any, name: str) -> tuple[str, ...]:
+def texts_of(value: Any, name: str) -> tuple[str, ...]:
     """The non-empty texts of one value, or of a list."""
     texts = []
     for item in _items(value, name):

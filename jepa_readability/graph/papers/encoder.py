@@ -10,13 +10,14 @@ import jax.numpy as jnp
 
 from jepa_readability.graph.layers import MLP, Linear, affine, init_layers
 from jepa_readability.graph.papers.corpus import ASPECTS
-from jepa_readability.graph.papers.graphs import RELATIONS, Graphs
+from jepa_readability.graph.papers.graphs import RELATIONS, Graphs, Neighbours
 from jepa_readability.models.transformer import gelu, layer_norm
 
 POOLINGS = ("mean", "sum", "deepsets", "attention")
 
 Nodes = dict[str, jax.Array]
 HEADS = 4
+_LINKED = ("from_hub", "to_hub", "from_cited", "from_citing")
 _NEIGHBOURS = {
     "claim": ("evidence", "implication", "result"),
     "method": ("result",),
@@ -36,11 +37,12 @@ def mean_by_paper(graphs: Graphs, kind: str, x: jax.Array) -> jax.Array:
     return sum_by_parent(x, graphs.parents[kind], graphs.papers) / counts
 
 
-def with_neighbours(graphs: Graphs, nodes: Nodes) -> jax.Array:
+def with_neighbours(graphs: Graphs, nodes: Nodes, linked: jax.Array | int = 0) -> jax.Array:
     """Rabby and Auer's `rel-hetero` target, of shape (papers, aspects, width).
 
-    It is LayerNorm(mean of the aspect's nodes + mean of their neighbours), with no scale or bias.
-    The paper node is no neighbour.
+    It is LayerNorm(mean of the aspect's nodes + mean of their neighbours + `linked`), with no scale
+    or bias. The paper node is no neighbour. `linked` is the aspect's mean over the cited and citing
+    papers.
     """
     sums = {kind: nodes[kind] for kind in ("method", "result")}
     counts: dict[str, Any] = dict.fromkeys(sums, 1)
@@ -54,7 +56,7 @@ def with_neighbours(graphs: Graphs, nodes: Nodes) -> jax.Array:
         return sum(sums.get(k, 0) for k in kinds) / sum(counts.get(k, 0) for k in kinds)  # type: ignore[return-value]
 
     both = jnp.stack([mean(aspect) + mean(*_NEIGHBOURS[aspect]) for aspect in ASPECTS], 1)
-    return jax.nn.standardize(both, epsilon=1e-5)
+    return jax.nn.standardize(both + linked, epsilon=1e-5)
 
 
 class GinLayer(nn.Module):
@@ -95,6 +97,19 @@ def _messages(graphs: Graphs, nodes: Nodes, relation: str) -> tuple[Any, Any]:
     return down, sum_by_parent(nodes[child] * joined, rows, len(nodes[parent]))
 
 
+class LinkLayer(nn.Module):
+    """The relations between papers, each with its own MLP of a node plus its summed neighbours."""
+
+    width: int
+
+    def setup(self) -> None:
+        self.mlps = self.param("mlps", init_layers, 2 * len(_LINKED), self.width, self.width)
+
+    def __call__(self, relation: str, x: jax.Array) -> jax.Array:
+        first, second = (self.mlps[str(2 * _LINKED.index(relation) + i)] for i in range(2))
+        return affine(second, gelu(affine(first, x)))
+
+
 class Pooling(nn.Module):
     """From one aspect's nodes to each paper's patch."""
 
@@ -129,26 +144,53 @@ class GraphEncoder(nn.Module):
     depth: int = 2
     pooling: str = "mean"
     shared: bool = False
+    links: tuple[str, ...] = ()
 
     def setup(self) -> None:
         kinds = {kind for name in self.relations for kind in RELATIONS[name]}
+        kinds |= {"field"} & set(self.links)
+        # The last layer's paper nodes reach no aspect.
+        self.link_layers = [LinkLayer(self.width) for _ in range(self.depth - 1) if self.links]
         self.inputs = {kind: Linear(self.width) for kind in (["all"] if self.shared else kinds)}
         self.layers = [GinLayer(self.relations, self.width) for _ in range(self.depth)]
         self.pool = Pooling(self.pooling)
 
+    def _input(self, kind: str, x: jax.Array) -> jax.Array:
+        return gelu(self.inputs["all" if self.shared else kind](x))
+
     def project(self, graphs: Graphs) -> Nodes:
         """Each node on its own."""
-        return {
-            kind: gelu(self.inputs["all" if self.shared else kind](x))
-            for kind, x in graphs.features.items()
-        }
+        return {kind: self._input(kind, x) for kind, x in graphs.features.items()}
 
-    def propagate(self, graphs: Graphs, nodes: Nodes, kinds: Iterable[str]) -> Nodes:
-        """Passes messages in the graph that holds only the node types in `kinds`."""
-        nodes = {kind: nodes[kind] for kind in kinds}
-        for i, layer in enumerate(self.layers):
-            nodes = layer(graphs, jax.tree.map(gelu, nodes) if i else nodes)
+    def propagate(
+        self, graphs: Graphs, nodes: Nodes, kinds: Iterable[str], depth: int | None = None
+    ) -> Nodes:
+        """Passes messages in the graph that holds only the node types in `kinds`, in any paper."""
+        nodes = {kind: nodes[kind] for kind in kinds if kind in nodes}
+        for i, layer in enumerate(self.layers[:depth]):
+            before = jax.tree.map(gelu, nodes) if i else nodes
+            nodes = layer(graphs, before)
+            if graphs.neighbours and "paper" in nodes and i < len(self.link_layers):
+                nodes["paper"] += self._over_links(graphs.neighbours, before, i)
         return nodes
+
+    def _over_links(self, near: Neighbours, nodes: Nodes, layer: int) -> Any:
+        """What each paper node hears, in this layer, from its hub and from linked papers."""
+        paper, mlp, heard = nodes["paper"], self.link_layers[layer], []
+        if near.hub is not None:
+            hub = self._input("field", near.hub)
+            if layer:  # There are at most three, so this is the second.
+                members = jnp.einsum(
+                    "pm,pmw->pw", near.member_weights, self._input("paper", near.members)
+                )
+                hub = gelu(self.link_layers[0]("to_hub", hub + members))
+            heard.append(mlp("from_hub", paper + hub * near.in_field))
+        if near.linked is not None:
+            others = self.propagate(near.linked, self.project(near.linked), nodes, layer)["paper"]
+            others = (gelu(others) if layer else others).reshape(len(paper), -1, self.width)
+            cited, citing = jnp.einsum("pdk,pkw->dpw", near.weights, others)
+            heard += [mlp("from_cited", paper + cited), mlp("from_citing", paper + citing)]
+        return sum(heard)
 
     def patch(self, graphs: Graphs, nodes: Nodes, aspect: str) -> jax.Array:
         return self.pool(graphs, aspect, nodes[aspect])

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.tree_util import Partial
 from tqdm.auto import tqdm
 
 from jepa_readability.audit import retrieval, summaries
@@ -27,14 +28,15 @@ from jepa_readability.graph.papers.graphs import (
     sampler,
     take,
 )
-from jepa_readability.graph.papers.objective import GraphJEPA, skip_gate
+from jepa_readability.graph.papers.links import Links, build_links, neighbourhood
+from jepa_readability.graph.papers.objective import GraphJEPA, GraphJEPAConfig, skip_gate
 from jepa_readability.graph.papers.target_audits import audit_target
 from jepa_readability.graph.papers.task import RetrievalTask, ceilings, flat, row_names, rows_of
 from jepa_readability.objectives.protocol import Objective, apply
 from jepa_readability.probes.protocol import Evaluator
 from jepa_readability.runtime.plan import Plan
 
-_CHUNK = 512
+_CHUNK, _LINKED_CHUNK = 512, 128
 _CURVE_PAPERS = 2000
 _PROBED_PAPERS = 4000
 VOID_BELOW = 0.7
@@ -76,6 +78,9 @@ class Inference:
     graphs: Graphs
     splits: Mapping[str, np.ndarray]
     scaling: Scaling
+    near: Callable[[int], Partial] | None = (
+        None  # From a number of papers to their `neighbourhood`.
+    )
 
     @functools.cached_property
     def _apply(self) -> Callable:
@@ -84,8 +89,10 @@ class Inference:
     def _run(self, method: Any, weights: Weights, papers: np.ndarray) -> list[tuple]:
         """For each chunk: its results on the host, and how many papers and claims of it count."""
         weights, parts = jax.device_put(weights), []
+        size = _LINKED_CHUNK if self.near else _CHUNK
+        near = self.near(size) if self.near else None
         with jax.default_matmul_precision("highest"):
-            for batch, count in chunks(self.graphs, papers, _CHUNK):
+            for batch, count in chunks(self.graphs, papers, size, near):
                 outputs = jax.device_get(self._apply(*weights, self.scaling(batch), method))
                 parts.append((outputs, count, batch.starts["claim"][count]))
         return parts
@@ -189,6 +196,8 @@ class EmbeddedCorpus:
     vectors: text.Features
     origin: str  # `synthetic`, `precomputed`, or the text model.
     synthetic: dict | None = None  # The config of a synthetic corpus.
+    hubs: np.ndarray | None = None  # The features of `field_names`, if papers link through them.
+    cites: np.ndarray | None = None  # The `citations`, if papers link through them.
 
     @functools.cached_property
     def identity(self) -> dict[str, str]:
@@ -234,6 +243,9 @@ class Papers(Source):
 
     data: EmbeddedCorpus
     inputs: str
+    links: tuple[str, ...] = ()
+    neighbours: int = 0  # The most that a node hears from, of each kind.
+    model: GraphJEPAConfig = GraphJEPAConfig()  # noqa: RUF009
 
     @property
     def identity(self) -> Mapping[str, Any]:
@@ -243,8 +255,41 @@ class Papers(Source):
     def scaling(self) -> Scaling:
         return fit_scaling(self.data.graphs, self.data.corpus.splits["train"], self.inputs)
 
+    @functools.cached_property
+    def links_digest(self) -> str:
+        """Of the citations. The hubs follow from the papers and the features."""
+        return _digest([] if self.data.cites is None else [self.data.cites.tobytes()])
+
+    @functools.cached_property
+    def _scaled(self) -> Graphs:
+        return self.scaling(self.data.graphs)
+
+    @functools.cached_property
+    def _links(self) -> Links:
+        """Outside the published protocol, only training papers are anyone's neighbours."""
+        data, hubs = self.data, self.data.hubs
+        if hubs is not None:  # A field's name is scaled as a paper's title is.
+            only = Scaling({k: x for k, x in self.scaling.maps.items() if k == "paper"})
+            hubs = only(data.graphs._replace(features={"paper": hubs})).features["paper"]
+        published = self.model.leaks == "both"
+        heard = range(data.graphs.papers) if published else data.corpus.splits["train"]
+        return build_links(data.corpus, hubs, data.cites, heard, self.neighbours)
+
+    def _near(self, batch: int) -> Partial:
+        aspects = self.model.target == "rel_hetero" and "cites" in self.links
+        return neighbourhood(self._scaled, self._links, batch, self.model.depth, aspects)
+
     def batches(self, size: int, plan: Plan) -> BatchFunction:
-        return sampler(self.scaling(take(self.data.graphs, self.data.corpus.splits["train"])), size)
+        train = self.data.corpus.splits["train"]
+        if self.links:
+            return sampler(self._scaled, size, train, self._near(size))
+        return sampler(self.scaling(take(self.data.graphs, train)), size)
+
+    def inference(self, objective: Objective) -> Inference:
+        splits = self.data.corpus.splits
+        if self.links:
+            return Inference(objective, self._scaled, splits, Scaling({}), self._near)
+        return Inference(objective, self.data.graphs, splits, self.scaling)
 
 
 class Retrieval(Evaluator):

@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
 from jepa_readability.audit.linalg import spans
 from jepa_readability.graph.papers.corpus import ASPECTS, Corpus
@@ -33,6 +34,24 @@ _ZCA_EPSILON = 1e-3
 _SCALED_AT_ONCE = 8192
 
 
+class Neighbours(NamedTuple):
+    """What a batch's papers are linked to. Whatever can't reach them is None.
+
+    Attributes:
+      hub: (papers, width) features of each one's field, which count where `in_field`.
+      members: (papers, members, width) features of that field's paper nodes.
+      linked: the graphs of each paper's cited and citing papers, paper after paper.
+      weights: (papers, 2, linked papers) of those, in the sums over the cited and over the citing.
+    """
+
+    hub: Any = None
+    in_field: Any = None
+    members: Any = None
+    member_weights: Any = None
+    linked: Any = None
+    weights: Any = None
+
+
 class Graphs(NamedTuple):
     """Some papers' nodes, paper after paper, on the host or on a device.
 
@@ -45,6 +64,7 @@ class Graphs(NamedTuple):
         past the last one, so that sums drop it.
       challenges: whether each evidence node challenges its claim, rather than supports it.
       walks: (papers, aspects, 16) mean return probabilities of a random walk.
+      neighbours: of a batch, if papers are linked.
     """
 
     features: dict[str, Any]
@@ -52,6 +72,7 @@ class Graphs(NamedTuple):
     parents: dict[str, Any]
     challenges: Any
     walks: Any
+    neighbours: Neighbours | None = None
 
     @property
     def papers(self) -> int:
@@ -154,21 +175,34 @@ def take(graphs: Graphs, papers: Any, room: Mapping[str, int] | None = None) -> 
     )
 
 
-def chunks(graphs: Graphs, papers: np.ndarray, most: int) -> Iterator[tuple[Graphs, int]]:
+def chunks(
+    graphs: Graphs, papers: np.ndarray, most: int, near: Callable | None = None
+) -> Iterator[tuple[Graphs, int]]:
     """The papers in order, as batches of one shape, each with how many of its papers count."""
     size = min(most, len(papers))
     rows = np.resize(papers, (math.ceil(len(papers) / size), size))
     room = {kind: int(n.sum(1).max()) for kind, n in _counts(graphs, rows).items()}
     for i, row in enumerate(rows):
-        yield take(graphs, row, room), min(size, len(papers) - i * size)
+        yield (
+            take(graphs, row, room)._replace(neighbours=near(graphs, row) if near else None),
+            min(size, len(papers) - i * size),
+        )
 
 
-def sampler(graphs: Graphs, batch: int) -> jax.tree_util.Partial:
+def sampler(
+    graphs: Graphs, batch: int, pool: np.ndarray | None = None, near: Partial | None = None
+) -> Partial:
     """A batch function of a key, whose cost doesn't depend on the number of papers.
 
     A batch has room for three standard deviations over its mean number of nodes, and for the
     largest paper. The rare one that wouldn't fit is drawn again, so no paper is ever cut short.
     Every device holds a copy of the features, so over 256 MiB of them are kept in bfloat16.
+
+    Args:
+      graphs: all the papers that a batch may hold.
+      batch: how many are drawn.
+      pool: those to draw from; by default all.
+      near: from `links.neighbourhood`, if papers are linked.
     """
     if sum(x.nbytes for x in graphs.features.values()) > _HALVED_PAST:
         # As integers, or a CPU would widen the whole table before it gathers from it.
@@ -176,22 +210,31 @@ def sampler(graphs: Graphs, batch: int) -> jax.tree_util.Partial:
             kind: x.astype(jnp.bfloat16).view(np.uint16) for kind, x in graphs.features.items()
         }
         graphs = graphs._replace(features=halved)
-    batch, room = min(batch, graphs.papers), {}
-    for kind, n in _counts(graphs, np.arange(graphs.papers)).items():
+    pool = np.arange(graphs.papers, dtype=np.int32) if pool is None else pool.astype(np.int32)
+    batch, room = min(batch, len(pool)), {}
+    for kind, n in _counts(graphs, pool).items():
         likely = batch * n.mean() + 3 * math.sqrt(batch) * n.std() + n.max()
         room[kind] = int(min(likely, np.sort(n)[-batch:].sum()))
-    return jax.tree_util.Partial(functools.partial(_sample, batch=batch, room=room), graphs)
+    return Partial(functools.partial(_sample, batch=batch, room=room), graphs, pool, near)
 
 
-def _sample(graphs: Graphs, key: jax.Array, *, batch: int, room: Mapping[str, int]) -> Graphs:
-    graphs = jax.tree.map(jnp.asarray, graphs)
-    bounds = np.arange(batch + 1) * graphs.papers // batch
+def _sample(
+    graphs: Graphs,
+    pool: Any,
+    near: Partial | None,
+    key: jax.Array,
+    *,
+    batch: int,
+    room: Mapping[str, int],
+) -> Graphs:
+    graphs, pool, near = jax.tree.map(jnp.asarray, (graphs, pool, near))
+    bounds = np.arange(batch + 1) * len(pool) // batch
 
     def draw(attempt: jax.Array) -> jax.Array:
         # One paper from each arc of a ring that is turned at random: distinct, with no sort.
         turn, pick = jax.random.split(jax.random.fold_in(key, attempt))
         picked = jax.random.randint(pick, (batch,), bounds[:-1], bounds[1:])
-        return (picked + jax.random.randint(turn, (), 0, graphs.papers)) % graphs.papers
+        return pool[(picked + jax.random.randint(turn, (), 0, len(pool))) % len(pool)]
 
     def overflows(state: tuple[jax.Array, jax.Array]) -> jax.Array:
         counts = _counts(graphs, state[1])
@@ -199,8 +242,8 @@ def _sample(graphs: Graphs, key: jax.Array, *, batch: int, room: Mapping[str, in
 
     start = jnp.int32(0), jnp.zeros(batch, jnp.int32)
     _, papers = jax.lax.while_loop(overflows, lambda s: (s[0] + 1, draw(s[0])), start)
-    taken = take(graphs, papers, room)
-    return taken._replace(features=jax.tree.map(_widen, taken.features))
+    taken = take(graphs, papers, room)._replace(neighbours=near(graphs, papers) if near else None)
+    return jax.tree.map(_widen, taken)
 
 
 def _widen(x: jax.Array) -> jax.Array:

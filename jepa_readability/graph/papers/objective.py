@@ -132,6 +132,7 @@ class GraphJEPA(Objective):
 
     relations: tuple[str, ...]
     config: GraphJEPAConfig = GraphJEPAConfig()
+    links: tuple[str, ...] = ()
 
     @property
     def ema(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -139,7 +140,9 @@ class GraphJEPA(Objective):
 
     def setup(self) -> None:
         s = self.config
-        self.encoder = GraphEncoder(self.relations, s.width, s.depth, s.pooling, s.shared)
+        self.encoder = GraphEncoder(
+            self.relations, s.width, s.depth, s.pooling, s.shared, self.links
+        )
         self.skip = RawSkip(s.skip)
         self.mixer = Mixer()
         self.cue = Linear(s.width)
@@ -178,10 +181,21 @@ class GraphJEPA(Objective):
         cue = graphs.walks if self.config.cue == "walk" else jnp.eye(len(ASPECTS))
         return self.skip(self.predictor(context + self.cue(cue)), frozen_latents(graphs).query)
 
+    def _linked_aspects(self, graphs: Graphs) -> jax.Array | int:
+        """Each aspect's mean over the cited and citing papers, or 0 if there are none."""
+        if not (near := graphs.neighbours) or near.linked is None:
+            return 0
+        nodes, weights = self.whole_nodes(near.linked), near.weights.sum(1)
+        means = jnp.stack([mean_by_paper(near.linked, a, nodes[a]) for a in ASPECTS], 1)
+        total = jnp.einsum("pk,pkaw->paw", weights, means.reshape(*weights.shape, *means.shape[1:]))
+        return total / jnp.maximum(weights.sum(1), 1)[:, None, None]
+
     def targets(self, graphs: Graphs) -> jax.Array:
         """What is predicted, before any centring."""
         if self.config.target == "rel_hetero":
-            patches = with_neighbours(graphs, self.whole_nodes(graphs))
+            patches = with_neighbours(
+                graphs, self.whole_nodes(graphs), self._linked_aspects(graphs)
+            )
         elif self.config.leaks in ("both", "target"):
             patches = self.whole_patches(graphs)
         else:

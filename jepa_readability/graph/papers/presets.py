@@ -14,6 +14,8 @@ DEFAULT_SETTINGS = ("baseline", "repaired", "sealed")
 DEFAULTS: Keys = flatten(
     {
         "inputs": "raw",
+        "links": "",
+        "neighbours": 8,
         "model": dataclasses.asdict(GraphJEPAConfig()),
         "train": {"steps": 600, "batch": 128, "learning_rate": 1e-3, "schedule": "constant"},
     }
@@ -97,7 +99,11 @@ def resolve(
     require(names, "Name at least one setting. `graph --list` shows them.")
     for name in names:
         require_known("setting", name, SETTINGS, "See `graph --list`.")
-    chosen = typed(overrides, KEYS, "graph")
+    links = {
+        key: ",".join(coerce(key, overrides[key], ("",))) for key in overrides.keys() & {"links"}
+    }
+    chosen = typed({**overrides, **links}, KEYS, "graph")
+    require(chosen.get("links") or "neighbours" not in chosen, "neighbours needs links. Set both.")
     fields = section(chosen, "synthetic")
     require(synthetic or not fields, "synthetic.* keys describe the built-in corpus, not --corpus.")
     require(

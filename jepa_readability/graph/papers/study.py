@@ -8,6 +8,8 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from jepa_readability.audit.linalg import fitting_threads
 from jepa_readability.audit.summaries import self_test
 from jepa_readability.graph.papers import text
@@ -20,6 +22,7 @@ from jepa_readability.graph.papers.evaluate import (
     Weights,
 )
 from jepa_readability.graph.papers.graphs import INPUTS
+from jepa_readability.graph.papers.links import citations, field_names, link_kinds
 from jepa_readability.graph.papers.objective import (
     FrozenPredictor,
     GraphJEPA,
@@ -58,6 +61,8 @@ class PaperSetting(GraphSetting):
     def create(cls, name: str, keys: Keys) -> "PaperSetting":
         require_choice("inputs", keys["inputs"], INPUTS)
         require_choice("train.schedule", keys["train.schedule"], ("constant", "cosine"))
+        require_range("neighbours", keys["neighbours"], 1, 1000)
+        keys = keys | {"links": ",".join(link_kinds(keys["links"]))}
         require_range("train.batch", keys["train.batch"], 2, 8192)
         plan = dataclasses.asdict(default_plan())
         plan["steps_per_dispatch"] = max(plan["steps_per_dispatch"], 10)
@@ -72,17 +77,30 @@ class PaperSetting(GraphSetting):
 
     @property
     def identity(self) -> Keys:
-        return {key: value for key, value in flatten(self.config).items() if key in DEFAULTS}
+        keys = {key: value for key, value in flatten(self.config).items() if key in DEFAULTS}
+        return keys | ({"citations": self.source.links_digest} if "cites" in self.links else {})
+
+    @property
+    def links(self) -> tuple[str, ...]:
+        return link_kinds(self.config.links)
 
     @functools.cached_property
     def source(self) -> Papers:
-        return Papers(self.data, self.config.inputs)
+        return Papers(
+            self.data,
+            self.config.inputs,
+            self.links,
+            self.config.neighbours,
+            GraphJEPAConfig(**self.config.get("model", {})),
+        )
 
     @property
     def objective(self) -> Objective:
         if self.name == CONTROL:
             return FrozenPredictor()
-        return GraphJEPA(self.data.graphs.relations(), GraphJEPAConfig(**self.config.model))
+        return GraphJEPA(
+            self.data.graphs.relations(), GraphJEPAConfig(**self.config.model), self.links
+        )
 
     @property
     def optimizer(self) -> GraphOptimizerConfig:
@@ -93,8 +111,7 @@ class PaperSetting(GraphSetting):
 
     @functools.cached_property
     def _inference(self) -> Inference:
-        data = self.data
-        return Inference(self.objective, data.graphs, data.corpus.splits, self.source.scaling)
+        return self.source.inference(self.objective)
 
     def callbacks(self) -> list[Callback]:
         every, point = max(self.config.train.steps // _CURVE_POINTS, 1), self._inference.curve_point
@@ -119,6 +136,7 @@ def run_graph(
     *,
     corpus: str | os.PathLike | None = None,
     columns: Mapping[str, str] | None = None,
+    sections: Mapping[str, str] | None = None,
     text_model: str | os.PathLike | None = None,
     features: str | os.PathLike | None = None,
     settings: Iterable[str] | None = None,
@@ -131,6 +149,8 @@ def run_graph(
       workdir: the study's folder.
       corpus: papers as JSON Lines, JSON, CSV or Parquet. By default, the synthetic corpus.
       columns: from our column names to the file's, where they differ.
+      sections: for abstracts as lists of `sentences` and `labels`, from a label to `summary`,
+        `method`, `result`, `claims` or `none`. The usual headings need no entry.
       text_model: an ONNX sentence model's name on the hub, or its folder. By default, MiniLM.
       features: an `.npz` or `.safetensors` of precomputed features, in place of a text model.
       settings: what to train. By default `baseline`, `repaired` and `sealed`.
@@ -147,24 +167,40 @@ def run_graph(
     seeds = read_seeds(((1,) if synthetic else (1, 2, 3)) if seeds is None else seeds)
     require(not (text_model and features), "Give --text_model or --features, not both.")
     require(
-        not (synthetic and (columns or text_model or features)),
-        "--columns, --text_model and --features describe your own papers. Add --corpus=FILE.",
+        not (synthetic and (columns or sections or text_model or features)),
+        "--columns, --sections, --text_model and --features are for your own papers. Add --corpus.",
     )
 
     if corpus is None:
         data = EmbeddedCorpus(*generator.generate(), "synthetic", dataclasses.asdict(generator))
     else:
-        papers = read_corpus(corpus, columns=columns)
+        papers = read_corpus(corpus, columns=columns, sections=sections)
         vectors = text.read_features(features, papers.texts()) if features else {}
         origin = "precomputed" if features else str(text_model or text.DEFAULT_MODEL)
         data = EmbeddedCorpus(papers, vectors, origin)
     print(data.corpus.describe(), file=sys.stderr)
+    if "cites" in chosen[0].links:
+        data = dataclasses.replace(data, cites=citations(data.corpus))
+    if "field" in chosen[0].links:
+        hubs = generator.hubs() if synthetic else _hubs(data, features)
+        data = dataclasses.replace(data, hubs=hubs)
     sweep = Sweep(None, [dataclasses.replace(setting, data=data) for setting in chosen], seeds)
     with _reserved(Workdir.create(workdir), sweep):
         shape = data.graphs.features["paper"].shape
     with fitting_threads(*shape):
         self_test()
         return read_json(execute(workdir, sweep).path / "graph.json")
+
+
+def _hubs(data: EmbeddedCorpus, features: str | os.PathLike | None) -> np.ndarray:
+    """The features of the fields' names."""
+    names = {"field": field_names(data.corpus)}
+    if not features:
+        return text.embed_texts(names, data.origin)["field"]
+    hubs = text.read_features(features, names)["field"]
+    same = hubs.shape[1] == data.vectors["paper"].shape[1]
+    require(same, f"`field` in {features} must be as wide as `paper`.")
+    return hubs
 
 
 @contextlib.contextmanager

@@ -42,6 +42,7 @@ class Synthetic:
       placeholders: the share of challenges that are one stock sentence.
       templating: the chance that a text has its aspect's own function words.
       challenge_signal: the length of a direction added to the features of challenged claims.
+      citations: the mean number of earlier papers that one cites.
     """
 
     papers: int = 600
@@ -55,12 +56,17 @@ class Synthetic:
     placeholders: float = 0.26
     templating: float = 0.9
     challenge_signal: float = 0.3
+    citations: float = 3.0
     seed: int = 0
 
     def __post_init__(self) -> None:
         shares = ("aspect_share", "paper_share", "placeholders", "templating", "challenge_signal")
         ranges = dict.fromkeys((*shares, "supports", "challenges", "implications"), (0, 1))
-        ranges |= {"papers": (FEWEST_PAPERS, MOST_PAPERS), "width": (8, WIDEST)}
+        ranges |= {
+            "papers": (FEWEST_PAPERS, MOST_PAPERS),
+            "width": (8, WIDEST),
+            "citations": (0, 100),
+        }
         for name, (low, high) in (ranges | {"claims": (1, 50), "seed": (0, 2**31)}).items():
             require_range(f"synthetic.{name}", getattr(self, name), low, high)
         require(
@@ -71,7 +77,18 @@ class Synthetic:
     def generate(self) -> tuple[Corpus, Features]:
         rng = np.random.default_rng(self.seed)
         corpus = Corpus("synthetic", tuple(self._paper(rng, i) for i in range(self.papers)))
-        return corpus, self._features(rng, corpus)
+        features, cites = self._features(rng, corpus), []
+        for paper in range(self.papers):
+            cited = (
+                np.unique(rng.integers(paper, size=rng.poisson(self.citations))) if paper else ()
+            )
+            cites.append([corpus.papers[other].id for other in cited])
+        return dataclasses.replace(corpus, cites=tuple(cites)), features
+
+    def hubs(self) -> np.ndarray:
+        """Features for the fields' names, of about unit length."""
+        rng = np.random.default_rng([self.seed, 1])
+        return rng.standard_normal((_FIELDS, self.width), np.float32) * self.width**-0.5
 
     def _paper(self, rng: np.random.Generator, number: int) -> Paper:
         topic = rng.integers(_VOCABULARY, size=_TOPIC_WORDS)

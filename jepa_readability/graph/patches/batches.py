@@ -241,7 +241,7 @@ class PatchedGraphs(Source):
     @functools.cached_property
     def identity(self) -> Mapping[str, Any]:  # type: ignore[override]
         digest = hashlib.sha256()
-        for array in jax.tree.leaves(self.graphs[1:]):
+        for array in jax.tree.leaves(self.graphs[1:-1]):
             digest.update(repr(array.shape).encode() + array.tobytes())
         return {"graphs": digest.hexdigest()[:16]}
 

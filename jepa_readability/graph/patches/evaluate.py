@@ -71,11 +71,14 @@ def controls(graphs: GraphSet) -> dict[str, dict]:
     edges = graphs.edge_counts() / 2
     size = np.log1p(np.column_stack([graphs.node_counts(), edges]))
     counts = np.log1p(np.column_stack([label_counts(graphs), edges]))
-    return {
-        "size": cross_validate(size, graphs.classes),
-        "counts": cross_validate(counts, graphs.classes),
-        "majority": cross_validate(size, graphs.classes, DummyClassifier()),
-    }
+    features = {"size": size, "counts": counts}
+    if (attributes := graphs.node_features.attributes).size:
+        sizes = graphs.node_counts()
+        features["attributes"] = (
+            np.add.reduceat(attributes, np.cumsum(sizes) - sizes) / sizes[:, None]
+        )
+    scores = {name: cross_validate(x, graphs.classes) for name, x in features.items()}
+    return scores | {"majority": cross_validate(size, graphs.classes, DummyClassifier())}
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -46,6 +46,7 @@ def collect(
         "format": FORMAT,
         "name": graphs.name,
         "graphs": count,
+        "empty_graphs": graphs.empty,
         "nodes": len(graphs.graph_of),
         "edges": len(graphs.edges) // 2,
         "classes": len(np.unique(graphs.classes)),
@@ -121,14 +122,14 @@ def _compare(results: Results, other: str, headlines: Sequence[str]) -> Finding:
 
 
 def findings(results: Results) -> Iterator[Finding]:
-    """Whether training helped, whether the model beats counting, and whether it retrieves."""
+    """Whether training helped, and whether the model beats every reference and retrieves."""
     if not results["seeds"]:
         return
     effects = ("raised the accuracy", "added nothing measurable", "lowered the accuracy")
     yield _compare(results, "untrained", tuple(f"Training {x}." for x in effects))
-    best = max(("size", "counts", "majority"), key=results["accuracy"].get)
+    best = max(results["lead_over"], key=results["accuracy"].get)
     verbs = ("beats", "can't be told from", "trails")
-    headlines = tuple(f"The model {verb} the best control without an encoder." for verb in verbs)
+    headlines = tuple(f"The model {verb} the best reference, {best}." for verb in verbs)
     yield _compare(results, best, headlines)
 
     after, before = (results["retrieval"][stage] for stage in _STAGES)

@@ -131,7 +131,7 @@ def run_tu(
     seeds: Iterable[int] | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Trains Graph-JEPA on a set of graphs, and classifies them beside four controls.
+    """Trains Graph-JEPA on a set of graphs, and classifies them beside controls.
 
     Args:
       workdir: the study's folder. Work that it holds already is kept.

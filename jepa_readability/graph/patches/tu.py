@@ -44,6 +44,7 @@ class GraphSet(NamedTuple):
     edges: np.ndarray  # (edges, 2): each in both directions, and sorted.
     node_features: Features
     edge_features: Features
+    empty: int = 0  # How many graphs were left out for having no node.
 
     def node_counts(self) -> np.ndarray:
         return np.bincount(self.graph_of)
@@ -97,7 +98,8 @@ def read_tu(path: str | os.PathLike) -> GraphSet:
         f"number the graphs from 1 to {graphs:,}, the number of lines in {labels.file}.",
     )
     sizes = np.bincount(graph_of, minlength=graphs)
-    labels.refuse(sizes == 0, f"this graph has no node in {indicator.file}. Give it one.")
+    if empty := int(np.sum(sizes == 0)):
+        warn(f"{empty:,} of {graphs:,} graphs have no node in {indicator.file}, and are left out.")
     labels.refuse(sizes > MOST_NODES, f"this graph has over {MOST_NODES:,} nodes. Leave it out.")
     links.refuse(
         (edges < 0) | (edges >= nodes),
@@ -108,11 +110,12 @@ def read_tu(path: str | os.PathLike) -> GraphSet:
         f"{indicator.file} puts these nodes in two graphs. Number the nodes over the whole set.",
     )
 
+    classes, graph_of = classes[sizes > 0], (np.cumsum(sizes > 0) - 1)[graph_of]
     order = np.argsort(graph_of, kind="stable")
     edges, lines = _undirected(links.file, np.argsort(order)[edges], nodes)
     of_nodes, of_edges = _features(tables, "node", indicator), _features(tables, "edge", links)
     return GraphSet(
-        name, classes, graph_of[order], edges, of_nodes.take(order), of_edges.take(lines)
+        name, classes, graph_of[order], edges, of_nodes.take(order), of_edges.take(lines), empty
     )
 
 
