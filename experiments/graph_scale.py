@@ -2,6 +2,7 @@
 
     python experiments/graph_scale.py memory runs/scale
     python experiments/graph_scale.py step
+    python experiments/graph_scale.py links runs/links --papers=10000
 
 The corpus has 384-wide features and the published numbers of claims and evidence per paper, and the
 model has its full width and batch.
@@ -9,6 +10,7 @@ model has its full width and batch.
 
 import argparse
 import dataclasses
+import functools
 import json
 import resource
 import time
@@ -36,9 +38,20 @@ def memory(workdir: str) -> dict:
     return {
         "nodes": results["corpus"]["nodes"],
         "bits_max": round(results["bits_max"], 3),
-        "cpu_seconds": round(time.process_time()),
-        "peak_gb": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9, 2),
+        **_cost(),
     }
+
+
+def links(workdir: str, papers: int) -> dict:
+    """A whole study with both kinds of link, on the built-in corpus at this size."""
+    overrides = {"links": "field,cites", "synthetic.papers": papers, "train.steps": 100}
+    run_graph(workdir, settings=["sealed"], overrides=overrides)
+    return {"papers": papers, **_cost()}
+
+
+def _cost() -> dict:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    return {"cpu_seconds": round(time.process_time()), "peak_gb": round(peak, 2)}
 
 
 def step() -> dict:
@@ -58,8 +71,12 @@ def step() -> dict:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=("memory", "step"))
+    parser.add_argument("what", choices=("memory", "step", "links"))
+    parser.add_argument("--papers", type=int, default=1000)
     parser.add_argument("workdir", nargs="?", default="runs/scale")
     arguments = parser.parse_args()
     devices.set_up()
-    print(json.dumps(memory(arguments.workdir) if arguments.what == "memory" else step()))
+    works = {"memory": memory, "links": functools.partial(links, papers=arguments.papers)}
+    print(
+        json.dumps(works[arguments.what](arguments.workdir) if arguments.what in works else step())
+    )

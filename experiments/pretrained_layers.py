@@ -18,6 +18,7 @@ if __name__ == "__main__":
         "hf:facebook/dinov2-small",
         data=f"{ROOT}/examples/sprites.py:Sprites",
         layers="all",
+        overrides={"probe.pooling": "mean"},
         events=600,
         plot=ROOT / "docs/dinov2_sprites.png",
     )

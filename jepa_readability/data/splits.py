@@ -140,6 +140,12 @@ class Annotations:
             require(known, f"data.{key} names {name!r}, but {origin} has no such column.")
         split, sides = _given_split(choice.split, every, origin)
         groups = {k: x for k, x in every.items() if k == choice.group}
+        # Such as `patient`, which is no factor even where it groups nothing.
+        unasked = [
+            k
+            for k in columns
+            if may_group(k) and k not in choice.factors and not all(map(may_group, columns))
+        ]
         if not choice.group:
             groups = group_columns(every)
             if columns.keys() <= {*groups, split}:  # Then they are what is to be read.
@@ -149,7 +155,7 @@ class Annotations:
                     f"Rows with the same {list_names(list(groups))} stay in one split. "
                     f"--config.data.group names another column, or {NONE}."
                 )
-        factors, notes = choice.read(columns, origin, {*groups, split})
+        factors, notes = choice.read(columns, origin, {*groups, split, *unasked})
         wanted = choice.factors or choice.classes or choice.numbers
         require(factors or not wanted, " ".join([f"{origin} has no factor to probe.", *notes[:1]]))
         warn(*notes)

@@ -17,8 +17,8 @@ class CNN(nn.Module):
       stem: multiplies the first one's kernel and stride, to suit images of over 32 pixels.
     """
 
-    channels: tuple[int, ...] = (32, 64, 128, 256)
-    strides: tuple[int, ...] = (2, 1, 2, 2)
+    channels: tuple[int, ...] = (48, 96, 192, 256)
+    strides: tuple[int, ...] = (2, 2, 2, 1)
     stem: int = 1
 
     @nn.compact

@@ -37,6 +37,7 @@ class Plan:
       microbatch: the most examples per gradient pass, if the objective allows splitting.
       seeds_per_device: the most seeds that one device trains at once.
       devices_per_seed: the most devices that split a seed's batch; 0 is any number.
+      seeds_at_once: the most seeds that train side by side on one host; 0 is any number.
       steps_per_dispatch: the most steps between two visits of the host.
       deterministic: makes a GPU repeat its results bit for bit, as other devices do anyway.
       kernels: `accelerator`, which passes activations on in `precision`, or `cpu`.
@@ -55,6 +56,7 @@ class Plan:
     renderer: str = "scatter"
     resident_mb: int = 2048
     devices_per_seed: int = 0
+    seeds_at_once: int = 0
 
     def __post_init__(self) -> None:
         require_choice("plan.precision", self.precision, ("bfloat16", "float32"))
@@ -63,6 +65,7 @@ class Plan:
         require_range("plan.microbatch", self.microbatch, 0, 65536)
         require_range("plan.seeds_per_device", self.seeds_per_device, 1, 1024)
         require_range("plan.devices_per_seed", self.devices_per_seed, 0, 65536)
+        require_range("plan.seeds_at_once", self.seeds_at_once, 0, 65536)
         require_range("plan.steps_per_dispatch", self.steps_per_dispatch, 1, 100_000)
         require_range("plan.resident_mb", self.resident_mb, 0, 2**20)
         require_choice("plan.kernels", self.kernels, ("accelerator", "cpu"))

@@ -128,6 +128,8 @@ class FactorSetting(Setting):
             # Predictors take its number of heads, and its examples may depend on each other.
             heads = coerce("encoder.heads", encoder.get("encoder.heads", DEFAULT_HEADS), 0)
             scale = scale | {"encoder.heads": heads, "plan.microbatch": 0}
+            if defaults["plan.kernels"] == "cpu":  # Where convolutions are slow inside a loop.
+                scale["plan.steps_per_dispatch"] = 1
         chosen = _typed(chosen, defaults)
         if earlier:
             then = {key: (defaults | scale)[key] for key in migrate.UNDERIVED}

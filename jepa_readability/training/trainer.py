@@ -176,6 +176,8 @@ class Trainer:
         axis = _SEEDS_AXIS if len(steps) > 1 else None
         # Every device must meet every collective, so groups then loop over the same steps.
         waits = 1 < shards < jax.lax.axis_size(AXIS)
+        # Inside a loop, a CPU differentiates convolutions some thirty times as slowly.
+        loops = self.plan.steps_per_dispatch > 1
 
         def one(at: jax.Array, state: State, moves: Any, rows: jax.Array | None) -> tuple:
             share = Share(shards)
@@ -189,7 +191,9 @@ class Trainer:
         def alone(at: jax.Array, *stacked: Any) -> tuple[State, jax.Array]:
             state, moves, rows = jax.tree.map(lambda x: x[0], stacked)
             # A constant spares a selection of the whole state.
-            return jax.tree.map(lambda x: x[None], one(at, state, moves if waits else True, rows))
+            return jax.tree.map(
+                lambda x: x[None], one(at, state, moves if waits or not loops else True, rows)
+            )
 
         each = jax.vmap(one, (None, 0, 0, 0), axis_name=axis) if axis else alone
         slots = jnp.arange(self.plan.steps_per_dispatch)
@@ -204,7 +208,11 @@ class Trainer:
         if waits:
             first, last = jax.lax.pmin(first, AXIS), jax.lax.pmax(last, AXIS)
         logs = dict.fromkeys(states.metrics(0), jnp.zeros((len(steps), len(slots))))
-        return jax.lax.fori_loop(first, last, step, (states, logs))
+        return (
+            jax.lax.fori_loop(first, last, step, (states, logs))
+            if loops
+            else step(first, (states, logs))
+        )
 
     @functools.cached_property
     def mapped(self) -> Callable[[Layout], Any]:
@@ -221,6 +229,7 @@ class Trainer:
     def layout(self, seeds: int) -> Layout:
         """The layout that trains these seeds soonest, in the fewest and evenest waves."""
         local, hosts = jax.local_device_count(), self.hosts.count
+        seeds = min(seeds, self.plan.seeds_at_once * hosts or seeds)
 
         def layout(shards: int) -> Layout:
             groups = local * hosts // shards

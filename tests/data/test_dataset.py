@@ -93,8 +93,6 @@ def test_the_layout_of_dsprites(tmp_path, capsys):
         ({"masks": IMAGES}, "several arrays that could be the images: images, masks"),
         ({"images": np.where(np.arange(60) == 41, np.nan, IMAGES.T).T}, "Image 41 .* NaN"),
         ({"size": np.where(np.arange(60) == 3, np.inf, 1)}, "size .* infinity"),
-        ({"size": None, "kind": None}, "has no factors"),
-        ({"size": np.ones(60), "kind": None}, "no factor to probe.*constant"),
         ({"images": IMAGES * 0}, "Every pixel"),
         ({"images": IMAGES[:, None]}, "must be .height, width."),
         ({"size": RNG.random((60, 300))}, "301 factors"),

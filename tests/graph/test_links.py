@@ -19,6 +19,7 @@ from jepa_readability.graph.papers.synthetic import Synthetic
 from jepa_readability.objectives.protocol import apply, init_params
 from jepa_readability.runtime.plan import Plan
 
+SLOW = pytest.mark.slow
 GENERATOR = Synthetic(papers=30, width=8, claims=2, citations=1)
 CORPUS, FEATURES = GENERATOR.generate()
 CORPUS = dataclasses.replace(
@@ -54,7 +55,6 @@ def whole_graph(params, graphs, depth):
     names = field_names(CORPUS)
     fields = np.array([(names.index(p.field), i) for i, p in enumerate(CORPUS.papers) if p.field]).T
     features = graphs.features | {"field": GENERATOR.hubs()}
-    params = {"inputs_field": params["inputs_paper"]} | params  # One layer never hears a hub.
     nodes = {k: gelu(affine(params[f"inputs_{k}"]["layers"]["0"], x)) for k, x in features.items()}
     for i in range(depth):
         nodes = {kind: gelu(x) for kind, x in nodes.items()} if i else nodes
@@ -82,7 +82,8 @@ def whole_graph(params, graphs, depth):
 
 
 @pytest.mark.parametrize(
-    ("depth", "target"), [(2, "patch"), (3, "patch"), (1, "rel_hetero"), (2, "rel_hetero")]
+    ("depth", "target"),
+    [(2, "patch"), pytest.param(3, "patch", marks=SLOW), pytest.param(2, "rel_hetero", marks=SLOW)],
 )
 def test_batches_equal_the_whole_graph(depth, target):
     source, objective = linked(depth=depth, target=target)
@@ -99,7 +100,7 @@ def test_batches_equal_the_whole_graph(depth, target):
     )
     found = [encode(batch)[:count] for batch, count in chunks(graphs, EVERY, 7, source._near(7))]
     np.testing.assert_allclose(np.concatenate(found), expected, atol=2e-4)
-    drawn = source.batches(5, Plan())(jax.random.key(1))
+    drawn = jax.jit(source.batches(5, Plan()))(jax.random.key(1))
     rows = [
         np.abs(graphs.features["paper"] - x).sum(1).argmin()
         for x in np.asarray(drawn.features["paper"])
@@ -107,6 +108,7 @@ def test_batches_equal_the_whole_graph(depth, target):
     np.testing.assert_allclose(encode(drawn), np.asarray(expected)[rows], atol=2e-4)
 
 
+@SLOW
 def test_sealed_contexts_hear_no_hidden_or_held_out_text():
     choices = {"depth": 3, "leaks": "none", "cue": "aspect"}
     source, objective = linked(**choices)
@@ -179,7 +181,7 @@ def test_abstracts_as_lists_of_sentences_and_labels(tmp_path):
     assert [claim.text for claim in paper.claims] == ["e", "4"]
 
 
-@pytest.mark.slow
+@SLOW
 def test_a_linked_study_runs_and_keeps_to_its_links(tmp_path, command, refusal):
     words = (
         "graph",

@@ -19,7 +19,7 @@ from jepa_readability.runtime import devices
 from jepa_readability.runtime.config import Keys, flatten, nest, typed
 from jepa_readability.runtime.errors import require, require_range
 from jepa_readability.runtime.files import read_json, write_json
-from jepa_readability.runtime.plan import default_plan
+from jepa_readability.runtime.plan import Plan, default_plan
 from jepa_readability.study import register
 from jepa_readability.study.run import execute
 from jepa_readability.study.sweep import Sweep, read_seeds
@@ -57,7 +57,7 @@ _RANGES = {
     "train.learning_rate": (0, 10**9),
 }
 _AUDITS = 5
-_MOST_BYTES = 32e9  # Of a step's activations.
+_MOST_BYTES, _SIDE_BY_SIDE_BYTES = 32e9, 5e8  # Of a step's activations.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,10 +103,22 @@ class PatchSetting(GraphSetting):
         train = self.config.train
         return OptimizerConfig(train.steps, 0, (train.learning_rate,) * 3, weight_decay=(0, 0))
 
-    def check_memory(self) -> None:
-        """A CPU states no limit, and in dense graphs most edges are copied into most patches."""
+    @property
+    def _step_bytes(self) -> int:
+        """An estimate. In dense graphs most edges are copied into most patches."""
         room = size_buckets(self.source.store, self.config.train.batch)[1]
-        need = 4 * self.config.model.width * (16 * room.copies + 4 * room.edges + room.edge_copies)
+        return 4 * self.config.model.width * (16 * room.copies + 4 * room.edges + room.edge_copies)
+
+    @property
+    def plan(self) -> Plan:
+        """A CPU's cores share one memory, so there large steps take turns, each on all cores."""
+        plan = super().plan
+        large = plan.kernels == "cpu" and self._step_bytes > _SIDE_BY_SIDE_BYTES
+        return dataclasses.replace(plan, seeds_at_once=1) if large else plan
+
+    def check_memory(self) -> None:
+        """A CPU states no limit."""
+        need = self._step_bytes
         require(
             need <= _MOST_BYTES,
             f"A batch of these graphs needs about {need / 1e9:.0f} GB, and the limit is "
