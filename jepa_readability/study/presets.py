@@ -84,7 +84,7 @@ _PAPER: Keys = {"measure.steps": tuple(STEPS_PER_EPOCH * epoch for epoch in _EPO
 
 _IMAGES: Keys = _SMALL | {
     "data.size": 64,
-    "encoder.embed_gain": 1.0,
+    "encoder.embed_gain": 2.0,
     "augment.crop": 0.4,
     "augment.flip": True,
     "augment.brightness": 0.6,
@@ -93,8 +93,10 @@ _IMAGES: Keys = _SMALL | {
     "augment.hue": 0.1,
     "augment.greyscale": 0.2,
     "augment.blur": 0.1,
+    "masks.targets": 2,  # On 4 × 4 tokens, four would leave too little context.
+    "masks.target_area": (0.1, 0.2),
     "train.batch": 64,
-    "train.steps": 3000,
+    "train.steps": 4000,
     "train.learning_rate": (2e-4, 3e-3, 1e-5),
     "train.weight_decay": (0.04, 0.1),
     "train.ema_decay": (0.99, 1.0),
@@ -108,6 +110,8 @@ _IMAGES_LARGE: Keys = _IMAGES | {
     "encoder.heads": 3,
     "augment.crop": 0.2,
     "augment.blur": 0.5,
+    "masks.targets": 4,
+    "masks.target_area": (0.15, 0.2),
     "train.batch": 256,
     "train.steps": 50_000,
     "train.learning_rate": (2e-4, 1e-3, 1e-6),
@@ -122,7 +126,7 @@ _UNCOLOURED: Keys = {
     for key in ("brightness", "contrast", "saturation", "hue", "greyscale", "blur")
 }
 _AUTHORS: dict[str, Keys] = {
-    "ijepa": _UNCOLOURED,
+    "ijepa": _UNCOLOURED | {"augment.crop": 0.9, "augment.flip": False},
     "mae": _UNCOLOURED,
     "simclr": {"simclr.batch_norm": True},
     "byol": {"byol.batch_norm": True, "train.ema_cosine": True, "measure.copies": ("online",)},
