@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import ml_dtypes
@@ -73,6 +74,18 @@ def _as_numbers(levels: np.ndarray) -> np.ndarray:
     if levels.dtype.kind in "biuf":
         return levels.astype(np.float64)
     return np.asarray(pd.to_numeric(levels.astype(object), errors="coerce"), float)
+
+
+def _require_one_spelling(classes: list[str], what: str) -> None:
+    """Single letters may differ by case alone, as the classes of handwriting do."""
+    seen: dict[str, str] = {}
+    for name in (name for name in classes if len(name) > 1):
+        first = seen.setdefault(unicodedata.normalize("NFKC", name).casefold().strip(". "), name)
+        require(
+            first == name,
+            f"{what} has both {first!r} and {name!r}. Spell a class one way or, if they differ, "
+            "name the factor in --config.data.classes.",
+        )
 
 
 def missing_levels(
@@ -186,6 +199,8 @@ class FactorChoice:
         words = levels[known & np.isnan(numbers)]
         if as_class is None:
             as_class = self._is_class(name, numbers[known], words, len(column), what)
+            if as_class and self.strict and len(words) <= min(MOST_CLASSES, len(column) / 2):
+                _require_one_spelling(words.tolist(), what)
         if as_class:
             return np.where(known, np.cumsum(known) - 1, -1)[codes]
         if len(words):

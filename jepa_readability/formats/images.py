@@ -130,7 +130,7 @@ def _find(path: Path, key: str) -> ImageFiles:
             for folder, _, names in os.walk(path, followlinks=True)
             for name in names
         )
-        openers = {x.relative_to(path).as_posix(): functools.partial(x.open, "rb") for x in paths}
+        openers = {x.relative_to(path).as_posix(): functools.partial(io.FileIO, x) for x in paths}
     elif path.suffix.lower() == ".zip":
         with blaming(f"Can't read {path}", "Get it again."):
             archive = zipfile.ZipFile(path)

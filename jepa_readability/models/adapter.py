@@ -122,7 +122,7 @@ def calibrated(encoder: nn.Module, variables: dict, images: jax.Array) -> dict:
 
 def own_encoder(name: str, keys: Mapping[str, Any], image_shape: tuple[int, ...]) -> Adapter:
     """The encoder `cnn` or `FILE.py:Class`, with those of `keys` that are its fields."""
-    cls = encoder_class(name)
+    cls: Any = encoder_class(name)
     fields = tuple((f.name, keys[f.name]) for f in dataclasses.fields(cls) if f.name in keys)
     return _adapter(cls, fields, tuple(image_shape))
 

@@ -221,7 +221,9 @@ def test_an_untrained_cnn_has_its_batch_norm_set_on_the_images():
 @pytest.mark.slow
 def test_a_folder_goes_in_and_a_report_comes_out(photos, tmp_path):
     rows = jr.run(tmp_path / "s", data=photos, settings=["ijepa"], seeds=[1], overrides=SMALL)
-    assert (rows.query("setting == 'raw' and metric == 'accuracy'").low > 0.88).all()  # 30 of 30.
+    assert (
+        rows.query("setting == 'untrained' and metric == 'accuracy'").low > 0.88
+    ).all()  # 30 of 30.
     figures = {path.stem for path in (tmp_path / "s/figures").glob("*.png")}
     assert {"views_ijepa", "neighbours_ijepa"} <= figures
     (pictures,) = map(np.load, (tmp_path / "s/settings/ijepa").glob("pictures*"))

@@ -234,3 +234,10 @@ def test_independent_labels_stay_at_chance_and_intervals_cover_it(trials):
             found += [result["probe"]["auc"], result["knn"]["balanced_accuracy"]]
     assert np.mean(found) == pytest.approx(0.5, abs=0.2 / np.sqrt(trials))
     assert np.mean(covered) > 0.92 and (trials < 100 or np.mean(covered) < 0.99), np.mean(covered)
+
+
+def test_one_class_in_two_spellings_is_refused():
+    names = {"kind": np.array(["cat", "dog", "Cat.", "dog"] * 5)}
+    with pytest.raises(InputError, match=r"both 'Cat\.' and 'cat'"):
+        FactorChoice().read(names, "")
+    assert FactorChoice(classes=("kind",)).read(names, "")[0]["kind"].max() == 2
