@@ -17,7 +17,7 @@ from tests.graph.tu_sets import awkward_parts, write_set
 
 SMALL = ["--steps=10", "--seeds=1,2", "--config.train.batch=12"]
 SMALL += ["--config.model.width=8", "--config.model.depth=1"]
-SYSTEMS = ["trained", "untrained", "size", "counts", "majority"]
+SYSTEMS = ["trained", "untrained", "size", "counts", "attributes", "majority"]
 RUN = "settings/graph_jepa/seed2"
 
 
@@ -40,11 +40,11 @@ def study(tmp_path_factory):
     return home / "study", flags, json.loads(graph(*flags, f"--workdir={home}/study", "--json"))
 
 
-def test_five_systems_share_ten_folds(study):
+def test_all_systems_share_ten_folds(study):
     folder, _, results = study
     assert (results["graphs"], list(results["accuracy"])) == (24, SYSTEMS)
     table = pd.read_csv(folder / "results.csv")
-    assert table.groupby("system").size()[SYSTEMS].tolist() == [20, 20, 10, 10, 10]
+    assert table.groupby("system").size()[SYSTEMS].tolist() == [20, 20, 10, 10, 10, 10]
     assert dict(table.groupby("system").accuracy.mean()) == pytest.approx(results["accuracy"])
     seeds = table[table.system == "trained"].groupby("seed").accuracy
     spread = {"folds": seeds.std().mean(), "seeds": seeds.mean().std()}
@@ -96,6 +96,12 @@ def test_a_folder_keeps_to_its_graphs_and_config(study, tmp_path, refusal):
 def test_training_is_judged_by_its_interval(study, low, high, words):
     leads = study[2]["lead_over"] | {"untrained": {"value": 0.05, "low": low, "high": high}}
     assert words in next(report.findings(study[2] | {"lead_over": leads})).headline
+
+
+@pytest.mark.parametrize("best", SYSTEMS[1:])
+def test_the_model_is_set_against_the_best_reference(study, best):
+    accuracy = dict.fromkeys(SYSTEMS, 0.5) | {"trained": 0.9, best: 0.8}
+    assert best in list(report.findings(study[2] | {"accuracy": accuracy}))[1].headline
 
 
 @pytest.mark.slow

@@ -192,6 +192,13 @@ def test_without_labels_the_counts_are_of_degrees(graphs):
     assert evaluate.controls(graphs)["counts"]["correct"].count(0) <= 1
 
 
+def test_a_class_that_only_the_attributes_show_is_read_by_their_control(graphs):
+    classes = np.random.default_rng(0).permutation(graphs.classes)
+    nodes = graphs.node_features._replace(attributes=classes[graphs.graph_of, None] * 1.0)
+    scores = evaluate.controls(graphs._replace(classes=classes, node_features=nodes))
+    assert np.mean(scores["attributes"]["folds"]) == 1 > 0.8 > np.mean(scores["counts"]["folds"])
+
+
 def test_a_held_out_graph_has_no_say_in_its_classifier():
     noise, classes = np.random.default_rng(0).normal(size=(100, 300)), np.arange(100) % 2
     assert np.mean(evaluate.cross_validate(noise, classes)["folds"]) < 0.65

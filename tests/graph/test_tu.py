@@ -77,6 +77,13 @@ def test_edges_are_made_simple_and_undirected_with_a_warning(clean, tmp_path, ca
     assert counts in capsys.readouterr().err
 
 
+def test_empty_graphs_are_left_out_and_counted(clean, tmp_path, capsys):
+    parts = {"graph_indicator": [2, 2, 2, 3, 5, 5, 5], "graph_labels": [7, -1, 400, 7, -1, 7]}
+    graphs = read_tu(write_set(tmp_path / "gaps", PARTS | parts))
+    assert_same(graphs, read_tu(clean)._replace(empty=3))
+    assert "3 of 6 graphs have no node" in capsys.readouterr().err
+
+
 def test_nodes_in_any_order(clean, tmp_path):
     old = np.array([4, 0, 3, 1, 5, 2, 6])  # Each graph's own nodes keep their order.
     parts = {part: np.array(PARTS[part])[old] for part in PARTS if len(PARTS[part]) == 7}
@@ -93,7 +100,6 @@ def test_nodes_in_any_order(clean, tmp_path):
         ("A", 5, "5", "A.txt, line 5 .* as many numbers as on line 1"),
         ("A", 1, "from, to", "A.txt, line 1 .* only finite numbers"),
         ("graph_indicator", 7, "4", "indicator.txt, line 7 .* from 1 to 3, .*graph_labels.txt"),
-        ("graph_indicator", 4, "1", "graph_labels.txt, line 2 .* has no node"),
         ("graph_labels", 2, "0.5", "graph_labels.txt, line 2 .* whole number"),
         ("node_labels", 3, "", "node_labels.txt, line 3: it is blank"),
         ("node_labels", 7, "", "node_labels.txt, line 7: it has 6 lines, .*indicator.txt has 7"),

@@ -167,7 +167,8 @@ def test_a_stored_classification_study_resumes(tmp_path, command, no_figures):
     (run.path / "measured.json").unlink()
     shutil.rmtree(run.path / "checkpoints/10")
     command(*patches_command(tmp_path), f"--workdir={folder}")
-    pd.testing.assert_frame_equal(pd.read_csv(folder / "results.csv"), stored)
+    found = pd.read_csv(folder / "results.csv").query("system != 'attributes'")  # A newer control.
+    pd.testing.assert_frame_equal(found.reset_index(drop=True), stored)
     assert [row["loss"] for row in run.metrics()[1:]] == pytest.approx(losses, rel=0.02)
 
 
