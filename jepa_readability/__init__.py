@@ -7,6 +7,7 @@ from typing import Any
 _HOMES = {
     "InputError": "runtime.errors",
     "InputWarning": "runtime.errors",
+    "Plant": "data.plants",
     "export_encoder": "encoders.saved",
     "load_encoder": "encoders.saved",
     "probe": "study.probe",

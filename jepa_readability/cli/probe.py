@@ -6,6 +6,7 @@ the data, the encoder or the probe. A flag or a key that would have no effect is
 examples:
   jepa-readability probe --embeddings=embeddings.npy --factors=labels.csv --probe=knn
   jepa-readability probe --data=images.npz --encoder=hf:facebook/dinov2-small --layers=all
+  jepa-readability probe --data=photos/ --encoder=hf:facebook/dinov2-small --plant=pattern:0.03,0.3
   jepa-readability probe --encoder=untrained --spots=100
   jepa-readability probe --encoder=runs/quick/settings/simclr_shared/seed1 --json
   jepa-readability probe --events_file=events.npz --tokens=tokens.npy --drop_tokens=1
@@ -24,8 +25,12 @@ CONFIGURABLE = True
 FLAGS: options.Flags = {
     "encoder": (str, "untrained, raw, a run's folder, a checkpoint, or hf:NAME (hub or folder)."),
     "data": (str, "Images: a folder, .zip, .parquet, .npz or .h5; or a simulator FILE.py:Class."),
+    "plant": (str, options.PLANT),
     "layers": (str, "all, or such as 1,6,12; the last if unset."),
-    "plot": (str, "File for the plot of --layers; a new layers.png, layers-2.png... if unset."),
+    "plot": (
+        str,
+        "File for the plot of --layers or --plant; a new layers.png or planted.png if unset.",
+    ),
     "pictures": (
         str,
         "File for neighbours and token maps; for hf:NAME, a new pictures.png if unset.",
@@ -63,10 +68,10 @@ def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -
     options.refuse_empty(values)
     arguments = values.flag_values_dict()
     as_json = arguments.pop("json")
-    if values.layers and not values.plot:
-        arguments["plot"] = _new_file("layers")
+    if (values.layers or values.plant) and values.probe != "movement" and not values.plot:
+        arguments["plot"] = _new_file("planted" if values.plant else "layers")
     pretrained = (values.encoder or "").startswith("hf:") and values.probe != "movement"
-    if pretrained and values.data and not values.pictures:
+    if pretrained and values.data and not (values.pictures or values.plant):
         arguments["pictures"] = _new_file("pictures")
     rows = probe(**arguments, overrides=overrides)
     if plot := arguments["plot"]:

@@ -17,11 +17,12 @@ from jepa_readability.cli import options
 from jepa_readability.runtime.errors import InputError, require, require_choice
 
 CONFIGURABLE = True
-_PASSED_ON = ("preset", "settings", "seeds", "config", "stop_at", "stages", "data")
+_PASSED_ON = ("preset", "settings", "seeds", "config", "stop_at", "stages", "data", "plant")
 _RETRY = "Try a lower train.learning_rate in a new --workdir."
 FLAGS: options.Flags = {
     "workdir": (str, "The study's folder. Required."),
     "data": (str, "Images: a folder, .zip, .parquet, .npz or .h5; or a simulator FILE.py:Class."),
+    "plant": (str, options.PLANT),
     "preset": (
         str,
         "tour, quick (default), desk, paper; images (default with --data), images_large.",
@@ -79,7 +80,7 @@ def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -
 def _refuse_idle_flags(values: flags.FlagValues) -> None:
     options.refuse_empty(values)
     if values.list:
-        options.only(values, "list", ("preset", "settings", "config", "data"), {})
+        options.only(values, "list", ("preset", "settings", "config", "data", "plant"), {})
     if values.executor:
         require_choice("The executor", values.executor, ("slurm", "local"))
     works = set(values.stages) != {"report"}

@@ -89,6 +89,13 @@ class Scale(NamedTuple):
         mean, std = (np.array(values, np.float32) for values in self)
         return (images.astype(np.float32) - mean) / std
 
+    def undo(self, images: Any) -> Any:
+        return images * np.array(self.std, np.float32) + np.array(self.mean, np.float32)
+
+    def sized(self, channels: int) -> "Scale":
+        """For this many channels. Those that it gains are like its first."""
+        return Scale(*((*x, *x[:1] * channels)[:channels] for x in self))
+
     def for_shape(self, shape: tuple[int, ...]) -> Callable[[np.ndarray], np.ndarray]:
         """This scaling, for images as the user has them, which must be of `shape`."""
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
 import jax
@@ -42,7 +42,7 @@ class CheckedSimulator:
     def __init__(self, simulator: Simulator, name: str, choice: FactorChoice) -> None:
         self.simulator, self.name, self.choice = simulator, name, choice
         self._check_tracing()
-        pilot = jax.device_get(jax.jit(self.sample)(_keys(0, np.arange(_PILOT))))
+        pilot = jax.device_get(jax.jit(self.sample)(example_keys(0, np.arange(_PILOT))))
         # A simulator gives every value, and the pilot's types hold for samples of any size.
         choice = dataclasses.replace(choice, missing=(NONE,))
         self.factors, notes = choice.read(choice.columns(pilot, name), name)
@@ -63,27 +63,7 @@ class CheckedSimulator:
             image = self.simulator.render(key, factors)
             return {k: jnp.asarray(v) for k, v in factors.items()}, jnp.asarray(image)
 
-        remedy = "Its `sample` and `render` must be pure JAX, with shapes that never vary."
-        with blaming(f"{self.name} can't be compiled", remedy):
-            # A new function each time, since JAX remembers the trace of one that it has seen.
-            first, *others = (
-                jax.make_jaxpr(lambda k: example(k))(evaluation_key()) for _ in range(4)
-            )
-        for other in others:
-            require(
-                first.out_avals == other.out_avals,
-                f"The shapes that {self.name} returns vary from call to call. Give each one shape.",
-            )
-            require(
-                _program(first) == _program(other),
-                f"{self.name} changes from call to call with the same key, and compiling would "
-                "freeze that. Draw with jax.random, and not with NumPy or `random`.",
-            )
-        require(
-            not any(jnp.issubdtype(x.dtype, jax.dtypes.prng_key) for x in first.out_avals),
-            f"A factor of {self.name} is a key. Draw an integer, and call jax.random.key on it.",
-        )
-        self.image_shape = image_shape(first.out_avals[-1].shape, self.name)
+        self.image_shape = image_shape(require_pure(example, self.name)[-1].shape, self.name)
 
     def sample(self, keys: jax.Array) -> dict[str, jax.Array]:
         return dict(jax.vmap(self.simulator.sample)(keys))
@@ -95,9 +75,9 @@ class CheckedSimulator:
     @functools.cached_property
     def _compiled(self) -> Any:
         def draw(numbers: jax.Array, others: jax.Array, redrawn: dict) -> tuple[dict, jax.Array]:
-            own, other = (self.sample(_keys(i, n)) for i, n in ((0, numbers), (2, others)))
+            own, other = (self.sample(example_keys(i, n)) for i, n in ((0, numbers), (2, others)))
             factors = {key: jnp.where(redrawn[key], other[key], own[key]) for key in own}
-            return factors, self.render(_keys(1, numbers), factors)
+            return factors, self.render(example_keys(1, numbers), factors)
 
         return jax.jit(draw)
 
@@ -115,13 +95,37 @@ class CheckedSimulator:
         return jax.tree.map(lambda *x: np.concatenate(x)[:count], *parts), images
 
 
+def require_pure(example: Callable, name: str) -> list:
+    """The shapes that `example(key)` returns, if compiling it would change nothing."""
+    remedy = "Its `sample` and `render` must be pure JAX, with shapes that never vary."
+    with blaming(f"{name} can't be compiled", remedy):
+        # A new function each time, since JAX remembers the trace of one that it has seen.
+        first, *others = (jax.make_jaxpr(lambda k: example(k))(evaluation_key()) for _ in range(4))
+    for other in others:
+        require(
+            first.out_avals == other.out_avals,
+            f"The shapes that {name} returns vary from call to call. Give each one shape.",
+        )
+        require(
+            _program(first) == _program(other),
+            f"{name} changes from call to call with the same key, and compiling would "
+            "freeze that. Draw with jax.random, and not with NumPy or `random`.",
+        )
+    require(
+        not any(jnp.issubdtype(x.dtype, jax.dtypes.prng_key) for x in first.out_avals),
+        f"A factor of {name} is a key. Draw an integer, and call jax.random.key on it.",
+    )
+    return first.out_avals
+
+
 def _typical(values: np.ndarray) -> np.ndarray:
     """The draw nearest the median, which for a vector need not be a possible value itself."""
     rows = values.reshape(len(values), -1).astype(float)
     return values[np.square(rows - np.sort(rows, 0)[len(rows) // 2]).sum(1).argmin()]
 
 
-def _keys(purpose: int, numbers: Any) -> jax.Array:
+def example_keys(purpose: int, numbers: Any) -> jax.Array:
+    """Of the fixed examples with these numbers, apart from every key of training."""
     key = jax.random.fold_in(evaluation_key(), 2**31 + purpose)
     return jax.vmap(jax.random.fold_in, (None, 0))(key, numbers)
 

@@ -1,6 +1,7 @@
 """The rows of `probe`: as text, as JSON, and as a plot by layer."""
 
 import json
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from jepa_readability.data.plants import PLANTED
+from jepa_readability.report import planted
 from jepa_readability.report.drawing import colours, legend_below, panels
 from jepa_readability.report.scores import FOR_UNEVEN, METRICS, metric_order, shown
 from jepa_readability.runtime.errors import require, warn
@@ -47,9 +50,28 @@ def _figures(rows: pd.DataFrame) -> pd.DataFrame:
     return table.astype(dict.fromkeys(("directions", "possible_directions"), int))
 
 
+def planted_curves(rows: pd.DataFrame) -> pd.DataFrame:
+    """Of each layer of the encoder, and of the last layer of its untrained twin."""
+    rows = rows[(rows.target == PLANTED) & (rows.setting != "constant")]
+    own = (rows.setting == rows.setting.iloc[0]) & (rows.setting != "raw")
+    names = rows.setting.where(~own, "layer " + rows.layer.astype(str))
+    return planted.curves(
+        rows.assign(encoder=names).drop_duplicates(["encoder", "amplitude"], keep="last")
+    )
+
+
+def _planted_finding(curves: pd.DataFrame) -> str:
+    return planted.finding(curves, [x for x in curves.encoder.unique() if x.startswith("layer ")])
+
+
 def as_text(rows: pd.DataFrame) -> str:
     if "setting" not in rows:
         return _alone_as_text(rows)
+    if "amplitude" in rows:
+        curves = planted_curves(rows)
+        title = f"R² of the planted factor by amplitude, by the {rows.probe[0]} probe:"
+        table = planted.table(curves).to_string(index=False)
+        return f"{title}\n{table}\n\n{textwrap.fill(_planted_finding(curves), 100)}".rstrip()
     scores = _scores(_leading(rows))
     if scores[scores.setting == scores.setting[0]].layer.nunique() > 1:
         title = "by layer; --json and the plot have their intervals"
@@ -96,10 +118,11 @@ def _text(table: pd.DataFrame) -> str:
 
 
 def as_json(rows: pd.DataFrame) -> dict[str, Any]:
-    """`scores` and `references` are by factor, at the deepest layer that was probed."""
+    """`scores` and `references` are by factor, at the deepest layer and the greatest amplitude."""
     # A factor has two kinds of movement, and its score is the one by token.
     main = rows[(rows.metric != "movement_pooled") | (rows.target == "movement_pooled")]
     main = main[~main.metric.isin(FOR_UNEVEN)]
+    main = main[main.amplitude == main.amplitude.max()] if "amplitude" in rows else main
     whole = main if "setting" in rows else main.assign(setting="", layer=0)
     deepest = _scores(whole).drop_duplicates(["setting", "target"], keep="last")
     own, *others = deepest.set_index("target").groupby("setting", sort=False).score
@@ -108,6 +131,10 @@ def as_json(rows: pd.DataFrame) -> dict[str, Any]:
         result["references"] = {setting: json.loads(x.to_json()) for setting, x in others}
     elif "normalised_score" in rows:
         result["noise_curve"] = json.loads(_noise_curve(rows).to_json(orient="index"))
+    if {"setting", "amplitude"} <= set(rows):
+        curves = planted_curves(rows)
+        result["thresholds"] = json.loads(pd.Series(planted.thresholds(curves)).to_json())
+        result["finding"] = _planted_finding(curves)
     return result | {"rows": json.loads(rows.to_json(orient="records"))}
 
 

@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import re
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -13,8 +14,9 @@ import pandas as pd
 from jepa_readability.audit.findings import printable
 from jepa_readability.audit.verdict import THRESHOLDS, verdict_word
 from jepa_readability.data.augmentation import Augmentation
+from jepa_readability.data.plants import PLANTED
 from jepa_readability.formats.arrays import numpy_entries
-from jepa_readability.report import drawing, pictures, plots
+from jepa_readability.report import drawing, pictures, planted, plots
 from jepa_readability.report.drawing import Plot
 from jepa_readability.report.plots import Metrics
 from jepa_readability.report.scores import (
@@ -32,6 +34,10 @@ from jepa_readability.runtime.files import read_json, write_bytes, write_text
 from jepa_readability.training.workdir import Workdir
 
 _LAST_LOSSES = 10
+_THRESHOLDS = (
+    "R² of the planted factor at each amplitude, as the median over seeds. A threshold is the "
+    "amplitude at which an encoder reaches half the best score of `ceiling` or `supervised`."
+)
 _RESTORE = "Restore it, since nothing else says whether its scores are comparable."
 
 
@@ -124,14 +130,35 @@ class FactorReport(Report):
         legend = "Movement when only one factor is redrawn: median [range] over seeds."
         moves = scores[~scores.main].sort_values("target", kind="stable")
         yield "movement", legend, summary(moves, ["measure"], None)
+        if len(curves := self.planted_curves(table)):
+            yield PLANTED, _THRESHOLDS, planted.table(curves)
+
+    def planted_curves(self, table: pd.DataFrame) -> pd.DataFrame:
+        """The final scores of a planted factor by the leading probe, if the study has one."""
+        amplitudes = {name: keys.get("plant.amplitude") for name, keys in self.configs().items()}
+        rows = final(table[table.main & (table.target == PLANTED)])
+        rows = rows.assign(amplitude=rows.setting.map(amplitudes)).dropna(subset="amplitude")
+        rows = rows[rows.probe == next(iter(rows.probe), None)]
+        names = [re.sub(r"\+plant\.amplitude=(e\+|[^+ ])*", "", label) for label in rows.label]
+        rows = rows.assign(encoder=[x.replace("supervised (online)", "supervised") for x in names])
+        return planted.curves(rows[rows.encoder != "constant"])
+
+    def planted_finding(self, table: pd.DataFrame) -> list[str]:
+        curves = self.planted_curves(table)
+        trained = [x for x in curves.encoder.unique() if re.search(r" \((ema|online)\)", x)]
+        return [planted.finding(curves, trained)] if trained else []
 
     def plots(self, table: pd.DataFrame, colours: Mapping) -> Iterator[Plot]:
         """Whichever figures these scores allow."""
+        if (curves := self.planted_curves(table)).amplitude.nunique() > 1:
+            yield Plot(PLANTED, "The planted factor", _THRESHOLDS, planted.figure(curves))
         yield from plots.final_scores(final(noise_free(table)), colours, "factors")
         yield from plots.over_training(noise_free(table), colours, "factors_training")
 
     def pictures(self, examples: Mapping[str, np.ndarray]) -> Iterator[Plot]:
         yield plots.view_pairs(examples["pairs"])
+        if PLANTED in examples:
+            yield pictures.clean_and_planted(examples[PLANTED])
 
     def doubts(self) -> list[str]:
         """A sentence for each run whose loss is at chance, and one for outdated scores."""
@@ -158,7 +185,7 @@ class FactorReport(Report):
         blocks = [
             f"{textwrap.fill(legend, 100)}\n\n{frame.map(_shown).to_string(index=False)}"
             for name, legend, frame in self.tables(table)
-            if not frame.empty and name in ("scores", "factors", "movement")
+            if not frame.empty and name in ("scores", "factors", "movement", PLANTED)
         ]
         if not blocks:
             verdicts = _verdicts(self.metrics).map(_shown)
@@ -167,6 +194,7 @@ class FactorReport(Report):
                 [] if verdicts.empty else [f"The latest audits:\n{verdicts.to_string(index=False)}"]
             )
         sentences = [] if failures else control_finding(self.metrics, self.configs())
+        sentences += self.planted_finding(table)
         lines = [
             *failures,
             *collapses(table),
@@ -197,12 +225,14 @@ class FactorReport(Report):
                 damage.append(f"{path} is damaged. Delete it, and `run` draws it again.")
         warn(*damage)
         scores = final(noise_free(table))
-        sentence, by = lead(scores, configs)
+        rivals = [x for x in configs if configs[x].get("objective") not in planted.TOP_LINES]
+        sentence, by = lead(scores[scores.setting.isin(rivals)], configs)
+        sentence = " ".join([*self.planted_finding(table), sentence]).strip()
         control = [] if folder.failures() else control_finding(metrics, configs)
         first = ["audit"] if control else [file_name(x, *by) for x in ("scores", "factors") if by]
         augmented = (section(config, "augment") for config in configs.values())
         return self.write_page(
-            sorted(figures, key=lambda plot: plot.name not in first),
+            sorted(figures, key=lambda plot: plot.name not in (PLANTED, *first)),
             name=folder.path.resolve().name,
             steps=max((step for *_, run in folder.all_runs() for step in run.steps()), default=0),
             finding=control,

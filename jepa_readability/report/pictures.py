@@ -51,6 +51,13 @@ def inside(arrays: Mapping[str, np.ndarray]) -> Figure:
     return _grid([query, *maps, *near], names)
 
 
+def clean_and_planted(pair: np.ndarray) -> Plot:
+    caption = (
+        "A test image, clean and with a large value planted, at the first setting's amplitude."
+    )
+    return Plot("planted_image", "What is planted", caption, _grid([pair], ["clean, planted"]))
+
+
 def of_setting(name: str, arrays: Mapping[str, np.ndarray]) -> Iterator[Plot]:
     roles = arrays.get("roles")
     masks = (

@@ -13,7 +13,7 @@ from jepa_readability.runtime.files import read_json, write_text
 from jepa_readability.training import migrate
 from jepa_readability.training.workdir import Workdir
 
-REFERENCES = ("untrained", "raw", "constant")
+REFERENCES = ("untrained", "raw", "constant", "ceiling")
 METRICS = {"r2": "R²", "balanced_accuracy": "balanced accuracy", "auc": "AUC"}
 FOR_UNEVEN = ("balanced_accuracy", "auc")  # These lead where classes are uneven.
 _PROBES = ("attention", "linear", "ridge", "knn")  # By their claim to the lead.
@@ -22,7 +22,7 @@ _KEYS = ["setting", "seed", "step", "copy", "probe", "probe_spots", "probe_seed"
 _SCORES = ["score", "low", "high"]
 _DETAILS = ["collapsed", "event_distance", "position_share", "best_step", "published_as"]
 _NORMALISED = [f"normalised_{key}" for key in _SCORES]
-_CONTEXT = ["pooling", "uneven", "missing", "audit", "outdated"]
+_CONTEXT = ["pooling", "uneven", "missing", "audit", "outdated", "amplitude"]
 COLUMNS = (*_KEYS, *_SCORES, *_DETAILS, *_NORMALISED, "metric", "layer", *_CONTEXT)
 # What must agree for two scores to be of the same kind.
 READER = ["probe", "probe_spots"]
@@ -37,6 +37,7 @@ def read_results(folder: Workdir) -> pd.DataFrame:
     rows = []
     for name, seed, run in folder.all_runs():
         about = {"setting": name, "seed": seed, "layer": _layer(configs[name])}
+        about["amplitude"] = configs[name].get("plant.amplitude")
         about |= {key: _cell(configs[name].get(key)) for key in varying}
         audits = {x["step"]: x["verdict"] for x in run.metrics() if x["step"] and "verdict" in x}
         for row in (row for path in run.measurements() for row in _read_rows(path)):
@@ -50,7 +51,7 @@ def _layer(config: dict) -> int | None:
     """The last block of the built-in encoder, whose output a study probes; 0 for the pixels."""
     if config.get("objective") == "raw":
         return 0
-    other = config.get("objective") == "constant" or "encoder.module" in config
+    other = config.get("objective") in ("constant", "ceiling") or "encoder.module" in config
     return None if other else config.get("encoder.depth")
 
 

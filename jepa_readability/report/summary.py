@@ -166,7 +166,7 @@ def against_references(configs: Mapping[str, dict]) -> list[Pair]:
     trained = [name for name in configs if configs[name].get("objective") not in REFERENCES]
 
     def serves(reference: dict, config: dict) -> bool:
-        fixed: tuple[str, ...] = ("world.", "data.digest", "data_source")
+        fixed: tuple[str, ...] = ("world.", "data.digest", "data_source", "plant.", "simulator.")
         fixed += ("encoder",) if reference["objective"] == "untrained" else ()
         return all(config.get(key) == reference[key] for key in reference if key.startswith(fixed))
 

@@ -159,6 +159,7 @@ class ShowerSetting(FactorSetting):
         )
 
     def check_data(self) -> None:
+        require(not self.config.plant.kind, "--plant is for your own images. Give --data.")
         self.check_grid()
         for spots in self.config.measure.spots:
             check_size(self.config.probe.events, spots, self.world)

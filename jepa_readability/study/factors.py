@@ -23,6 +23,8 @@ from jepa_readability.models.adapter import BUILT_IN, DEFAULT_HEADS, calibrated,
 from jepa_readability.models.encoder import untrained
 from jepa_readability.objectives import Masking, Objective
 from jepa_readability.objectives.ijepa import CollapsingIJEPA
+from jepa_readability.objectives.supervised import Supervised
+from jepa_readability.probes.ceiling import Ceiling
 from jepa_readability.probes.movement import Movement
 from jepa_readability.probes.per_image import ImageProbe, NearestNeighbours, Ridge
 from jepa_readability.probes.protocol import Evaluator
@@ -47,12 +49,15 @@ from jepa_readability.study.custom import (
 )
 from jepa_readability.study.kinds import setting_class
 from jepa_readability.study.presets import (
+    CEILING,
     CONSTANT,
     HEAD_DEPTHS,
     HEAD_WIDTHS,
+    NOT_TRAINED,
     PRESETS,
     REFERENCES,
     SETTINGS,
+    SUPERVISED,
 )
 from jepa_readability.study.setting import Job, Setting
 from jepa_readability.training import OptimizerConfig, Recording, RunFolder, migrate
@@ -62,11 +67,12 @@ from jepa_readability.training.workdir import Workdir
 if TYPE_CHECKING:
     from jepa_readability.study.request import Request
 
-_CLASSES = OBJECTIVES | {"ijepa_collapsing": CollapsingIJEPA}
+_CLASSES = OBJECTIVES | {"ijepa_collapsing": CollapsingIJEPA, SUPERVISED: Supervised}
 # Lists that are empty by default, which can't show the type of their items.
 _NAMES = ("factors", "classes", "numbers", "missing", "match", "studied", "redrawn")
 _LISTS = flatten(dict.fromkeys(_NAMES, ("",)) | dict.fromkeys(("mean", "std"), (0.0,)), "data.")
-CLASS_KEYS = ("objective", "encoder.module", "augment.function")  # May name a user's code.
+# These may name a user's code.
+CLASS_KEYS = ("objective", "encoder.module", "augment.function", "plant.kind")
 _WARMUP_SHARE = 0.08
 _EMA_SPANS = 8  # Then under 2% of the last EMA copy is the initial weights.
 
@@ -89,6 +95,7 @@ class FactorSetting(Setting):
             | dict.fromkeys(section(_LISTS, "data"), ()),
             "views": {"condition": "shared"},
             "augment": fields_of(Augmentation),
+            "plant": {"kind": "", "amplitude": 0.0},
             "encoder": fields_of(Encoder),
             "objective": "ijepa",
             **{name: fields_of(x, "encoder", "masking") for name, x in OBJECTIVES.items()},
@@ -144,6 +151,8 @@ class FactorSetting(Setting):
         config |= cls.defaults_for_data(preset, config, chosen) | setting | chosen
         config |= _derived(config, defaults) | ({} if preset == "paper" else _safeguards(config))
         config |= chosen
+        if config["objective"] == SUPERVISED:  # It predicts no view, so there is nothing to audit.
+            config["audit.every"] = 0
         if module:
             config = {key: value for key, value in config.items() if not key.startswith("encoder.")}
         if module == BUILT_IN and "encoder.stem" not in fields:
@@ -193,11 +202,11 @@ class FactorSetting(Setting):
 
     @property
     def trains(self) -> bool:
-        return self.config.objective not in (*REFERENCES, CONSTANT)
+        return self.config.objective not in NOT_TRAINED
 
     @property
     def seeded(self) -> bool:
-        return self.config.objective not in ("raw", CONSTANT)
+        return self.config.objective not in ("raw", CONSTANT, CEILING)
 
     @property
     def encoder(self) -> Any:
@@ -226,6 +235,7 @@ class FactorSetting(Setting):
     @property
     def user_code(self) -> dict[str, str]:
         names = {"objective": self.config.objective, "encoder": self.config.encoder.get("module")}
+        names["plant"] = self.config.plant.kind
         names["augment"] = self.config.augment.function if self.trains else None
         return {role: name for role, name in names.items() if is_custom(name)}
 
@@ -277,6 +287,8 @@ class FactorSetting(Setting):
 
     @property
     def evaluators(self) -> list[Evaluator]:
+        if self.config.objective == CEILING:
+            return [Ceiling(plan=self.plan, events=self.config.probe.events)]
         probes = [self.evaluator(name) for name in dict.fromkeys(self.config.measure.probes)]
         return [p for p in probes if self.config.objective != CONSTANT or isinstance(p, ImageProbe)]
 
@@ -300,7 +312,7 @@ class FactorSetting(Setting):
         return frozen(self.encoder, variables, self.plan).after(self.prepare)
 
     def reference(self, name: str, seed: int, all_layers: bool = False) -> Model:
-        if name == CONSTANT:
+        if name in (CONSTANT, CEILING):
             return constant_model()
         if name == "raw":
             return raw_model(self.encoder.patch).after(self.prepare)
@@ -335,7 +347,10 @@ class FactorSetting(Setting):
             f"A setting can't be named {self.name!r}. Use letters, digits and _ . , = + -",
         )
         measure, probe, evaluators = self.config.measure, self.config.probe, self.evaluators
-        for key, choices in {"copies": COPIES, "references": REFERENCES}.items():
+        for key, choices in {
+            "copies": COPIES,
+            "references": (*REFERENCES, CEILING, SUPERVISED),
+        }.items():
             for value in measure[key]:
                 require_choice(f"measure.{key}", value, choices)
         for step in measure.steps:
@@ -346,6 +361,10 @@ class FactorSetting(Setting):
         names = {evaluator.name for evaluator in evaluators}
         require(len(names) == len(evaluators), "Two probes have the same `name`. Rename one.")
         self.check_data()
+        require(
+            self.config.plant.kind or self.config.objective not in (CEILING, SUPERVISED),
+            f"{self.config.objective} is a reference for a planted factor. Give --plant.",
+        )
         require(
             probe.pooling not in ("class", "pooler")
             or not any(isinstance(p, ImageProbe) for p in evaluators),
@@ -362,7 +381,8 @@ class FactorSetting(Setting):
 
 def _typed(chosen: Keys, defaults: Keys) -> Keys:
     """A config may serve both kinds of study, so the other's keys are known, though never read."""
-    own = {key: field_value(key, x) for key, x in chosen.items() if key.startswith("custom.")}
+    fields = ("custom.", "simulator.")
+    own = {key: field_value(key, x) for key, x in chosen.items() if key.startswith(fields)}
     rest = {key: value for key, value in chosen.items() if key not in own}
     rest |= {k: str(rest[k]) for k in rest.keys() & {"data.nodata", "data.missing"}}  # Or numbers.
     known = defaults if rest.keys() <= defaults.keys() else setting_class("showers").defaults()
@@ -388,7 +408,7 @@ def _safeguards(config: Keys) -> Keys:
 
 def family_of(name: str) -> str | None:
     """The built-in objective that this one is or extends, and whose config keys it takes."""
-    if name in (*REFERENCES, CONSTANT):
+    if name in NOT_TRAINED:
         return None
     require(
         name in _CLASSES or is_custom(name),

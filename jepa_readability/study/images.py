@@ -11,21 +11,30 @@ import numpy as np
 from jepa_readability.data.augmentation import NO_AUGMENTATION, Augmentation
 from jepa_readability.data.factors import FactorChoice
 from jepa_readability.data.pixels import Scale
+from jepa_readability.data.plants import PLANTED, CheckedPlant, Planted, make_plant
 from jepa_readability.data.simulated import CheckedSimulator, Simulated
 from jepa_readability.data.source import CONDITIONS
 from jepa_readability.data.stored import Dataset, Reading, StoredImages, read_dataset, training_rows
 from jepa_readability.formats.images import holds_image_files
 from jepa_readability.objectives.ijepa import MaskedViews
+from jepa_readability.probes.ceiling import WITH_CEILING
 from jepa_readability.probes.per_image import ImageProbe
 from jepa_readability.probes.pictures import as_shown, look_inside
-from jepa_readability.runtime.config import Keys, flatten, nest, require_known
+from jepa_readability.runtime.config import Keys, flatten, nest, require_known, section
 from jepa_readability.runtime.errors import blaming, require, require_choice
 from jepa_readability.runtime.files import local_path, replacing
 from jepa_readability.runtime.user_code import is_custom, load_class
 from jepa_readability.study.custom import fields_of
 from jepa_readability.study.factors import FactorSetting
-from jepa_readability.study.presets import PLAIN_NAMES, PRESETS, SETTINGS
-from jepa_readability.study.request import Request
+from jepa_readability.study.presets import (
+    CEILING,
+    PLAIN_NAMES,
+    PRESETS,
+    REFERENCES,
+    SETTINGS,
+    SUPERVISED,
+)
+from jepa_readability.study.request import PYTORCH, Request
 from jepa_readability.study.setting import fixed_batch
 from jepa_readability.training.workdir import Workdir
 
@@ -42,22 +51,32 @@ def open_data(keys: Keys) -> Dataset | CheckedSimulator:
     path, choice = keys["data.path"], FactorChoice(*(keys[key] for key in FACTOR_KEYS))
     require(not path.endswith(".py"), f"Name the simulator's class too, as {path}:Class.")
     if is_custom(path):
-        return _simulator(load_class(path), path.rpartition(":")[2], choice)
+        fields = tuple(section(keys, "simulator").items())
+        return _simulator(load_class(path), path.rpartition(":")[2], choice, fields)
     return read_dataset(local_path(path), Reading(*(keys[key] for key in _READING_KEYS)), choice)
 
 
 @functools.lru_cache(maxsize=8)
-def _simulator(cls: type, name: str, choice: FactorChoice) -> CheckedSimulator:
+def _simulator(cls: type, name: str, choice: FactorChoice, fields: tuple) -> CheckedSimulator:
     methods = all(callable(getattr(cls, method, None)) for method in ("sample", "render"))
     require(methods, f"{name} needs the methods sample(key) and render(key, factors).")
     with blaming(f"{name}() failed"):
-        simulator = cls()
+        simulator = cls(**dict(fields))
     return CheckedSimulator(simulator, name, choice)
+
+
+def _plant_of(keys: Keys) -> CheckedPlant | None:
+    data, kind = open_data(keys), keys["plant.kind"]
+    return make_plant(kind, keys["plant.amplitude"], data.scale, data.image_shape) if kind else None
 
 
 class ImageSetting(FactorSetting):
     kind = "images"
-    named: ClassVar[dict[str, Keys]] = SETTINGS | {k: SETTINGS[v] for k, v in PLAIN_NAMES.items()}
+    named: ClassVar[dict[str, Keys]] = {
+        **SETTINGS,
+        **{k: SETTINGS[v] for k, v in PLAIN_NAMES.items()},
+        SUPERVISED: {"objective": SUPERVISED},
+    }
 
     @classmethod
     def defaults_for_data(cls, preset: str, config: Keys, chosen: Keys) -> Keys:
@@ -78,11 +97,17 @@ class ImageSetting(FactorSetting):
             keys["measure.steps"] = tuple(
                 config["train.steps"] // part for part in (4, 2) if config["train.steps"] >= 400
             )
+        if plant := _plant_of(config):
+            keys |= flatten(data.scale.sized(plant.shape[-1])._asdict(), "data.")
+            top = CEILING if config["plant.kind"] in WITH_CEILING else SUPERVISED
+            keys["measure.references"] = (*REFERENCES, top)
+        if plant or isinstance(data, CheckedSimulator):
+            keys["measure.probes"] = ("ridge", "knn", "movement")
         if isinstance(data, CheckedSimulator):
-            return keys | {"measure.probes": ("ridge", "knn", "movement")}
+            return keys
         rows = len(training_rows(data, config["data.match"])[0])
         keys |= {key: min(config[key], rows) for key in ("train.batch", "audit.events")}
-        if not data.factors:
+        if not data.factors and not plant:
             keys |= {"measure.probes": (), "measure.references": (), "measure.steps": ()}
         if data.image_shape[-1] != 3:
             keys |= {f"augment.{key}": 0.0 for key in ("saturation", "hue", "greyscale")}
@@ -95,7 +120,8 @@ class ImageSetting(FactorSetting):
     def variants(cls, config: Keys) -> list[Keys]:
         """A condition that names no factor of a simulator stands for one setting for each."""
         data, varied = open_data(config), config["views.condition"] in _VARIED
-        if isinstance(data, CheckedSimulator) and varied and not config["data.studied"]:
+        named = config["data.studied"] or config["plant.kind"]
+        if isinstance(data, CheckedSimulator) and varied and not named:
             return [{"data.studied": (name,)} for name in data.typical]
         return [{}]
 
@@ -110,6 +136,12 @@ class ImageSetting(FactorSetting):
                 )
         setting = cls(request.kind, nest(request.resolve()))
         request.use(*setting.data_keys())
+        setting.check_plant()
+        require(
+            request.kind not in PYTORCH or setting.image_shape == setting.data.image_shape,
+            "This plant adds channels, which a pretrained model has no weights for. Plant "
+            "pattern or texture.",
+        )
         trained, shape = request.saved and request.saved.image_shape, setting.image_shape
         require(
             not trained or trained == shape,
@@ -121,11 +153,15 @@ class ImageSetting(FactorSetting):
 
     @functools.cached_property
     def data(self) -> Dataset | CheckedSimulator:
-        return open_data(flatten(self.config.data, "data."))
+        return open_data(flatten(self.config))
+
+    @functools.cached_property
+    def plant(self) -> CheckedPlant | None:
+        return _plant_of(flatten(self.config))
 
     @property
     def image_shape(self) -> tuple[int, ...]:
-        return self.data.image_shape
+        return self.plant.shape if self.plant else self.data.image_shape
 
     def pixel_range(self) -> tuple[float, float]:
         return self.data.span
@@ -138,15 +174,24 @@ class ImageSetting(FactorSetting):
         return self._scale(images)
 
     @property
-    def source(self) -> StoredImages | Simulated:
+    def source(self) -> StoredImages | Simulated | Planted:
+        if not self.plant:
+            return self.clean_source
+        # A condition is about the plant, unless it names factors of a simulator.
+        condition = "shared" if self.config.data.studied else self.config.views.condition
+        labelled = self.config.objective == SUPERVISED
+        return Planted(self.clean_source, self.plant, self._scale, condition, labelled)
+
+    @property
+    def clean_source(self) -> StoredImages | Simulated:
         keys, condition = self.config.data, self.config.views.condition
-        single = condition == "singleview"
+        single, scale = condition == "singleview", self._scale.sized(self.data.image_shape[-1])
         if isinstance(self.data, Dataset):
             augmentation, aligned = Augmentation(**self.config.augment), self.family == "ijepa"
-            return StoredImages(self.data, self._scale, augmentation, keys.match, aligned, single)
+            return StoredImages(self.data, scale, augmentation, keys.match, aligned, single)
         redrawn, constant = (keys.studied if condition == name else () for name in _VARIED)
         redrawn += tuple(name for name in keys.redrawn if name not in constant)
-        return Simulated(self.data, self._scale, redrawn, constant, single)
+        return Simulated(self.data, scale, redrawn, constant, single)
 
     @property
     def user_code(self) -> dict[str, str]:
@@ -155,7 +200,7 @@ class ImageSetting(FactorSetting):
 
     @property
     def data_identity(self) -> Keys:
-        names, condition = ["data.mean", "data.std"], self.config.views.condition
+        names, condition = ["data.mean", "data.std", *self._own_keys()], self.config.views.condition
         if self.trains:
             stored = isinstance(self.data, Dataset)
             names += ["views.condition", *(["data.studied"] if condition in _VARIED else [])]
@@ -166,13 +211,26 @@ class ImageSetting(FactorSetting):
 
     def data_keys(self) -> set[str]:
         stored = isinstance(self.data, Dataset)
-        return {"data.path", *([*FACTOR_KEYS, *_READING_KEYS] if stored else _SIMULATOR_KEYS)}
+        reading = [*FACTOR_KEYS, *_READING_KEYS] if stored else _SIMULATOR_KEYS
+        return {"data.path", *reading, *self._own_keys()}
+
+    def _own_keys(self) -> list[str]:
+        """Those of the plant and of the simulator, if there are such."""
+        fields = () if isinstance(self.data, Dataset) else self.config.get("simulator", ())
+        plant = self.config.plant if self.plant else ()
+        return [*(f"simulator.{key}" for key in fields), *(f"plant.{key}" for key in plant)]
 
     def read_keys(self) -> set[str]:
         return super().read_keys() | self.data_keys()
 
     def examples(self) -> dict[str, Any]:
-        return {"pairs": np.stack(fixed_batch(self.source, _SHOWN, self.plan))}
+        arrays = {"pairs": np.stack(fixed_batch(self.source, _SHOWN, self.plan)[:2])}
+        if self.plant:
+            clean = self.clean_source.probe_set(self.config.probe.events, self.plan).inputs[-1:]
+            value = self.plant.values(np.arange(100)).max(keepdims=True)
+            pair = clean, self.plant.into(clean, np.arange(1), value)
+            arrays[PLANTED] = np.concatenate([as_shown(x, self.data.span) for x in pair])
+        return arrays
 
     def draw_pictures(self, folder: Workdir) -> None:
         """Those of its first seed, at its latest checkpoint."""
@@ -183,8 +241,7 @@ class ImageSetting(FactorSetting):
         if (path := folder.setting(self.name) / f"pictures-seed{seed}-step{step}.npz").exists():
             return
         views = fixed_batch(self.source, _SHOWN, self.plan)
-        mean, std = self._scale
-        arrays = {"views": as_shown(np.stack(views) * std + mean, self.data.span)}
+        arrays = {"views": as_shown(self._scale.undo(np.stack(views[:2])), self.data.span)}
         if self.family in ("ijepa", "mae") and not self.user_code.get("objective"):
             arrays["roles"] = _token_roles(
                 jax.jit(self.objective.prepare)(jax.random.key(0), views),
@@ -199,14 +256,26 @@ class ImageSetting(FactorSetting):
         for older in set(path.parent.glob("pictures-*.npz")) - {path}:
             older.unlink(missing_ok=True)
 
+    def check_plant(self) -> None:
+        require(
+            not self.plant or PLANTED not in self.data.factors,
+            f"These data have a factor named {PLANTED}. Rename it, or leave it out of "
+            "data.factors.",
+        )
+        require(
+            self.config.objective != CEILING or self.config.plant.kind in ("", *WITH_CEILING),
+            f"Only {' and '.join(WITH_CEILING)} have a ceiling. Use the reference {SUPERVISED}.",
+        )
+
     def check_data(self) -> None:
+        self.check_plant()
         keys, events = self.config.data, self.config.probe.events
         require_choice("views.condition", condition := self.config.views.condition, CONDITIONS)
         for key in ("mean", "std"):
             sized = len(keys[key]) in (1, self.image_shape[-1])
             require(sized, f"data.{key} must be one number, or one for each channel.")
         require(min(keys.std) > 0, "data.std must be positive.")
-        if isinstance(source := self.source, Simulated):
+        if isinstance(source := self.clean_source, Simulated):
             known = source.data.typical
             for name in (*keys.studied, *keys.redrawn):
                 require_known("factor", name, known, f"There are {', '.join(known)}.")
@@ -214,18 +283,21 @@ class ImageSetting(FactorSetting):
             rows = events - 2 * (events // 6)
         else:
             require(
-                condition not in _VARIED,
-                f"{self.name} needs a simulator, to make a factor {condition}. For stored "
+                condition not in _VARIED or (self.plant and not keys.studied),
+                f"{self.name} needs a simulator or --plant, to make a factor {condition}. For "
+                "stored "
                 "images, --config.data.match=FACTORS pairs rows that share only those factors.",
             )
-            require("movement" not in self.config.measure.probes, "Movement needs a simulator.")
+            moves = "movement" in self.config.measure.probes
+            require(self.plant or not moves, "Movement needs a simulator, or --plant.")
             rows = source.probe_set(events, self.plan).splits.train.stop
             if self.trains:
                 _explain(source.augmentation)
-        require(self.data.factors or not self.evaluators, f"{keys.path} has no labels to probe.")
+        factors = self.data.factors | ({PLANTED: np.zeros(1)} if self.plant else {})
+        require(factors or not self.evaluators, f"{keys.path} has no labels to probe.")
         for probe in self.evaluators:
             if isinstance(probe, ImageProbe):
-                probe.check(self.data.factors, rows)
+                probe.check(factors, rows)
 
 
 def _token_roles(batch: Any, grid: int) -> np.ndarray:

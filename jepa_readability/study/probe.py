@@ -12,19 +12,22 @@ from tqdm.auto import tqdm
 
 from jepa_readability.audit import collapse_figures
 from jepa_readability.data.factors import FactorChoice
+from jepa_readability.data.plants import PLANTED, parse_plant
 from jepa_readability.data.source import ProbeSet, Source
 from jepa_readability.data.statistics import Score
 from jepa_readability.data.stored import FEWEST_IMAGES, forget_datasets
 from jepa_readability.encoders.model import Layers, Model, raw_model
 from jepa_readability.encoders.tokens import check_shape
 from jepa_readability.formats import read_matrix
+from jepa_readability.probes.ceiling import WITH_CEILING, Ceiling
 from jepa_readability.probes.per_image import ImageProbe
 from jepa_readability.probes.pictures import look_inside
 from jepa_readability.probes.protocol import Evaluator
-from jepa_readability.report.layers import FIGURES, check_plot, save, write_plot
+from jepa_readability.report import planted
+from jepa_readability.report.layers import FIGURES, check_plot, planted_curves, save, write_plot
 from jepa_readability.report.pictures import inside
 from jepa_readability.runtime import devices
-from jepa_readability.runtime.config import coerce, flatten, nest, set_up
+from jepa_readability.runtime.config import coerce, flatten, nest, section, set_up
 from jepa_readability.runtime.errors import require, require_choice, require_range, warn
 from jepa_readability.runtime.files import local_path
 from jepa_readability.study.embeddings import (
@@ -36,6 +39,7 @@ from jepa_readability.study.embeddings import (
 )
 from jepa_readability.study.images import FACTOR_KEYS
 from jepa_readability.study.kinds import setting_class
+from jepa_readability.study.presets import CEILING
 from jepa_readability.study.request import PYTORCH, Request, kind_of
 
 _WIDEST_AUDITED = 4096  # A wider covariance would cost more than the probes.
@@ -66,6 +70,7 @@ def probe(
     trust_code: bool = False,
     plot: str | os.PathLike | None = None,
     pictures: str | os.PathLike | None = None,
+    plant: str | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> pd.DataFrame:
     """Scores one encoder, and returns rows like those of `results.csv`.
@@ -100,8 +105,10 @@ def probe(
       copy: which of a run's or a checkpoint's encoders: `default`, `ema` or `online`.
       image_size: the side that images are resized to for a PyTorch model, in place of its own.
       trust_code: allows running the source of a user's own encoder, which a run's folder keeps.
-      plot: a `.png`, `.pdf` or `.svg` file for the scores of `layers`.
+      plot: a `.png`, `.pdf` or `.svg` file for the scores of `layers` or of `plant`.
       pictures: such a file for some test images, their nearest neighbours and maps of their tokens.
+      plant: `KIND:AMPLITUDE[,AMPLITUDE...]` adds the factor `planted` to `data`, and gives the rows
+        of each `amplitude`. The kinds are `pattern`, `texture`, `bits` and `FILE.py:Class`.
       overrides: config values by dotted key, such as `probe.noise`.
 
     Returns:
@@ -125,7 +132,11 @@ def probe(
     require(saved or channel_axis is None, "--channel_axis is for --embeddings. Leave it out.")
     require(saved or join is None, "--join is for --embeddings. Leave it out.")
     require(saved or mask is None, "--mask is for --embeddings. Leave it out.")
-    require(plot is None or layers is not None, "--plot draws scores by layer. Add --layers=all.")
+    require(
+        plot is None or ((layers is not None or plant) and probe != "movement"),
+        "--plot draws scores by layer or by amplitude. Add --layers=all, or --plant.",
+    )
+    require(not section(flatten(overrides or {}), "plant"), "Name a plant with --plant.")
 
     own_data = saved or data is not None or bool(flatten(overrides or {}).get("data.path"))
     require(not (own_data and events_file), "--events_file is for showers. Leave it out.")
@@ -133,6 +144,7 @@ def probe(
         not (own_data and preset) or kind == "untrained",
         "On your own data, --preset only sizes the untrained encoder. Leave it out.",
     )
+    require(plant is None or (own_data and not saved), "--plant is for images. Give --data.")
     cls = setting_class("images" if own_data else "showers")
     probe = cls.defaults()["measure.probes"][0] if probe is None else probe
     require_choice("The probe of these data", probe, tuple(cls.probes))
@@ -174,6 +186,8 @@ def probe(
     if plot is not None:
         check_plot(local_path(plot))
     try:
+        if plant is not None:
+            return _probe_planted(request, plant, plot)
         rows = _probe_encoder(request, tokens)
     finally:
         forget_datasets()
@@ -232,6 +246,26 @@ def _probe_encoder(request: Request, tokens: Any) -> pd.DataFrame:
     else:
         _, model = next(request.models(setting))
     return pd.DataFrame(evaluator.complete(evaluator.rows(model, source))).assign(copy=copy)
+
+
+def _probe_planted(request: Request, plant: str, plot: str | os.PathLike | None) -> pd.DataFrame:
+    (kind, amplitudes), parts = parse_plant(plant), []
+    # The strongest comes last, for the pictures.
+    for amplitude in tqdm(amplitudes[::-1], "amplitudes", leave=False, delay=2):
+        request.chosen |= {"plant.kind": kind, "plant.amplitude": amplitude}
+        rows, setting = _probe_encoder(request, None), request.setting_class.for_probe(request)
+        if kind in WITH_CEILING and request.compared:
+            ceiling = Ceiling(plan=setting.plan, events=setting.config.probe.events)
+            (top,) = ceiling.complete(ceiling.rows(None, setting.source))
+            rows = pd.DataFrame(
+                [*rows.to_dict("records"), top | {"setting": CEILING, "copy": "none"}]
+            )
+        parts += rows.assign(amplitude=amplitude).to_dict("records")
+    rows = pd.DataFrame(parts)
+    rows = rows.astype({"layer": "Int64"}) if request.compared else rows
+    if plot is not None:
+        save(planted.figure(planted_curves(rows), setting.examples()[PLANTED]), local_path(plot))
+    return rows
 
 
 def _compare_saved(request: Request, evaluator: Evaluator, probe_set: ProbeSet) -> pd.DataFrame:

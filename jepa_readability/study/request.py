@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from jepa_readability.data.plants import Planted
 from jepa_readability.data.source import MAX_SEED
 from jepa_readability.data.stored import StoredImages
 from jepa_readability.encoders import hub
@@ -201,9 +202,10 @@ class Request:
 
             source = str(self.encoder).removeprefix(_HUB) if self.kind == "hub" else self.encoder
             model = adapt(source, self.drop_tokens)
-            some = setting.source.probe_set(120, setting.plan).inputs[:64]
+            clean = setting.source.base if isinstance(setting.source, Planted) else setting.source
+            some = clean.probe_set(120, setting.plan).inputs[:64]
             # A crop would cut off what a simulator has put at a known place.
-            crops = isinstance(setting.source, StoredImages)
+            crops = isinstance(clean, StoredImages)
             preprocessing = model.preprocessing_for(
                 some, setting.pixel_range(), self.image_size, crops
             )

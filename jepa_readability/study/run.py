@@ -16,11 +16,12 @@ import jax
 import pandas as pd
 from tqdm.auto import tqdm
 
+from jepa_readability.data.plants import parse_plant
 from jepa_readability.data.stored import forget_datasets
 from jepa_readability.probes.protocol import ProbeCheckpoint
 from jepa_readability.report.scores import write_results
 from jepa_readability.runtime import devices
-from jepa_readability.runtime.config import coerce, flatten
+from jepa_readability.runtime.config import coerce, flatten, section
 from jepa_readability.runtime.errors import require, require_choice, require_range, warn
 from jepa_readability.runtime.files import read_json, write_bytes, write_json
 from jepa_readability.runtime.hosts import ALONE, Hosts, joined
@@ -49,6 +50,7 @@ def run(
     shard: tuple[int, int] = (0, 1),
     data: str | os.PathLike | None = None,
     hosts: str | None = None,
+    plant: str | None = None,
 ) -> pd.DataFrame:
     """Does whatever part of a study `workdir` doesn't hold yet, and returns all its results.
 
@@ -67,6 +69,8 @@ def run(
         `FILE.py:Class`. Without it, the images are showers.
       hosts: trains on the devices of several hosts, which all make this call. `auto` finds those of
         a Slurm step or a TPU slice, and `I/N@ADDRESS:PORT` is the I-th of N, whose first is there.
+      plant: `KIND:AMPLITUDE[,AMPLITUDE...]` adds the factor `planted` to `data`, with each setting
+        once for each amplitude. The kinds are `pattern`, `texture`, `bits` and `FILE.py:Class`.
 
     Returns:
       The rows of `results.csv`, one per score. `docs/folders.md` describes the columns.
@@ -75,7 +79,7 @@ def run(
     try:
         with joined(hosts) as team:
             arguments = preset, settings, seeds, config, overrides, stop_at, stages, data
-            sweep, stages = prepare(*arguments, workdir)
+            sweep, stages = prepare(*arguments, workdir, plant)
             if not team.leads:
                 follow(team, functools.partial(_same_trainer, sweep, team))
                 return pd.DataFrame()
@@ -147,6 +151,7 @@ def prepare(
     stages: Iterable[str] = STAGES,
     data: str | os.PathLike | None = None,
     workdir: str | os.PathLike | None = None,
+    plant: str | None = None,
 ) -> tuple[Sweep[FactorSetting], tuple[str, ...]]:
     """The sweep and the stages, once every argument has been checked."""
     chosen = coerce("A stage", stages, STAGES)
@@ -160,8 +165,17 @@ def prepare(
         twice = overrides.keys() & {"data", "data.path"}
         require(not twice, "--data is short for --config.data.path. Give only one of them.")
         overrides["data.path"] = str(data)
+    grid = {}
+    if plant is not None:
+        (kind, amplitudes), overrides = parse_plant(plant), flatten(overrides or {})
+        require(not section(overrides, "plant"), "Give --plant or --config.plant.KEY, not both.")
+        overrides["plant.kind"] = kind
+        if len(amplitudes) > 1:
+            grid["plant.amplitude"] = amplitudes
+        else:
+            overrides["plant.amplitude"] = amplitudes[0]
     earlier = workdir is not None and Workdir.peek(workdir).has_earlier_defaults()
-    sweep = make_sweep(preset, settings, seeds, config, overrides, earlier)
+    sweep = make_sweep(preset, settings, seeds, config, overrides, earlier, grid)
     for setting in sweep.settings:
         setting.check()
     check_idle_keys(sweep, earlier)

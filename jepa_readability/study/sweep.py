@@ -27,7 +27,15 @@ from jepa_readability.runtime.user_code import anchored, is_custom
 from jepa_readability.study.custom import OBJECTIVES
 from jepa_readability.study.factors import CLASS_KEYS, FactorSetting
 from jepa_readability.study.kinds import setting_class
-from jepa_readability.study.presets import CONSTANT, PLAIN_NAMES, PRESETS, REFERENCES, UNMASKED
+from jepa_readability.study.presets import (
+    CEILING,
+    CONSTANT,
+    PLAIN_NAMES,
+    PRESETS,
+    REFERENCES,
+    SUPERVISED,
+    UNMASKED,
+)
 from jepa_readability.study.setting import Setting
 
 _MAX_SETTINGS = 1000
@@ -37,10 +45,11 @@ S = TypeVar("S", bound=Setting, covariant=True)
 ConfigSource = str | os.PathLike | Mapping[str, Any] | None
 # A flag of these asks for something that would not happen. Other keys also set a scale, which
 # commands for several objectives and probes share.
-_REFUSED = (*OBJECTIVES, "measure", "data", "augment", "world")
+_REFUSED = (*OBJECTIVES, "measure", "data", "augment", "world", "plant", "simulator")
 # Keys that leave a reference as it is.
 _IDLE: dict[str, tuple[str, ...]] = {"raw": ("encoder.", "data.mean", "data.std")}
-_IDLE[CONSTANT] = (*_IDLE["raw"], "probe.pooling", "probe.neighbours")
+_IDLE[CEILING] = (*_IDLE["raw"], "probe.pooling", "probe.neighbours")
+_IDLE[CONSTANT] = (*_IDLE[CEILING], "plant.amplitude")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,6 +103,7 @@ def make_sweep(
     config: ConfigSource = None,
     overrides: Mapping[str, Any] | None = None,
     earlier: bool = False,
+    grid: Mapping[str, Sequence] | None = None,
 ) -> Sweep[FactorSetting]:
     """Arguments beat the config, which beats the setting, which beats the preset."""
     file, flags = read_config(config), _located(flatten(overrides or {}), Path())
@@ -118,13 +128,13 @@ def make_sweep(
     special = ("preset", "seeds", "settings", "grid")
     shared = _located(flatten({k: v for k, v in file.items() if k not in special}), folder)
     axes = {k: v for k, v in flatten(file.get("grid", {})).items() if _SHORT.get(k, k) not in flags}
-    grid = [_located(point, folder) for point in _grid_points(axes)]
-    require_range("The number of settings", len(names) * len(grid), 1, _MAX_SETTINGS)
+    points = [_located(point, folder) for point in _grid_points(axes | dict(grid or {}))]
+    require_range("The number of settings", len(names) * len(points), 1, _MAX_SETTINGS)
 
     chosen: dict[str, Keys] = {}
     references: dict[str, Keys] = {}
     given, kinds, meant = dict(flags), set(), {}
-    for name, point in itertools.product(names, grid):
+    for name, point in itertools.product(names, points):
         changes = _located(flatten(own.get(name, {})), folder)
         own_data = (shared | changes | point | flags).get("data.path")
         kinds.add(cls := setting_class("images" if own_data else "showers"))
@@ -210,6 +220,7 @@ def _references(
     if keys["objective"] in REFERENCES:
         return {}
     matters = ("world.", "encoder.", "probe.", "measure.spots", "measure.probe", "data.")
+    matters += ("plant.", "simulator.")
     views = ("data.match", "data.studied", "data.redrawn")
     changes = {k: keys[k] for k in keys if k in own and k.startswith(matters) and k not in views}
     if changes:
@@ -231,6 +242,8 @@ def _references(
         ]
         kept = {key: value for key, value in changes.items() if key not in idle}
         base = resolve(rest | kept) if idle else keys
+        if name == SUPERVISED:  # It trains, so it takes no key from the setting's own method.
+            base = resolve(common | kept | {"objective": name})
         references[_label(name, kept)] = base | {"objective": name}
     return references
 

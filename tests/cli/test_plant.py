@@ -1,0 +1,110 @@
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import jepa_readability
+from jepa_readability.report import planted
+from jepa_readability.report.layers import as_json
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+SMALL = ["encoder.width=8", "encoder.depth=1", "train.batch=16", "audit.every=0", "measure.steps="]
+SMALL = ["--seeds=1", *(f"--config.{key}" for key in SMALL)]
+
+
+@pytest.fixture
+def data(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.savez(
+        "noise.npz", images=np.random.default_rng(0).integers(256, size=(600, 8, 8), dtype="u1")
+    )
+    return "noise.npz"
+
+
+def test_layers_that_keep_blur_and_drop_the_pattern_are_told_apart(data, tmp_path):
+    def layers(images):
+        x, rng = images.reshape(len(images), -1), np.random.default_rng(int(images.sum()))
+        return [x, x + rng.normal(0, 300, x.shape), rng.normal(size=x.shape)]
+
+    plant = "pattern:0,0.1,0.3,1,3"
+    rows = jepa_readability.probe(layers, data=data, layers="all", plant=plant, plot="curve.png")
+    found = as_json(rows)
+    assert found["finding"].endswith("kept by layer 1; made faint by layer 2; lost by layer 3.")
+    # In white noise of 64 pixels, s = 64 a² / 3, which is 1 at half the ceiling.
+    assert found["thresholds"]["ceiling"] == pytest.approx((3 / 64) ** 0.5, rel=0.2)
+    assert rows[rows.amplitude == 0].score.max() < 0.05 and (tmp_path / "curve.png").exists()
+
+
+def test_one_s_own_plant_on_the_command_line(data, command):
+    plant = f"--plant={EXAMPLES}/corner.py:Corner:0,30"
+    text = command("probe", f"--data={data}", "--encoder=untrained", plant)
+    assert "kept by layer 6" in text and Path("planted.png").exists()
+
+
+@pytest.mark.slow
+def test_a_study_sweeps_amplitudes_on_unlabelled_images(data, command, refusal):
+    words = "run", f"--data={data}", "--workdir=study", "--settings=simclr_redrawn", *SMALL
+    words += "--config.train.steps=2", "--config.measure.probes=ridge,movement"
+    assert "the planted factor is" in command(*words, "--plant=bits:0,2")
+    rows = pd.read_csv("study/results.csv").query("metric != 'movement_pooled'")
+    scores = rows.set_index([rows.setting.str.partition("+")[0], "probe", "amplitude"]).score
+    assert scores["ceiling", "ridge", 2] == 15 / 16 > 0.05 > scores["raw", "ridge", 0]
+    assert scores["untrained", "movement", 2] > 0 == scores["untrained", "movement", 0]
+    assert "holds another config" in refusal(*words, "--plant=pattern:0,2")
+
+
+@pytest.mark.slow
+def test_the_supervised_reference_reads_a_texture_that_pixels_hide(data, command):
+    words = (
+        "run",
+        f"--data={data}",
+        "--workdir=study",
+        "--settings=raw,untrained,supervised",
+        *SMALL,
+    )
+    words += "--config.encoder.width=32", "--config.encoder.patch=4", "--config.train.steps=600"
+    command(*words, "--plant=texture:3", "--config.measure.probes=ridge")
+    scores = pd.read_csv("study/results.csv").set_index("setting").score
+    assert scores["supervised"] > 0.6 and scores["raw"] < 0.1
+    assert "What is planted" in Path("study/report.html").read_text()
+
+
+def test_a_simulator_takes_fields_that_can_be_swept(tmp_path, command):
+    (tmp_path / "dot.py").write_text("""
+import jax
+class Dot:
+    def __init__(self, noise=1.0): self.noise = noise
+    def sample(self, key): return {"x": jax.random.normal(key)}
+    def render(self, key, factors):
+        return factors["x"] + self.noise * jax.random.normal(key, (4, 4))
+""")
+    config = {"grid": {"simulator.noise": [4.0, 8.0]}, "settings": ["raw"], "probe.events": 6000}
+    config["measure.probes"] = "ridge"
+    data, stages = f"{tmp_path}/dot.py:Dot", ["measure"]
+    rows = jepa_readability.run(tmp_path / "study", data=data, config=config, stages=stages)
+    expected = 16 / (16 + rows["simulator.noise"] ** 2)
+    assert len(rows) == 2 and rows.score.tolist() == pytest.approx(expected.tolist(), abs=0.06)
+
+
+def test_a_threshold_is_where_the_score_stays_above_half_the_top():
+    lines = {"ceiling": [0.5, 0.7, 0.8], "late": [0.5, 0.2, 0.6], "never": [0, 0.1, 0.3]}
+    rows = [(k, x, y) for k in lines for x, y in zip((0.01, 0.1, 10), lines[k], strict=True)]
+    found = planted.thresholds(pd.DataFrame(rows, columns=["encoder", "amplitude", "score"]))
+    assert found == pytest.approx({"ceiling": 0.01, "late": 1, "never": np.nan}, nan_ok=True)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("run --workdir=study --plant=pattern:1", "Give --data"),
+        ("probe --encoder=raw --plant=pattern:1", "Give --data"),
+        ("probe --data=noise.npz --encoder=raw --plant=stripes:1", "pattern, texture, bits"),
+        ("probe --data=noise.npz --encoder=hf:any --plant=bits:2", "adds channels"),
+        ("run --workdir=study --data=noise.npz --settings=supervised", "Give --plant"),
+        ("run --workdir=study --data=noise.npz --config.simulator.noise=1", "simulator.noise"),
+    ],
+)
+def test_a_plant_that_can_t_be_used_is_refused(data, refusal, words, message):
+    assert message in refusal(*words.split())
+    assert not Path("study").exists()
