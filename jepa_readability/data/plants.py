@@ -144,7 +144,8 @@ def make_plant(kind: str, amplitude: float, scale: Scale, shape: tuple[int, ...]
     if not is_custom(kind):
         require_choice("The kind of plant", kind, (*PLANTS, "FILE.py:Class"))
     _check_amplitude(kind, amplitude)
-    return _checked(PLANTS.get(kind) or load_class(kind, Plant), amplitude, scale, shape)
+    cls: type = PLANTS.get(kind) or load_class(kind, Plant)
+    return _checked(cls, amplitude, scale, shape)
 
 
 @functools.lru_cache(maxsize=64)

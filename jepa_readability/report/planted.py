@@ -9,6 +9,7 @@ from jepa_readability.report.drawing import colours, legend_below, panels, style
 TOP_LINES = ("ceiling", "supervised")
 _LEAST_TOP = 0.1  # Under this R², half the top line can't be told from chance.
 _FAINT = 2  # Times the least threshold.
+_FAR_UNDER = 0.2
 _NAMED = 6  # The most encoders that a clause names.
 
 
@@ -69,7 +70,14 @@ def finding(scores: pd.DataFrame, judged: list[str]) -> str:
         verbs["kept by" if found.get(name, np.nan) <= _FAINT * least else verb].append(name)
     clauses = [f"{verb} {_listed(names)}" for verb, names in verbs.items() if names]
     reach = f"To this probe, at amplitudes up to {scores.amplitude.max():g}"
-    return f"{reach}, the planted factor is {'; '.join(clauses)}." if clauses else ""
+    sentences = [f"{reach}, the planted factor is {'; '.join(clauses)}."] if clauses else []
+    wide = scores.pivot_table("score", "amplitude", "encoder").reindex(columns=["ceiling", "raw"])
+    if (gap := (wide.ceiling - wide.raw).max()) > _FAR_UNDER:
+        sentences.append(
+            f"The pixels score up to {gap:.2f} under their ceiling, so the probe has too few rows, "
+            "or is not linear. Raise probe.events, and use ridge."
+        )
+    return " ".join(sentences)
 
 
 def _listed(names: list[str]) -> str:

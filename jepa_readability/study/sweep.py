@@ -46,6 +46,17 @@ ConfigSource = str | os.PathLike | Mapping[str, Any] | None
 # A flag of these asks for something that would not happen. Other keys also set a scale, which
 # commands for several objectives and probes share.
 _REFUSED = (*OBJECTIVES, "measure", "data", "augment", "world", "plant", "simulator")
+# Keys that a reference shares with its setting.
+_SHARED = (
+    "world.",
+    "encoder.",
+    "probe.",
+    "measure.spots",
+    "measure.probe",
+    "data.",
+    "plant.",
+    "simulator.",
+)
 # Keys that leave a reference as it is.
 _IDLE: dict[str, tuple[str, ...]] = {"raw": ("encoder.", "data.mean", "data.std")}
 _IDLE[CEILING] = (*_IDLE["raw"], "probe.pooling", "probe.neighbours")
@@ -219,10 +230,8 @@ def _references(
     """A setting's references, named by how its `own` keys change their data, encoder or probe."""
     if keys["objective"] in REFERENCES:
         return {}
-    matters = ("world.", "encoder.", "probe.", "measure.spots", "measure.probe", "data.")
-    matters += ("plant.", "simulator.")
     views = ("data.match", "data.studied", "data.redrawn")
-    changes = {k: keys[k] for k in keys if k in own and k.startswith(matters) and k not in views}
+    changes = {k: keys[k] for k in keys if k in own and k.startswith(_SHARED) and k not in views}
     if changes:
         # Fields of an encoder that only some settings name mean nothing to the others.
         fields = "encoder." if "encoder.module" in changes else "custom."

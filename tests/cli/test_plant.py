@@ -94,6 +94,12 @@ def test_a_threshold_is_where_the_score_stays_above_half_the_top():
     assert found == pytest.approx({"ceiling": 0.01, "late": 1, "never": np.nan}, nan_ok=True)
 
 
+@pytest.mark.parametrize(("raw", "told"), [(0.1, True), (0.7, False)])
+def test_pixels_far_under_their_ceiling_are_put_down_to_too_few_rows(raw, told):
+    scores = {"encoder": ["ceiling", "raw"], "amplitude": 1, "score": [0.8, raw], "low": 0.05}
+    assert ("too few rows" in planted.finding(pd.DataFrame(scores), [])) == told
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
