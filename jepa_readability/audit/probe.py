@@ -64,12 +64,14 @@ def _labelled_rows(
     labelled: np.ndarray | None = None,
     sets: np.ndarray | None = None,
     seed: int = 0,
+    copies: bool = False,
 ) -> _LabelledRows | None:
     """At most 10,000 of the rows under the mask `labelled`, split 70/30.
 
-    Equal rows stay on one side, as do those of one `instance` or `subject`. The result is
-    None if a side has only one class, or there are over 1,024. For multi-hot labels, `label`
-    indexes the rows of the boolean `sets`, whose columns that vary on both sides are kept.
+    The rows of one `instance` or `subject` stay on one side, as do equal rows, unless `copies` may
+    be parted. The result is None if a side has only one class, or there are over 1,024. For
+    multi-hot labels, `label` indexes the rows of the boolean `sets`, whose columns that vary on
+    both sides are kept.
     """
     label = np.asarray(label)
     rows = np.arange(len(label)) if labelled is None else np.flatnonzero(labelled)
@@ -78,7 +80,7 @@ def _labelled_rows(
         return None
     x = features[rows]
     hashes = rounded_hashes(x[span] for span in spans(len(x)))
-    if np.ptp(hashes) == 0:  # Constant rows can't leak.
+    if copies or np.ptp(hashes) == 0:  # Constant rows can't leak.
         hashes = np.arange(len(x))
     groups = [np.asarray(names)[rows] for names in (instance, subject) if names is not None]
     test = held_out(find_groups(groups, hashes), seed)

@@ -209,4 +209,8 @@ def test_a_held_out_graph_has_no_say_in_its_classifier():
 )
 def test_controls_match_an_independent_prototype(shared, name, expected):
     scores = evaluate.controls(read_tu(shared / "data" / "tu" / f"{name}.zip"))
-    np.testing.assert_allclose([np.mean(s["folds"]) for s in scores.values()], expected, atol=0.02)
+    np.testing.assert_allclose(
+        [np.mean(scores[name]["folds"]) for name in ("size", "counts", "majority")],
+        expected,
+        atol=0.02,
+    )

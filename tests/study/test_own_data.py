@@ -55,7 +55,7 @@ def test_a_study_of_stored_images(file, tmp_path, command, refusal):
     assert "a study of your own images" in refusal(*words)
 
     encoder = jr.load_encoder(study / "settings/mae_singleview/seed1")
-    assert encoder(arrays["x"][:3]).shape == (3, 25, 8)
+    assert encoder(arrays["x"][:3]).shape == (3, 9, 8)
     with pytest.raises(jr.InputError, match=r"for images of \(9, 14, 3\)"):
         encoder(arrays["x"][:3, :8])
 

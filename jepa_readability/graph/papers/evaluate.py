@@ -180,7 +180,8 @@ def reasoning_probes(graphs: Graphs, patches: np.ndarray, claims: np.ndarray) ->
 def aspect_probe(targets: np.ndarray) -> dict[str, Any]:
     """The stand-in where there is no evidence: a check that a collapsed model passes too."""
     names = row_names(len(targets))
-    result = linear_probe(flat(targets), names["category"], instance=names["instance"])
+    # A collapsed model's targets are copies of one point for each aspect.
+    result = linear_probe(flat(targets), names["category"], instance=names["instance"], copies=True)
     return {"aspect": _plain(result)}
 
 
