@@ -165,7 +165,15 @@ def hosts(tmp_path, images):
     def start(*flags, second=(), **changes):
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
-        command = [sys.executable, "-m", "jepa_readability", "run", "--seeds=1", *flags]
+        command = [
+            sys.executable,
+            "-m",
+            "jepa_readability",
+            "run",
+            "--seeds=1",
+            "--preset=quick",
+            *flags,
+        ]
         changes |= {"data.path": images}
         command += [f"--config.{key}={value}" for key, value in (CONFIG | changes).items()]
         for i in (0, 1):
@@ -220,9 +228,11 @@ def test_a_stopped_host_ends_the_other_and_the_run_resumes_bit_for_bit(hosts, tm
     }
     path = f"settings/{SETTINGS[1]}/seed1"
     run = RunFolder(tmp_path / "0" / path)
+    # If the survivor waits in a collective that notices nothing, JAX's heartbeat ends it.
+    lost = "Another host has stopped|another task died"
     for victim, number, said in (
-        (1, signal.SIGKILL, "Another host has stopped"),
-        (0, signal.SIGKILL, "Another host has stopped|another task died"),
+        (1, signal.SIGKILL, lost),
+        (0, signal.SIGKILL, lost),
         (1, signal.SIGTERM, "Interrupted"),
     ):
         before, processes = run.steps(), hosts(*flags, **changes)
