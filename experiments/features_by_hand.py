@@ -67,7 +67,7 @@ def main(archive: str) -> None:
         unpack(archive, Path(folder))
         for probe, score in by_hand(Path(folder)).items():
             rows = jepa_readability.probe(
-                f"hf:{MODEL}", data=folder, probe=probe, pictures="pictures.png"
+                f"hf:{MODEL}", data=folder, probe=probe, overrides={"probe.pooling": "class"}
             )
             print(
                 f"{probe}: by hand {score:.3f}, probe {rows.score[0]:.3f} by {rows.pooling[0]}",
