@@ -12,7 +12,7 @@ from jax.tree_util import Partial
 
 from jepa_readability.data.pixels import Scale, image_shape
 from jepa_readability.data.simulated import Simulated, example_keys, require_pure
-from jepa_readability.data.source import BatchFunction, ProbeSet, Source, Stream, Views
+from jepa_readability.data.source import BatchFunction, ProbeSet, Source, Stream, Views, as_argument
 from jepa_readability.data.stored import StoredImages
 from jepa_readability.runtime.config import coerce
 from jepa_readability.runtime.devices import WHOLE, Share
@@ -217,10 +217,9 @@ class Planted(Source):
         return self.base.stream(size, plan)
 
     def batches(self, size: int, plan: Plan) -> BatchFunction:
-        draw = self.base.batches(size, plan)
         constant = self.plant.median if self.condition == "constant" else None
         views = functools.partial(self._views, size, constant)
-        return Partial(views, draw if isinstance(draw, Partial) else Partial(draw))
+        return Partial(views, as_argument(self.base.batches(size, plan)))
 
     def _views(
         self,

@@ -26,6 +26,12 @@ _PURPOSE = 1000  # Apart from the trainer's purposes, so that no probe meets a t
 BatchFunction = Callable[..., Any]
 
 
+def as_argument(function: BatchFunction) -> jax.tree_util.Partial:
+    """In a form that a compiled function can take, so that stored data stays out of its program."""
+    partial = jax.tree_util.Partial
+    return function if isinstance(function, partial) else partial(function)
+
+
 def evaluation_key(seed: int | jax.Array = 0) -> jax.Array:
     return jax.random.fold_in(jax.random.key(seed), _PURPOSE)
 

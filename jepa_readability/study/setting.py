@@ -10,12 +10,11 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
-from jax.tree_util import Partial
 from ml_collections import ConfigDict
 
 from jepa_readability.audit.glance import glance
 from jepa_readability.audit.verdict import verdict_word
-from jepa_readability.data.source import Source, evaluation_key
+from jepa_readability.data.source import Source, as_argument, evaluation_key
 from jepa_readability.objectives import Objective
 from jepa_readability.objectives.protocol import Batch, Pairs, apply_with_state
 from jepa_readability.probes.protocol import Evaluator
@@ -147,9 +146,7 @@ class Setting(abc.ABC):
 
 @functools.lru_cache(maxsize=1)
 def fixed_batch(source: Source, size: int, plan: Plan) -> Batch:
-    # As an argument, stored data stays out of the compiled program.
-    draw = source.batches(size, plan)
-    draw = draw if isinstance(draw, Partial) else Partial(draw)
+    draw = as_argument(source.batches(size, plan))
     return jax.jit(operator.call, compiler_options=RUNS_ONCE)(draw, evaluation_key())
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from jax.tree_util import Partial
 
-from jepa_readability.data.source import BatchFunction, Stream
+from jepa_readability.data.source import BatchFunction, Stream, as_argument
 from jepa_readability.objectives.protocol import (
     METRICS,
     Batch,
@@ -100,9 +100,7 @@ class Trainer:
 
     @functools.cached_property
     def source(self) -> Partial:
-        """The batch function, in a form that a compiled function can take as an argument."""
-        function = self.batch_function
-        return function if isinstance(function, Partial) else Partial(function)
+        return as_argument(self.batch_function)
 
     def batch(
         self, seed: jax.Array, step: jax.Array | int, source: BatchFunction | None = None
