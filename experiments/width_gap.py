@@ -36,6 +36,12 @@ TRIALS = {
     "decay": _DECAY,
     # Larger inputs end the position-only plateau sooner.
     "bright": _DECAY | {"world.unit_energy": 10.0},
+    "forgetful": _DECAY | {"train.weight_decay": (1.0, 10.0)},
+    "crowded": _DECAY | {"world.particles_min": 20, "world.particles_max": 40},
+    # Kakati's largest contrasts are of one view, at a graininess that varies.
+    "mixed": _DECAY
+    | {"views.condition": "singleview", "views.spots": 100, "views.spots_max": 10_000},
+    "long": _DECAY | {"train.steps": 24_000},
 }
 SETTINGS = {
     "width8": {"ijepa.predictor_width": 8, "ijepa.predictor_depth": 1},
