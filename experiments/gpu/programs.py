@@ -12,7 +12,9 @@ from jepa_readability.audit import retrieval
 from jepa_readability.audit.linalg import BLOCK
 from jepa_readability.encoders import model
 from jepa_readability.objectives.protocol import apply
-from jepa_readability.showers import attention, linear, source
+from jepa_readability.probes import attention
+from jepa_readability.showers import linear, source
+from jepa_readability.showers.attention import NETWORKS
 from jepa_readability.showers.setting import ShowerSetting
 
 _DRAWS = 1000
@@ -111,7 +113,7 @@ def probes(setting: ShowerSetting, seeds: int) -> list[Program]:
         index, live = _array(*slots[:-1], dtype="int32"), _array(*slots, dtype="bool")
         return attention.Rows(index, _array(*slots, 2), _array(*slots, 3), live)
 
-    for name, reader in attention.NETWORKS.items():
+    for name, reader in NETWORKS.items():
         advance, predict = attention.programs(reader, 0)
         states = _stacked(jax.eval_shape(lambda r=reader: attention.init(r, shape, 0)), 1, seeds)
         fed = states, pool, rows(attention.VALIDATE_EVERY), _array(1, dtype="int32")

@@ -15,9 +15,10 @@ from experiments.speed.timing import DEVICE, in_turn, step_flops
 from experiments.speed.torch_workers import workers
 from jepa_readability.data.source import Labels
 from jepa_readability.objectives.masks import Masking, sample_masks
+from jepa_readability.probes import attention
 from jepa_readability.runtime.devices import across_devices
 from jepa_readability.runtime.plan import default_plan
-from jepa_readability.showers import attention
+from jepa_readability.showers.attention import NETWORKS
 from jepa_readability.showers.linear import linear_probe
 from jepa_readability.simulator import Viewing, World, profiles, sample_views, streams
 from jepa_readability.simulator.views import sample_truth
@@ -127,9 +128,7 @@ def attention_probe(rounds: int, compiled: bool) -> Iterator[dict]:
     """Both sides work in float32, since a probe must read faint directions."""
     tokens, truth = _probe_data(2400)
     count = 20 if ON_CPU else attention.VALIDATE_EVERY
-    fit = attention.Fit(
-        attention.NETWORKS["attention"], attention.scaled(tokens, 2000, False), truth, (0, 1)
-    )
+    fit = attention.Fit(NETWORKS["attention"], attention.scaled(tokens, 2000, False), truth, (0, 1))
     data = [
         _tensor(x) for x in (tokens.astype(np.float16), truth.position, truth.targets, truth.mask)
     ]

@@ -11,7 +11,7 @@ from jepa_readability.runtime.errors import require
 # tuple by repeating its flag.
 Flags = dict[str, tuple[Any, str]]
 
-PLANT = "KIND:AMPLITUDE[,...] to plant in --data: pattern, texture, bits or FILE.py:Class."
+PLANT = "KIND:AMPLITUDE[,...] to plant in the images: pattern, texture, bits or FILE.py:Class."
 FOLDER: Flags = {"workdir": (str, "The study's folder, if it isn't the argument.")}
 
 

@@ -49,7 +49,7 @@ FLAGS: options.Flags = {
         "ridge (if unset), knn or movement. On showers also linear (if unset there), attention, "
         "single, standardised or small.",
     ),
-    "steps": (int, "Of an attention probe; 40,000 if unset."),
+    "steps": (int, "The most of an attention probe; if unset 10,000, and 40,000 on showers."),
     "spots": (int, "Graininess of the fixed events; 1,000 if unset."),
     "events": (int, "The most examples to use; 12,000 if unset, or 100,000 embeddings."),
     "preset": (str, "The world and untrained encoder; paper if unset. A run has its own."),

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,16 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jepa_readability.data.pixels import Scale, image_shape
-from jepa_readability.data.simulated import Simulated, example_keys, require_pure
-from jepa_readability.data.source import BatchFunction, ProbeSet, Source, Stream, Views, as_argument
+from jepa_readability.data.simulated import example_keys, require_pure
+from jepa_readability.data.source import (
+    BatchFunction,
+    Labelled,
+    ProbeSet,
+    Source,
+    Stream,
+    Views,
+    as_argument,
+)
 from jepa_readability.data.stored import StoredImages
 from jepa_readability.runtime.config import coerce
 from jepa_readability.runtime.devices import WHOLE, Share
@@ -166,14 +174,6 @@ def _checked(cls: type, amplitude: float, scale: Scale, shape: tuple[int, ...]) 
     return CheckedPlant(plant, scale, image_shape(image.shape, cls.__name__))
 
 
-class Labelled(NamedTuple):
-    """Views, and the value that is planted in the first."""
-
-    first: jax.Array
-    second: jax.Array
-    values: jax.Array
-
-
 @dataclasses.dataclass(frozen=True)
 class PlantedRows:
     """Images that are planted only when they are sliced, each always in the same way."""
@@ -199,7 +199,7 @@ class Planted(Source):
       labelled: whether batches also hold that value, for the supervised reference.
     """
 
-    base: StoredImages | Simulated
+    base: Any  # A source that has a `scale`, and says whether its view is `single`.
     plant: CheckedPlant
     scale: Scale
     condition: str = "shared"
@@ -208,6 +208,10 @@ class Planted(Source):
     @property
     def identity(self) -> Mapping[str, Any]:
         return {**self.base.identity, "data.shape": self.plant.shape}
+
+    @property
+    def sparse(self) -> bool:  # type: ignore[override]
+        return self.base.sparse
 
     @property
     def probe_key(self) -> str:
@@ -253,6 +257,6 @@ class Planted(Source):
         inputs = self.base.make_probe_set(6 * events, plan).inputs
         redrawn = self.plant.values(np.arange(len(numbers)), _REDRAWN)
         yield PLANTED, self.plant.into(inputs[-1 - numbers % len(inputs)], numbers, redrawn)
-        if isinstance(self.base, Simulated):
+        if not isinstance(self.base, StoredImages):
             for name, images in self.base.replicas(events, replicas, plan):
                 yield name, self.plant.into(images, numbers, self.plant.values(numbers))

@@ -43,6 +43,14 @@ class Views(NamedTuple):
     second: jax.Array
 
 
+class Labelled(NamedTuple):
+    """Views, and the truth about the first, for the supervised reference."""
+
+    first: jax.Array
+    second: jax.Array
+    values: Any
+
+
 class Labels(NamedTuple):
     """The objects in each image, as host arrays (images, slots, ...)."""
 

@@ -6,7 +6,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jepa_readability.data.plants import Labelled
+from jepa_readability.data.source import Labelled
 from jepa_readability.models import Encoder
 from jepa_readability.objectives.protocol import Objective
 

@@ -53,6 +53,7 @@ def _figures(rows: pd.DataFrame) -> pd.DataFrame:
 def planted_curves(rows: pd.DataFrame) -> pd.DataFrame:
     """Of each layer of the encoder, and of the last layer of its untrained twin."""
     rows = rows[(rows.target == PLANTED) & (rows.setting != "constant")]
+    rows = rows[rows.noise <= rows.noise[rows.setting != "ceiling"].min()]
     own = (rows.setting == rows.setting.iloc[0]) & (rows.setting != "raw")
     names = rows.setting.where(~own, "layer " + rows.layer.astype(str))
     return planted.curves(
@@ -86,6 +87,11 @@ def as_text(rows: pd.DataFrame) -> str:
         table = pd.concat(part for _, part in scores.groupby("target", sort=False))
         table = table[["target", "metric", "setting", "layer", "score", "low", "high"]]
     parts = [f"Scores of the {rows.probe[0]} probe, {title}:", _text(table)]
+    if rows.noise.nunique() > 1:
+        index = ["target", "metric", "setting", "layer"]
+        curves = shown(rows).pivot_table("normalised_score", index, "noise", sort=False)
+        curves = curves.rename(columns="{:g}".format).rename_axis(columns=None).reset_index()
+        parts += ["", "Scores of normalised tokens, by the noise added to them:", _text(curves)]
     if len(figures := _figures(rows)):
         parts += ["", "Collapse figures, of one vector for each row:", _text(figures)]
     return "\n".join(parts)

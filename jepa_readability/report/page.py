@@ -136,9 +136,11 @@ class FactorReport(Report):
     def planted_curves(self, table: pd.DataFrame) -> pd.DataFrame:
         """The final scores of a planted factor by the leading probe, if the study has one."""
         amplitudes = {name: keys.get("plant.amplitude") for name, keys in self.configs().items()}
-        rows = final(table[table.main & (table.target == PLANTED)])
+        rows = final(noise_free(table[table.main & (table.target == PLANTED)]))
         rows = rows.assign(amplitude=rows.setting.map(amplitudes)).dropna(subset="amplitude")
-        rows = rows[rows.probe == next(iter(rows.probe), None)]
+        # The ceiling stands among ridge's rows, whichever probe leads.
+        top = rows.setting.str.partition("+")[0] == "ceiling" if len(rows) else np.zeros(0, bool)
+        rows = rows[top | (rows.probe == next(iter(rows.probe[~top]), None))]
         names = [re.sub(r"\+plant\.amplitude=(e\+|[^+ ])*", "", label) for label in rows.label]
         rows = rows.assign(encoder=[x.replace("supervised (online)", "supervised") for x in names])
         return planted.curves(rows[rows.encoder != "constant"])
@@ -153,6 +155,7 @@ class FactorReport(Report):
         if (curves := self.planted_curves(table)).amplitude.nunique() > 1:
             yield Plot(PLANTED, "The planted factor", _THRESHOLDS, planted.figure(curves))
         yield from plots.final_scores(final(noise_free(table)), colours, "factors")
+        yield from plots.noise_curves(table, colours)
         yield from plots.over_training(noise_free(table), colours, "factors_training")
 
     def pictures(self, examples: Mapping[str, np.ndarray]) -> Iterator[Plot]:

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from jepa_readability.audit.verdict import THRESHOLDS
 from jepa_readability.objectives.protocol import RESERVED
 from jepa_readability.report.drawing import Plot, legend_below, panels, style
-from jepa_readability.report.scores import READER, file_name, reader
+from jepa_readability.report.scores import READER, file_name, final, reader
 
 Metrics = Mapping[str, Mapping[int, pd.DataFrame]]  # Each run's rows by step, by setting and seed.
 
@@ -110,6 +110,48 @@ def over_training(table: pd.DataFrame, colours: Mapping, stem: str) -> Iterator[
             ax.set(xlabel="step", ylabel=measure, xscale="log")
         legend_below(figure, axes[0])
         yield Plot(file_name(stem, *key), f"Over training, by {reader(*key)}", CURVE_MARKS, figure)
+
+
+def noise_curves(table: pd.DataFrame, colours: Mapping) -> Iterator[Plot]:
+    linear = final(table[table.probe == "linear"])
+    for spots, scores in linear[~linear.collapsed].groupby("probe_spots"):
+        levels = sorted(set(scores.noise))
+        if len(levels) < 2:
+            continue
+        # A point is drawn only if it is of the same seeds as the rest of its curve.
+        lacking = (
+            scores.normalised_score.isna().groupby([scores.label, scores.noise]).transform("any")
+        )
+        shares = scores.groupby("label").position_share.transform("median")
+        labels = scores.label + shares.map(lambda x: "" if np.isnan(x) else f" (position {x:.1%})")
+        parts = by_measure(
+            scores.assign(label=labels, level=scores.noise.map(levels.index))[~lacking]
+        )
+        figure, axes = panels(len(parts), size=(3.6, 3.1))
+        for ax, (measure, rows) in zip(axes, parts, strict=True):
+            curve(ax, rows, "level", colours, "normalised_score")
+            ax.set_xticks(range(len(levels)), [f"{level:g}" for level in levels])
+            ax.set(xlim=(-0.2, len(levels) - 0.8), xlabel="noise σ", ylabel=measure)
+        legend_below(figure, axes[0])
+        caption = (
+            "The linear probe on normalised tokens with added noise, so σ = 0 need not match the "
+            "table, which reads tokens as they are. Median and range over seeds that haven't "
+            "collapsed. A factor that scores without noise and vanishes at small σ is faint; one "
+            "that never scores is gone for a linear reader. On showers the legend gives the "
+            "position's share of token variance, since a large share alone makes every factor "
+            "faint."
+        )
+        if lacking.any():
+            caption += (
+                " A curve has no point at σ = 0 if release 0.1.0 measured it, since that did not "
+                "normalise there. To add it, delete the linear measurements and run again."
+            )
+        yield Plot(
+            file_name("noise", "", spots),
+            f"Noise curves, by {reader('linear', spots)}",
+            caption,
+            figure,
+        )
 
 
 def logged(

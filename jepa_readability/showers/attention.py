@@ -1,33 +1,24 @@
-"""Fitting Kakati's attention probes, with several probe seeds side by side."""
+"""Kakati's attention probes of particles, and the encoder that is trained through one."""
 
-import contextlib
 import dataclasses
-import functools
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple, Self
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
-from tqdm.auto import tqdm
 
-from jepa_readability.data.source import MAX_SEED, Labels
+from jepa_readability.data.source import Labelled, Labels
 from jepa_readability.data.statistics import Score
-from jepa_readability.encoders.tokens import check_shape, spool, usable_blocks
+from jepa_readability.encoders.tokens import check_shape
 from jepa_readability.models.transformer import normalise
+from jepa_readability.objectives.supervised import Supervised
+from jepa_readability.probes.attention import Network, ProbeConfig, best_fits, scaled
+from jepa_readability.probes.networks import AttentionNetwork, SmallNetwork
 from jepa_readability.probes.protocol import ProbeCheckpoint
-from jepa_readability.runtime import signals
-from jepa_readability.runtime.devices import across_devices, place
-from jepa_readability.runtime.errors import require, require_range
-from jepa_readability.runtime.plan import Plan, default_plan
-from jepa_readability.showers.networks import AttentionNetwork, SmallNetwork
+from jepa_readability.runtime.plan import Plan
 from jepa_readability.showers.score import ParticleProbe, median_error, score_rows, scores_by_target
-from jepa_readability.training.gradients import accumulate
-
-RESIDENT_BYTES = 2**31
-_LARGEST_HALF = float(np.finfo(np.float16).max)
-Network = AttentionNetwork | SmallNetwork
 
 NETWORKS: dict[str, Network] = {
     "attention": AttentionNetwork(),
@@ -35,83 +26,6 @@ NETWORKS: dict[str, Network] = {
     "standardised": AttentionNetwork(token_norm=False),
     "small": SmallNetwork(),
 }
-BATCH = 128
-VALIDATE_EVERY = 100  # Steps between two looks at the validation split.
-_OPTIMIZER = optax.adam(2e-3)
-
-
-class Rows(NamedTuple):
-    """Events (..., events) for a probe to fit or read, with their masked-out slots last."""
-
-    index: Any  # Into the pool of tokens that comes with them.
-    position: Any
-    targets: Any
-    mask: Any
-
-
-def scaled(tokens: np.ndarray, train_size: int, standardise: bool) -> np.ndarray:
-    """Tokens normalised one by one, or standardised on the train split, in Kakati's float16."""
-    if not standardise:
-        return spool(
-            np.asarray(jax.jit(normalise)(block), np.float16) for block in usable_blocks(tokens)
-        )
-    count = train_size * tokens.shape[1]
-    mean = (
-        sum(block.sum((0, 1), np.float64) for block in usable_blocks(tokens[:train_size])) / count
-    )
-    squares = sum(
-        np.square(block - mean).sum((0, 1)) for block in usable_blocks(tokens[:train_size])
-    )
-    deviation = np.where(squares > 0, np.sqrt(squares / count), 1)
-    standard = ((block - mean) / deviation for block in usable_blocks(tokens))
-    return spool(x.clip(-_LARGEST_HALF, _LARGEST_HALF).astype(np.float16) for x in standard)
-
-
-def masked_last(labels: Labels) -> Labels:
-    order = np.argsort(~labels.mask, axis=1, kind="stable")
-    return Labels(*(x[np.arange(len(x))[:, None], order] for x in labels))
-
-
-class Batches:
-    """Keeps the tokens on the devices if they are few enough, and else sends each batch's."""
-
-    def __init__(
-        self, tokens: np.ndarray, labels: Labels, devices: int, resident_bytes: int
-    ) -> None:
-        self._tokens, self._labels = tokens, labels
-        self.resident = tokens.nbytes <= resident_bytes
-        if self.resident:
-            self._pool = place(np.broadcast_to(tokens, (devices, *tokens.shape)))
-
-    def __call__(self, events: np.ndarray) -> tuple[Any, Rows]:
-        """A pool of tokens for each device, and the rows of `events` (devices, ...) in it."""
-        labels = self._labels
-        rows = Rows(events, labels.position[events], labels.targets[events], labels.mask[events])
-        if self.resident:
-            return self._pool, rows
-        within = np.broadcast_to(np.arange(events[0].size).reshape(events.shape[1:]), events.shape)
-        return self._tokens[events.reshape(len(events), -1)], rows._replace(index=within)
-
-
-def tokens_of(pool: jax.Array, rows: Rows) -> jax.Array:
-    return pool[rows.index].astype(jnp.float32)
-
-
-@dataclasses.dataclass(frozen=True)
-class ProbeConfig:
-    """The defaults are Kakati's. A `patience` stops a fit that long after its best step."""
-
-    steps: int = 40_000
-    seeds: tuple[int, ...] = (0, 1)
-    patience: int = 0
-
-    def __post_init__(self) -> None:
-        require_range("probe.steps", self.steps, 1, 10**7)
-        require_range("probe.patience", self.patience, 0, 10**7)
-        require_range("The number of probe.seeds", len(self.seeds), 1, 64)
-        require(len(set(self.seeds)) == len(self.seeds), "probe.seeds must not repeat a seed.")
-        for seed in self.seeds:
-            require_range("probe.seeds", seed, 0, MAX_SEED)
 
 
 class AttentionResult(NamedTuple):
@@ -119,148 +33,9 @@ class AttentionResult(NamedTuple):
     best_step: int
 
 
-class _Best(NamedTuple):
-    """Each probe seed's best step so far."""
-
-    error: np.ndarray  # On the validation split.
-    step: np.ndarray
-    predictions: np.ndarray  # For the test set.
-
-
-def loss_and_gradients(
-    network: Network, params: dict, pool: jax.Array, rows: Rows, microbatch: int = 0
-) -> tuple[jax.Array, dict]:
-    """Mean squared error over the particles, for the whole batch or `microbatch` events at a time.
-
-    A microbatch skips the slots that none of its events fill, so sort the events by particle count.
-    """
-    count = jnp.maximum(rows.mask.sum(), 1) * network.outputs
-
-    def part(rows: Rows, slots: int) -> tuple[jax.Array, dict]:
-        def loss(params: dict) -> jax.Array:
-            predicted = network.apply(params, tokens_of(pool, rows), rows.position[:, :slots])
-            error = jnp.square(predicted - rows.targets[:, :slots, : network.outputs])
-            return error.sum(where=rows.mask[:, :slots, None]) / count
-
-        return jax.value_and_grad(loss)(params)
-
-    slots = rows.mask.shape[1]
-    if not microbatch:
-        return part(rows, slots)
-    lengths = sorted({-(-slots * fifths // 5) for fifths in (2, 3, 4, 5)})
-    branches = [functools.partial(part, slots=length) for length in lengths]
-
-    def shortest(rows: Rows) -> tuple[jax.Array, dict]:
-        return jax.lax.switch((rows.mask.sum(1).max() > np.array(lengths)).sum(), branches, rows)
-
-    return accumulate(shortest, _split(rows, microbatch), params)
-
-
-def _split(rows: Rows, size: int) -> Rows:
-    return jax.tree.map(lambda x: x.reshape(-1, size or len(x), *x.shape[1:]), rows)
-
-
-@functools.cache
-def programs(network: Network, microbatch: int, devices: int = 1) -> tuple[Callable, Callable]:
-    """`advance` and `predict`, over (devices, seeds per device)."""
-
-    def advance(state: Any, pool: jax.Array, rows: Rows, steps: jax.Array) -> Any:
-        def step(i: jax.Array, state: Any) -> Any:
-            params, opt_state = state
-            batch = jax.tree.map(lambda x: x[i], rows)
-            _, gradients = loss_and_gradients(network, params, pool, batch, microbatch)
-            updates, opt_state = _OPTIMIZER.update(gradients, opt_state)
-            return optax.apply_updates(params, updates), opt_state
-
-        return jax.lax.fori_loop(0, steps, step, state)
-
-    def predict(params: dict, pool: jax.Array, rows: Rows) -> Any:
-        def read(rows: Rows) -> Any:
-            return network.apply(params, tokens_of(pool, rows), rows.position)
-
-        return jnp.concatenate(jax.lax.map(read, _split(rows, microbatch)))
-
-    def over_seeds(function: Callable) -> Callable:
-        def on_device(state: Any, pool: jax.Array, rows: Rows, *shared: Any) -> Any:
-            def one(own: tuple) -> Any:
-                return function(own[0], pool, own[1], *shared)
-
-            # Always in float32, since a probe must read faint directions.
-            with Plan("float32", kernels="cpu" if microbatch else "accelerator").applied():
-                return (
-                    jax.lax.map(one, (state, rows)) if microbatch else jax.vmap(one)((state, rows))
-                )
-
-        return across_devices(on_device, count=devices)
-
-    return over_seeds(advance), over_seeds(predict)
-
-
-class Fit:
-    """The fits of several probe seeds to one array of scaled tokens."""
-
-    def __init__(
-        self,
-        network: Network,
-        tokens: np.ndarray,
-        labels: Labels,
-        seeds: tuple[int, ...],
-        resident_bytes: int = RESIDENT_BYTES,
-        plan: Plan | None = None,
-    ) -> None:
-        cpu = (plan or default_plan()).kernels == "cpu"
-        devices = min(len(seeds), jax.local_device_count())
-        self._layout = devices, -(-len(seeds) // devices)
-        self._seeds = np.resize(seeds, self._layout)
-        self._labels, self._count, self.step = labels, len(seeds), 0
-        # CPU devices all draw on the same memory.
-        self._feed = Batches(tokens, labels, devices, resident_bytes // (devices if cpu else 1))
-        self._advance, self._predict = programs(network, 8 if cpu else 0, devices)
-        states = jax.device_get([init(network, tokens.shape[1:], seed) for seed in seeds])
-        self.restore({"step": 0, "states": jax.tree.map(lambda *xs: np.stack(xs), *states)})
-
-    def snapshot(self) -> dict:
-        """The step and the seeds' states, as host arrays that suit any number of devices."""
-        states = jax.tree.map(lambda x: np.concatenate(np.asarray(x))[: self._count], self._state)
-        return {"step": self.step, "states": states}
-
-    def restore(self, snapshot: dict) -> None:
-        rows = np.resize(np.arange(self._count), self._layout)
-        self._state = place(jax.tree.map(lambda x: x[rows], snapshot["states"]))
-        self.step = int(snapshot["step"])
-
-    def _batch(self, seed: int, step: int) -> np.ndarray:
-        train_size = self._labels.splits.train.stop
-        events = np.random.default_rng([seed, step]).choice(
-            train_size, BATCH, replace=train_size < BATCH
-        )
-        return events[np.argsort(self._labels.mask[events].sum(1), kind="stable")]
-
-    def advance(self, steps: int) -> None:
-        """Takes at most `VALIDATE_EVERY` steps: in one dispatch, unless the tokens are streamed."""
-        size = VALIDATE_EVERY if self._feed.resident else 1
-        for start in range(self.step, self.step + steps, size):
-            batches = [[self._batch(s, start + i) for i in range(size)] for s in self._seeds.flat]
-            fed = self._feed(np.reshape(batches, (*self._layout, size, BATCH)))
-            taken = np.full(self._layout[0], min(size, steps))
-            # Waiting keeps streamed batches from piling up in memory.
-            self._state = jax.block_until_ready(self._advance(self._state, *fed, taken))
-        self.step += steps
-
-    def predict(self, events: slice) -> np.ndarray:
-        """(seeds, events, slots, outputs)."""
-        parts = []
-        for start in range(events.start, events.stop, BATCH):
-            index = np.minimum(start + np.arange(BATCH), events.stop - 1)
-            fed = self._feed(np.broadcast_to(index, (*self._layout, BATCH)))
-            parts.append(np.concatenate(np.asarray(self._predict(self._state[0], *fed))))
-        return np.concatenate(parts, axis=1)[: self._count, : events.stop - events.start]
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def init(network: Network, shape: tuple[int, ...], seed: jax.Array) -> Any:
-    params = network.init(jax.random.key(seed), jnp.zeros((1, *shape)), jnp.zeros((1, 1, 2)))
-    return params, _OPTIMIZER.init(params)
+def masked_last(labels: Labels) -> Labels:
+    order = np.argsort(~labels.mask, axis=1, kind="stable")
+    return Labels(*(x[np.arange(len(x))[:, None], order] for x in labels))
 
 
 def attention_probe(
@@ -271,42 +46,16 @@ def attention_probe(
     file: ProbeCheckpoint | None = None,
     plan: Plan | None = None,
 ) -> dict[int, AttentionResult]:
-    """Each probe seed's test scores of `tokens` (events, tokens, width), which may be mapped.
-
-    With a `file`, the fit goes on from it, and is saved there when due and before a signal acts.
-    """
+    """Each probe seed's test scores of `tokens` (events, tokens, width), which may be mapped."""
     check_shape(tokens.shape, len(labels.mask))
-    network, labels = NETWORKS[variant], masked_last(labels)
+    labels = masked_last(labels)
     train, validation, test = labels.splits
-    seeds = len(config.seeds)
+
+    def judge(predictions: np.ndarray) -> np.ndarray:
+        return median_error(predictions, labels, validation).mean(1)
+
     tokens = scaled(tokens, train.stop, variant == "standardised")
-    fit = Fit(network, tokens, labels, config.seeds, plan=plan)
-    predictions = np.zeros((seeds, *labels.mask[test].shape, network.outputs))
-    best = _Best(np.full(seeds, np.inf), np.zeros(seeds, int), predictions)
-    if file and file.path.exists():
-        saved = file.restore_like({"fit": fit.snapshot(), "best": best})
-        fit.restore(saved["fit"])
-        best = saved["best"]
-
-    def going() -> np.ndarray:
-        return fit.step - best.step < (config.patience or np.inf)
-
-    title = f"{variant} probe"
-    bar = tqdm(desc=title, total=config.steps, initial=fit.step, unit="step", leave=False, delay=2)
-    with bar, signals.holding() if file else contextlib.nullcontext(signals.Held()) as interrupted:
-        while fit.step < config.steps and (active := going()).any():
-            fit.advance(min(VALIDATE_EVERY, config.steps - fit.step))
-            error = median_error(fit.predict(validation), labels, validation).mean(1)
-            if (better := active & (error < best.error)).any():
-                best.error[better], best.step[better] = error[better], fit.step
-                best.predictions[better] = fit.predict(test)[better]
-            bar.set_postfix(best_step=best.step.tolist(), refresh=False)
-            bar.update(fit.step - bar.n)
-            stop = bool(interrupted)
-            if file and (stop or file.due):
-                file.save({"fit": fit.snapshot(), "best": best})
-            if stop:
-                interrupted.release()
+    best = best_fits(NETWORKS[variant], tokens, labels, labels.splits, judge, config, file, plan)
     return {
         seed: AttentionResult(scores_by_target(predicted, labels, test), int(step))
         for seed, predicted, step in zip(config.seeds, best.predictions, best.step, strict=True)
@@ -325,3 +74,14 @@ class AttentionProbe(ProbeConfig, ParticleProbe):
         fits = attention_probe(tokens, labels, self.name, self, self.checkpoint, self.plan)
         for seed, fit in fits.items():
             yield from score_rows(fit.scores, probe_seed=seed, best_step=fit.best_step)
+
+
+class SupervisedShowers(Supervised):
+    """The encoder and the attention probe, trained together on each particle's shape."""
+
+    @nn.compact
+    def __call__(self, batch: Labelled, target: Self) -> jax.Array:
+        mask, position, shapes = batch.values
+        tokens = normalise(self.encoder(batch.first))
+        errors = jnp.square(AttentionNetwork(2, name="head")(tokens, position) - shapes)
+        return (errors.mean(-1) * mask).mean()

@@ -17,13 +17,12 @@ from jepa_readability.data.source import Labels
 from jepa_readability.data.statistics import Score
 from jepa_readability.encoders.tokens import LARGEST_VALUE, check_shape, event_spans, usable_block
 from jepa_readability.models.transformer import normalise
+from jepa_readability.probes.on_tokens import NOISE, check_noise
 from jepa_readability.probes.per_image import solve, split_by_axes, strongest_axes
 from jepa_readability.runtime.devices import on_threads
-from jepa_readability.runtime.errors import require_range
 from jepa_readability.showers.score import ParticleProbe, median_error, score_rows, scores_by_target
 from jepa_readability.showers.source import TARGETS
 
-NOISE = (0.0, 0.01, 0.03, 0.1, 0.3)
 PENALTIES = (1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1.0)
 _BINS = 4  # Per side. A shower's core is about one cell wide, so one fit can't serve a whole patch.
 _EPSILON = 1e-5
@@ -262,9 +261,7 @@ class LinearProbe(ParticleProbe):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_range("The number of levels in probe.noise", len(self.noise), 1, 16)
-        for level in self.noise:
-            require_range("probe.noise", level, 0, 1000)
+        check_noise(self.noise)
 
     def fit(self, tokens: np.ndarray, labels: Labels) -> Iterable[dict]:
         by_noise, share, curve = linear_probe(tokens, labels, self.noise)

@@ -1,7 +1,7 @@
 """The world of each preset, and the settings that Kakati published."""
 
 from jepa_readability.runtime.config import Keys
-from jepa_readability.study.presets import CONTROL, REFERENCES, SETTINGS, family
+from jepa_readability.study.presets import CONTROL, REFERENCES, SETTINGS, SUPERVISED, family
 
 _SMALL: Keys = {"world.face": 5.0, "world.cells": 32, "world.axis_range": 1.0}
 WORLDS: dict[str, Keys] = {
@@ -34,7 +34,7 @@ SHOWER_SETTINGS = {
     **family("ijepa", "shared", _GRAININESS | {"floored": _MIXED | {"views.spots": 200}}),
     **family("ijepa", "singleview", _GRAININESS | _PREDICTORS),
 }
-_OTHERS = ("lejepa_shared", "dino_shared", CONTROL, *REFERENCES)
+_OTHERS = ("lejepa_shared", "dino_shared", CONTROL, SUPERVISED, *REFERENCES)
 PUBLISHED = tuple(name for name in SHOWER_SETTINGS if name not in _OTHERS)
 
 # The settings that Kakati's main figures compare.

@@ -8,14 +8,15 @@ import numpy as np
 import pandas as pd
 from matplotlib.colors import ListedColormap
 
+from jepa_readability.data.plants import PLANTED
 from jepa_readability.report import plots
 from jepa_readability.report.drawing import Plot, legend_below, panels
 from jepa_readability.report.page import FactorReport
+from jepa_readability.report.pictures import clean_and_planted
 from jepa_readability.report.plots import (
     CURVE_MARKS,
     MARKS,
     PUBLISHED,
-    by_measure,
     curve,
     line_style,
     show_image,
@@ -74,14 +75,16 @@ class ShowerReport(FactorReport):
         scores = noise_free(table[table.metric == "d"])
         shape = scores[scores.main]
         yield from plots.final_scores(final(scores), colours, "scores")
-        yield from noise_curves(table, colours)
+        yield from plots.noise_curves(table[table.metric == "d"], colours)
         yield from by_factor(shape, self.configs(), colours)
         yield from against_movement(shape, table, colours)
         yield from plots.over_training(shape, colours, "training")
         yield from against_graininess(shape, colours)
 
     def pictures(self, examples: Mapping[str, np.ndarray]) -> Iterator[Plot]:
-        return _pictures(examples)
+        yield from _pictures(examples)
+        if PLANTED in examples:
+            yield clean_and_planted(examples[PLANTED])
 
 
 @functools.cache
@@ -117,42 +120,6 @@ def beside_published(table: pd.DataFrame) -> pd.DataFrame:
         | {"published": with_range(*rows[list(_VALUES.values())].iloc[0])}
         for key, rows in groups
     )
-
-
-def noise_curves(table: pd.DataFrame, colours: Mapping) -> Iterator[Plot]:
-    linear = final(table[table.probe == "linear"])
-    for spots, scores in linear[~linear.collapsed].groupby("probe_spots"):
-        levels = sorted(set(scores.noise))
-        if len(levels) < 2:
-            continue
-        # A point is drawn only if it is of the same seeds as the rest of its curve.
-        lacking = (
-            scores.normalised_score.isna().groupby([scores.label, scores.noise]).transform("any")
-        )
-        shares = scores.groupby("label").position_share.transform("median")
-        labels = scores.label + shares.map(" (position {:.1%})".format)
-        parts = by_measure(
-            scores.assign(label=labels, level=scores.noise.map(levels.index))[~lacking]
-        )
-        figure, axes = panels(len(parts), size=(3.6, 3.1))
-        for ax, (measure, rows) in zip(axes, parts, strict=True):
-            curve(ax, rows, "level", colours, "normalised_score")
-            ax.set_xticks(range(len(levels)), [f"{level:g}" for level in levels])
-            ax.set(xlim=(-0.2, len(levels) - 0.8), xlabel="noise σ", ylabel=measure)
-        legend_below(figure, axes[0])
-        caption = (
-            "The linear probe on normalised tokens with added noise, so σ = 0 need not match the "
-            "table, which reads tokens as they are. Median and range over seeds that haven't "
-            "collapsed. A factor that scores without noise and vanishes at small σ is faint; one "
-            "that never scores is gone for a linear reader. The legend gives the position's share "
-            "of token variance, since a large share alone makes every factor faint."
-        )
-        if lacking.any():
-            caption += (
-                " A curve has no point at σ = 0 if release 0.1.0 measured it, since that did not "
-                "normalise there. To add it, delete the linear measurements and run again."
-            )
-        yield Plot(f"noise_{spots}", f"Noise curves: {spots:,} spots", caption, figure)
 
 
 def by_factor(shape: pd.DataFrame, configs: Mapping[str, dict], colours: Mapping) -> Iterator[Plot]:

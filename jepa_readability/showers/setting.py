@@ -8,13 +8,14 @@ from typing import Any, ClassVar, Self
 import jax
 import numpy as np
 
+from jepa_readability.data.pixels import Scale
 from jepa_readability.data.source import ProbeSet, Source
 from jepa_readability.objectives.masks import Masking, sample_masks
 from jepa_readability.probes.protocol import Evaluator
 from jepa_readability.runtime.config import Keys, flatten, nest, section
 from jepa_readability.runtime.devices import RUNS_ONCE
 from jepa_readability.runtime.errors import require
-from jepa_readability.showers.attention import NETWORKS, AttentionProbe
+from jepa_readability.showers.attention import NETWORKS, AttentionProbe, SupervisedShowers
 from jepa_readability.showers.linear import LinearProbe
 from jepa_readability.showers.presets import PUBLISHED, SHOWER_SETTINGS, WORLDS
 from jepa_readability.showers.score import ParticleProbe
@@ -24,11 +25,12 @@ from jepa_readability.showers.source import (
     check_size,
     probe_set_of,
     read_events,
+    simulate,
 )
 from jepa_readability.simulator import Material, Streams, Viewing, World, sample_events, streams
 from jepa_readability.study.custom import fields_of
 from jepa_readability.study.factors import FactorSetting
-from jepa_readability.study.presets import REFERENCES
+from jepa_readability.study.presets import REFERENCES, SUPERVISED
 from jepa_readability.study.request import Request
 
 _GRAININESS = (100, 1000, 10_000)
@@ -46,10 +48,11 @@ class ShowerSetting(FactorSetting):
     kind = "showers"
     named = SHOWER_SETTINGS
     probes: ClassVar[dict[str, type[Evaluator]]] = {
+        **FactorSetting.probes,
         "linear": LinearProbe,
         **{name: type(name, (AttentionProbe,), {"name": name}) for name in NETWORKS},
-        **FactorSetting.probes,
     }
+    supervised = SupervisedShowers
 
     @classmethod
     def defaults(cls) -> Keys:
@@ -96,27 +99,41 @@ class ShowerSetting(FactorSetting):
         return World(**{**world, "material": Material(**world.material)})
 
     @property
-    def source(self) -> Showers:
+    def clean_source(self) -> Showers:
         world, spots = World() if self.stored else self.world, self.config.measure.spots
-        return Showers(world, Viewing(**self.config.views), min(spots, default=1000), self.stored)
+        viewing, labelled = Viewing(**self.config.views), self.config.objective == SUPERVISED
+        return Showers(
+            world,
+            viewing,
+            min(spots, default=1000),
+            self.stored,
+            labelled and not self.config.plant.kind,
+        )
 
     @property
-    def image_shape(self) -> tuple[int, ...]:
+    def clean_shape(self) -> tuple[int, ...]:
         return self.config.world.cells, self.config.world.cells, self.config.world.layers
+
+    def pixel_scale(self) -> Scale:
+        return _pixel_scale(self.world)
 
     def pixel_range(self) -> tuple[float, float]:
         """Of the first events, so that it doesn't depend on their number."""
-        some = self.source.probe_set(MIN_EVENTS, self.plan).inputs[:MIN_EVENTS]
+        some = self.clean_source.probe_set(MIN_EVENTS, self.plan).inputs[:MIN_EVENTS]
         return float(some.min()), float(some.max())
 
     @property
     def data_identity(self) -> Keys:
         views = flatten(self.config.views, "views.") if self.trains else {}
-        return {**self.source.identity, **views}
+        return {**self.clean_source.identity, **views}
 
     def probe_sources(self) -> Iterator[tuple[str, int | None, Source]]:
         for spots in dict.fromkeys(self.config.measure.spots):
-            yield f"spots{spots}", spots, dataclasses.replace(self.source, spots=spots)
+            yield (
+                f"spots{spots}",
+                spots,
+                self.planted(dataclasses.replace(self.clean_source, spots=spots)),
+            )
 
     def published_as(self, probe: str) -> str | None:
         """Kakati's name for this setting, if it is trained and probed just as published."""
@@ -159,10 +176,14 @@ class ShowerSetting(FactorSetting):
         )
 
     def check_data(self) -> None:
-        require(not self.config.plant.kind, "--plant is for your own images. Give --data.")
         self.check_grid()
         for spots in self.config.measure.spots:
             check_size(self.config.probe.events, spots, self.world)
+
+
+@functools.cache
+def _pixel_scale(world: World) -> Scale:
+    return Scale.of(simulate(MIN_EVENTS, world=world).image)
 
 
 @functools.cache

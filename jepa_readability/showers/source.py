@@ -7,13 +7,16 @@ from collections.abc import Callable, Mapping
 from typing import IO, Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict
 from tqdm.auto import tqdm
 
+from jepa_readability.data.pixels import Scale
 from jepa_readability.data.source import (
     MAX_SEED,
     BatchFunction,
+    Labelled,
     Labels,
     ProbeSet,
     Source,
@@ -21,11 +24,12 @@ from jepa_readability.data.source import (
 )
 from jepa_readability.data.statistics import Splits
 from jepa_readability.formats.arrays import read_npz
-from jepa_readability.runtime.devices import WHOLE, across_devices
+from jepa_readability.runtime.devices import WHOLE, Share, across_devices
 from jepa_readability.runtime.errors import require, require_range
 from jepa_readability.runtime.plan import Plan, default_plan
 from jepa_readability.simulator import Events, Viewing, World, sample_events, sample_views, streams
 from jepa_readability.simulator.render import MAX_SPOTS
+from jepa_readability.simulator.views import sample_graininess
 
 TARGETS = ("z1", "z2", "energy")
 MIN_EVENTS = 120
@@ -38,14 +42,23 @@ _SCALARS = {"face": "world.face", "spots": "measure.spots"}
 
 @dataclasses.dataclass(frozen=True)
 class Showers(Source):
-    """`spots` is the graininess of the probed events. `stored` ones take their place."""
+    """`spots` is the graininess of the probed events. `stored` ones take their place.
+
+    If `labelled`, a batch is one view of each event, with its particles' shapes.
+    """
 
     world: World
     viewing: Viewing
     spots: int = 1000
     stored: ProbeSet | None = None
+    labelled: bool = False
 
     sparse = False
+    scale = Scale((0.0,), (1.0,))  # An encoder takes the images as they are.
+
+    @property
+    def single(self) -> bool:
+        return self.viewing.condition == "singleview"
 
     def __post_init__(self) -> None:
         require_range("The number of spots", self.spots, 1, MAX_SPOTS)
@@ -61,9 +74,20 @@ class Showers(Source):
     def batches(self, size: int, plan: Plan) -> BatchFunction:
         world, viewing = self.world, self.viewing
         require_range("train.batch", size, 2, _MAX_BATCH_CELLS // int(np.prod(world.image_shape)))
+        if self.labelled:
+            return functools.partial(self._labelled, size, plan)
         return lambda key, share=WHOLE: sample_views(
             key, size, viewing, world, plan.render_chunk, plan.renderer, share
         )
+
+    def _labelled(self, size: int, plan: Plan, key: jax.Array, share: Share = WHOLE) -> Labelled:
+        events_key, grain_key = jax.random.split(key)
+        keys = streams(events_key, share.own(jnp.arange(size)))
+        spots = sample_graininess(grain_key, self.viewing)
+        events = sample_events(keys, spots, self.world, plan.render_chunk, renderer=plan.renderer)
+        position = events.xy / (self.world.face / 2)
+        seen = events.mask & (jnp.abs(position) < 1).all(-1)
+        return share.whole(Labelled(events.image, events.image, (seen, position, events.z)))
 
     def probe_set(self, size: int, plan: Plan) -> ProbeSet:
         return self.stored or super().probe_set(size, plan)

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 import itertools
 import math
 import re
@@ -14,6 +15,8 @@ import numpy as np
 
 from jepa_readability.data.augmentation import Augmentation
 from jepa_readability.data.factors import FactorChoice
+from jepa_readability.data.pixels import Scale
+from jepa_readability.data.plants import PLANTED, CheckedPlant, Planted, make_plant
 from jepa_readability.data.source import Source
 from jepa_readability.data.stored import Reading
 from jepa_readability.encoders.model import Model, constant_model, frozen, raw_model
@@ -24,9 +27,11 @@ from jepa_readability.models.encoder import untrained
 from jepa_readability.objectives import Masking, Objective
 from jepa_readability.objectives.ijepa import CollapsingIJEPA
 from jepa_readability.objectives.supervised import Supervised
-from jepa_readability.probes.ceiling import Ceiling
+from jepa_readability.probes.ceiling import WITH_CEILING, Ceiling
 from jepa_readability.probes.movement import Movement
+from jepa_readability.probes.on_tokens import ImageAttention, NoiseCurve
 from jepa_readability.probes.per_image import ImageProbe, NearestNeighbours, Ridge
+from jepa_readability.probes.pictures import as_shown
 from jepa_readability.probes.protocol import Evaluator
 from jepa_readability.runtime.config import Keys, coerce, flatten, nest, section, typed
 from jepa_readability.runtime.errors import require, require_choice, require_range
@@ -81,10 +86,13 @@ class FactorSetting(Setting):
     """An objective to train on images, or one of the references."""
 
     named: ClassVar[dict[str, Keys]] = SETTINGS
+    supervised: ClassVar[type[Objective]] = Supervised
     probes: ClassVar[dict[str, type[Evaluator]]] = {
         "movement": Movement,
         "ridge": Ridge,
         "knn": NearestNeighbours,
+        "linear": NoiseCurve,
+        "attention": ImageAttention,
     }
 
     @classmethod
@@ -148,6 +156,12 @@ class FactorSetting(Setting):
         if is_custom(name := config["objective"]):
             own = {k: v for k, v in declared(name, defaults).items() if k not in setting}
             chosen = _typed(own, defaults) | chosen
+        if kind := config["plant.kind"]:
+            config["measure.references"] = (
+                *REFERENCES,
+                CEILING if kind in WITH_CEILING else SUPERVISED,
+            )
+            config["measure.probes"] = ("ridge", "knn", "movement")
         config |= cls.defaults_for_data(preset, config, chosen) | setting | chosen
         config |= _derived(config, defaults) | ({} if preset == "paper" else _safeguards(config))
         config |= chosen
@@ -171,7 +185,55 @@ class FactorSetting(Setting):
 
     @property
     @abc.abstractmethod
-    def image_shape(self) -> tuple[int, ...]: ...
+    def clean_shape(self) -> tuple[int, ...]:
+        """Of an image before anything is planted in it."""
+
+    @property
+    @abc.abstractmethod
+    def clean_source(self) -> Any: ...
+
+    @abc.abstractmethod
+    def pixel_scale(self) -> Scale:
+        """Measured on the clean images."""
+
+    @property
+    def input_scale(self) -> Scale:
+        """What is done to an image before the encoder sees it."""
+        return Scale((0.0,), (1.0,))
+
+    @functools.cached_property
+    def plant(self) -> CheckedPlant | None:
+        kind, amplitude = self.config.plant.kind, self.config.plant.amplitude
+        return make_plant(kind, amplitude, self.pixel_scale(), self.clean_shape) if kind else None
+
+    @property
+    def image_shape(self) -> tuple[int, ...]:
+        return self.plant.shape if self.plant else self.clean_shape
+
+    @property
+    def source(self) -> Source:
+        return self.planted(self.clean_source)
+
+    def planted(self, source: Any) -> Source:
+        if not self.plant:
+            return source
+        # A condition is about the plant, unless it names factors of a simulator.
+        condition = "shared" if self.config.data.studied else self.config.views.condition
+        labelled = self.config.objective == SUPERVISED
+        return Planted(source, self.plant, self.input_scale, condition, labelled)
+
+    @property
+    def plant_keys(self) -> Keys:
+        return flatten(self.config.plant, "plant.") if self.plant else {}
+
+    def planted_example(self) -> dict[str, np.ndarray]:
+        """A test image, clean and with a large value planted, if there is a plant."""
+        if not self.plant:
+            return {}
+        clean = self.clean_source.probe_set(self.config.probe.events, self.plan).inputs[-1:]
+        value = self.plant.values(np.arange(100)).max(keepdims=True)
+        pair = clean, self.plant.into(clean, np.arange(1), value)
+        return {PLANTED: np.concatenate([as_shown(x, self.pixel_range()) for x in pair])}
 
     @abc.abstractmethod
     def pixel_range(self) -> tuple[float, float]: ...
@@ -222,6 +284,8 @@ class FactorSetting(Setting):
             fields["masking"] = Masking(**self.config.masks)
         if is_custom(name):
             return own_objective(name, self.encoder, {**fields, **self.config.get("custom", {})})
+        if name == SUPERVISED:
+            return (Supervised if self.plant else self.supervised)(self.encoder)
         return _CLASSES[name](self.encoder, **fields)
 
     @property
@@ -248,7 +312,8 @@ class FactorSetting(Setting):
             sections.append("masks")
         if "objective" in code:
             sections.append("custom")
-        keys = self.data_identity | flatten({k: x for k, x in self.config.items() if k in sections})
+        keys = self.data_identity | self.plant_keys
+        keys |= flatten({k: x for k, x in self.config.items() if k in sections})
         classes = (key for key in CLASS_KEYS if is_custom(keys.get(key)))
         keys |= {key: short_name(keys[key]) for key in classes}
         sources = {f"{role}_source": fingerprint(name) for role, name in code.items()}
@@ -338,7 +403,7 @@ class FactorSetting(Setting):
     def prepare_report(self, folder: Workdir) -> None:
         if not (path := folder.path / "examples.npz").exists():
             with replacing(path) as file:
-                np.savez_compressed(file, **self.examples())
+                np.savez_compressed(file, **self.examples(), **self.planted_example())
 
     def check(self) -> None:
         """Refuses now whatever would fail once the work is under way."""
@@ -361,9 +426,15 @@ class FactorSetting(Setting):
         names = {evaluator.name for evaluator in evaluators}
         require(len(names) == len(evaluators), "Two probes have the same `name`. Rename one.")
         self.check_data()
+        objective, kind = self.config.objective, self.config.plant.kind
+        needy = (CEILING, SUPERVISED) if self.supervised is Supervised else (CEILING,)
         require(
-            self.config.plant.kind or self.config.objective not in (CEILING, SUPERVISED),
-            f"{self.config.objective} is a reference for a planted factor. Give --plant.",
+            kind or objective not in needy,
+            f"{objective} is a reference for a planted factor. Give --plant.",
+        )
+        require(
+            objective != CEILING or kind in WITH_CEILING,
+            f"Only {' and '.join(WITH_CEILING)} have a ceiling. Use the reference {SUPERVISED}.",
         )
         require(
             probe.pooling not in ("class", "pooler")

@@ -11,13 +11,12 @@ import numpy as np
 from jepa_readability.data.augmentation import NO_AUGMENTATION, Augmentation
 from jepa_readability.data.factors import FactorChoice
 from jepa_readability.data.pixels import Scale
-from jepa_readability.data.plants import PLANTED, CheckedPlant, Planted, make_plant
+from jepa_readability.data.plants import PLANTED, make_plant
 from jepa_readability.data.simulated import CheckedSimulator, Simulated
 from jepa_readability.data.source import CONDITIONS
 from jepa_readability.data.stored import Dataset, Reading, StoredImages, read_dataset, training_rows
 from jepa_readability.formats.images import holds_image_files
 from jepa_readability.objectives.ijepa import MaskedViews
-from jepa_readability.probes.ceiling import WITH_CEILING
 from jepa_readability.probes.per_image import ImageProbe
 from jepa_readability.probes.pictures import as_shown, look_inside
 from jepa_readability.runtime.config import Keys, flatten, nest, require_known, section
@@ -27,14 +26,11 @@ from jepa_readability.runtime.user_code import is_custom, load_class
 from jepa_readability.study.custom import fields_of
 from jepa_readability.study.factors import FactorSetting
 from jepa_readability.study.presets import (
-    CEILING,
     PLAIN_NAMES,
     PRESETS,
-    REFERENCES,
     SETTINGS,
-    SUPERVISED,
 )
-from jepa_readability.study.request import PYTORCH, Request
+from jepa_readability.study.request import Request
 from jepa_readability.study.setting import fixed_batch
 from jepa_readability.training.workdir import Workdir
 
@@ -65,17 +61,11 @@ def _simulator(cls: type, name: str, choice: FactorChoice, fields: tuple) -> Che
     return CheckedSimulator(simulator, name, choice)
 
 
-def _plant_of(keys: Keys) -> CheckedPlant | None:
-    data, kind = open_data(keys), keys["plant.kind"]
-    return make_plant(kind, keys["plant.amplitude"], data.scale, data.image_shape) if kind else None
-
-
 class ImageSetting(FactorSetting):
     kind = "images"
     named: ClassVar[dict[str, Keys]] = {
         **SETTINGS,
         **{k: SETTINGS[v] for k, v in PLAIN_NAMES.items()},
-        SUPERVISED: {"objective": SUPERVISED},
     }
 
     @classmethod
@@ -97,14 +87,11 @@ class ImageSetting(FactorSetting):
             keys["measure.steps"] = tuple(
                 config["train.steps"] // part for part in (4, 2) if config["train.steps"] >= 400
             )
-        if plant := _plant_of(config):
-            keys |= flatten(data.scale.sized(plant.shape[-1])._asdict(), "data.")
-            top = CEILING if config["plant.kind"] in WITH_CEILING else SUPERVISED
-            keys["measure.references"] = (*REFERENCES, top)
-        if plant or isinstance(data, CheckedSimulator):
-            keys["measure.probes"] = ("ridge", "knn", "movement")
+        if plant := config["plant.kind"]:
+            shape = make_plant(plant, config["plant.amplitude"], data.scale, data.image_shape).shape
+            keys |= flatten(data.scale.sized(shape[-1])._asdict(), "data.")
         if isinstance(data, CheckedSimulator):
-            return keys
+            return keys | {"measure.probes": ("ridge", "knn", "movement")}
         rows = len(training_rows(data, config["data.match"])[0])
         keys |= {key: min(config[key], rows) for key in ("train.batch", "audit.events")}
         if not data.factors and not plant:
@@ -137,11 +124,6 @@ class ImageSetting(FactorSetting):
         setting = cls(request.kind, nest(request.resolve()))
         request.use(*setting.data_keys())
         setting.check_plant()
-        require(
-            request.kind not in PYTORCH or setting.image_shape == setting.data.image_shape,
-            "This plant adds channels, which a pretrained model has no weights for. Plant "
-            "pattern or texture.",
-        )
         trained, shape = request.saved and request.saved.image_shape, setting.image_shape
         require(
             not trained or trained == shape,
@@ -155,37 +137,30 @@ class ImageSetting(FactorSetting):
     def data(self) -> Dataset | CheckedSimulator:
         return open_data(flatten(self.config))
 
-    @functools.cached_property
-    def plant(self) -> CheckedPlant | None:
-        return _plant_of(flatten(self.config))
-
     @property
-    def image_shape(self) -> tuple[int, ...]:
-        return self.plant.shape if self.plant else self.data.image_shape
+    def clean_shape(self) -> tuple[int, ...]:
+        return self.data.image_shape
+
+    def pixel_scale(self) -> Scale:
+        return self.data.scale
+
+    def examples(self) -> dict[str, Any]:
+        return {"pairs": np.stack(fixed_batch(self.source, _SHOWN, self.plan)[:2])}
 
     def pixel_range(self) -> tuple[float, float]:
         return self.data.span
 
     @property
-    def _scale(self) -> Scale:
+    def input_scale(self) -> Scale:
         return Scale(self.config.data.mean, self.config.data.std)
 
     def prepare(self, images: np.ndarray) -> np.ndarray:
-        return self._scale(images)
-
-    @property
-    def source(self) -> StoredImages | Simulated | Planted:
-        if not self.plant:
-            return self.clean_source
-        # A condition is about the plant, unless it names factors of a simulator.
-        condition = "shared" if self.config.data.studied else self.config.views.condition
-        labelled = self.config.objective == SUPERVISED
-        return Planted(self.clean_source, self.plant, self._scale, condition, labelled)
+        return self.input_scale(images)
 
     @property
     def clean_source(self) -> StoredImages | Simulated:
         keys, condition = self.config.data, self.config.views.condition
-        single, scale = condition == "singleview", self._scale.sized(self.data.image_shape[-1])
+        single, scale = condition == "singleview", self.input_scale.sized(self.data.image_shape[-1])
         if isinstance(self.data, Dataset):
             augmentation, aligned = Augmentation(**self.config.augment), self.family == "ijepa"
             return StoredImages(self.data, scale, augmentation, keys.match, aligned, single)
@@ -200,7 +175,10 @@ class ImageSetting(FactorSetting):
 
     @property
     def data_identity(self) -> Keys:
-        names, condition = ["data.mean", "data.std", *self._own_keys()], self.config.views.condition
+        names, condition = (
+            ["data.mean", "data.std", *self._simulator_keys()],
+            self.config.views.condition,
+        )
         if self.trains:
             stored = isinstance(self.data, Dataset)
             names += ["views.condition", *(["data.studied"] if condition in _VARIED else [])]
@@ -212,25 +190,14 @@ class ImageSetting(FactorSetting):
     def data_keys(self) -> set[str]:
         stored = isinstance(self.data, Dataset)
         reading = [*FACTOR_KEYS, *_READING_KEYS] if stored else _SIMULATOR_KEYS
-        return {"data.path", *reading, *self._own_keys()}
+        return {"data.path", *reading, *self._simulator_keys()}
 
-    def _own_keys(self) -> list[str]:
-        """Those of the plant and of the simulator, if there are such."""
+    def _simulator_keys(self) -> list[str]:
         fields = () if isinstance(self.data, Dataset) else self.config.get("simulator", ())
-        plant = self.config.plant if self.plant else ()
-        return [*(f"simulator.{key}" for key in fields), *(f"plant.{key}" for key in plant)]
+        return [f"simulator.{key}" for key in fields]
 
     def read_keys(self) -> set[str]:
         return super().read_keys() | self.data_keys()
-
-    def examples(self) -> dict[str, Any]:
-        arrays = {"pairs": np.stack(fixed_batch(self.source, _SHOWN, self.plan)[:2])}
-        if self.plant:
-            clean = self.clean_source.probe_set(self.config.probe.events, self.plan).inputs[-1:]
-            value = self.plant.values(np.arange(100)).max(keepdims=True)
-            pair = clean, self.plant.into(clean, np.arange(1), value)
-            arrays[PLANTED] = np.concatenate([as_shown(x, self.data.span) for x in pair])
-        return arrays
 
     def draw_pictures(self, folder: Workdir) -> None:
         """Those of its first seed, at its latest checkpoint."""
@@ -241,7 +208,7 @@ class ImageSetting(FactorSetting):
         if (path := folder.setting(self.name) / f"pictures-seed{seed}-step{step}.npz").exists():
             return
         views = fixed_batch(self.source, _SHOWN, self.plan)
-        arrays = {"views": as_shown(self._scale.undo(np.stack(views[:2])), self.data.span)}
+        arrays = {"views": as_shown(self.input_scale.undo(np.stack(views[:2])), self.data.span)}
         if self.family in ("ijepa", "mae") and not self.user_code.get("objective"):
             arrays["roles"] = _token_roles(
                 jax.jit(self.objective.prepare)(jax.random.key(0), views),
@@ -262,10 +229,6 @@ class ImageSetting(FactorSetting):
             f"These data have a factor named {PLANTED}. Rename it, or leave it out of "
             "data.factors.",
         )
-        require(
-            self.config.objective != CEILING or self.config.plant.kind in ("", *WITH_CEILING),
-            f"Only {' and '.join(WITH_CEILING)} have a ceiling. Use the reference {SUPERVISED}.",
-        )
 
     def check_data(self) -> None:
         self.check_plant()
@@ -285,8 +248,8 @@ class ImageSetting(FactorSetting):
             require(
                 condition not in _VARIED or (self.plant and not keys.studied),
                 f"{self.name} needs a simulator or --plant, to make a factor {condition}. For "
-                "stored "
-                "images, --config.data.match=FACTORS pairs rows that share only those factors.",
+                "stored images, --config.data.match=FACTORS pairs rows that share only those "
+                "factors.",
             )
             moves = "movement" in self.config.measure.probes
             require(self.plant or not moves, "Movement needs a simulator, or --plant.")

@@ -50,7 +50,7 @@ SETTINGS: dict[str, Keys] = {
     **family("lejepa", "shared", {"": {}}),
     **family("dino", "shared", {"": {}}),
     CONTROL: {"objective": "ijepa_collapsing"},
-    **{name: {"objective": name} for name in REFERENCES},
+    **{name: {"objective": name} for name in (*REFERENCES, SUPERVISED)},
 }
 
 

@@ -94,9 +94,9 @@ def probe(
       tokens: in place of `encoder`, the tokens of `events_file`, or the `.npy` file of them.
       drop_tokens: how many class and register tokens come before the grid.
       channel_axis: of `embeddings`, if their shape doesn't show it.
-      probe: `ridge` (the default with `data` or `embeddings`), `knn` or `movement`, and on showers
-        also `linear` (the default there), `attention`, `single`, `standardised` or `small`.
-      steps: of an attention probe; Kakati's 40,000 by default.
+      probe: `ridge`, `knn`, `linear` (with a noise curve), `attention` or `movement`; on showers
+        also `single`, `standardised` or `small`. By default `ridge`, or on plain showers `linear`.
+      steps: the most of an attention probe; 10,000 by default, and on showers Kakati's 40,000.
       spots: the graininess of the fixed events; 1,000 by default.
       events: the most examples to use; 12,000 by default, and 100,000 of `embeddings`.
       preset: the world and the untrained encoder; `paper` by default. A run brings its own.
@@ -107,8 +107,8 @@ def probe(
       trust_code: allows running the source of a user's own encoder, which a run's folder keeps.
       plot: a `.png`, `.pdf` or `.svg` file for the scores of `layers` or of `plant`.
       pictures: such a file for some test images, their nearest neighbours and maps of their tokens.
-      plant: `KIND:AMPLITUDE[,AMPLITUDE...]` adds the factor `planted` to `data`, and gives the rows
-        of each `amplitude`. The kinds are `pattern`, `texture`, `bits` and `FILE.py:Class`.
+      plant: `KIND:AMPLITUDE[,AMPLITUDE...]` adds the factor `planted` to the images, and gives the
+        rows of each `amplitude`. The kinds: `pattern`, `texture`, `bits` and `FILE.py:Class`.
       overrides: config values by dotted key, such as `probe.noise`.
 
     Returns:
@@ -144,10 +144,18 @@ def probe(
         not (own_data and preset) or kind == "untrained",
         "On your own data, --preset only sizes the untrained encoder. Leave it out.",
     )
-    require(plant is None or (own_data and not saved), "--plant is for images. Give --data.")
+    require(
+        plant is None or not (saved or events_file),
+        "--plant changes images before they are encoded. Give an --encoder, and no saved file.",
+    )
     cls = setting_class("images" if own_data else "showers")
-    probe = cls.defaults()["measure.probes"][0] if probe is None else probe
+    if probe is None:
+        probe = "ridge" if own_data or plant else "linear"
     require_choice("The probe of these data", probe, tuple(cls.probes))
+    require(
+        not plant or probe == "movement" or issubclass(cls.probes[probe], ImageProbe),
+        f"On showers the {probe} probe reads particles, and not the plant. Use ridge or knn.",
+    )
     if moves := probe == "movement":
         require(not (events_file or saved), "Movement draws its own events. Give only an encoder.")
         require(layers is None, "Movement is of the last layer. Leave out --layers.")
@@ -264,7 +272,10 @@ def _probe_planted(request: Request, plant: str, plot: str | os.PathLike | None)
     rows = pd.DataFrame(parts)
     rows = rows.astype({"layer": "Int64"}) if request.compared else rows
     if plot is not None:
-        save(planted.figure(planted_curves(rows), setting.examples()[PLANTED]), local_path(plot))
+        save(
+            planted.figure(planted_curves(rows), setting.planted_example()[PLANTED]),
+            local_path(plot),
+        )
     return rows
 
 

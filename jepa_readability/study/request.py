@@ -9,7 +9,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from jepa_readability.data.plants import Planted
 from jepa_readability.data.source import MAX_SEED
 from jepa_readability.data.stored import StoredImages
 from jepa_readability.encoders import hub
@@ -197,12 +196,17 @@ class Request:
             variables = setting.untrained_variables(module, seed, saved.prepare)
             yield "untrained", freeze(variables).after(saved.prepare)
         else:
+            require(
+                setting.image_shape == setting.clean_shape,
+                "This plant adds channels, which a pretrained model has no weights for. Plant "
+                "pattern or texture.",
+            )
             hub.need("torch", "A Hugging Face model")
             from jepa_readability.encoders.torch_modules import adapt
 
             source = str(self.encoder).removeprefix(_HUB) if self.kind == "hub" else self.encoder
             model = adapt(source, self.drop_tokens)
-            clean = setting.source.base if isinstance(setting.source, Planted) else setting.source
+            clean = setting.clean_source
             some = clean.probe_set(120, setting.plan).inputs[:64]
             # A crop would cut off what a simulator has put at a known place.
             crops = isinstance(clean, StoredImages)

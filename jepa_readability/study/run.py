@@ -69,7 +69,8 @@ def run(
         `FILE.py:Class`. Without it, the images are showers.
       hosts: trains on the devices of several hosts, which all make this call. `auto` finds those of
         a Slurm step or a TPU slice, and `I/N@ADDRESS:PORT` is the I-th of N, whose first is there.
-      plant: `KIND:AMPLITUDE[,AMPLITUDE...]` adds the factor `planted` to `data`, with each setting
+      plant: `KIND:AMPLITUDE[,AMPLITUDE...]` adds the factor `planted` to the images, with each
+        setting
         once for each amplitude. The kinds are `pattern`, `texture`, `bits` and `FILE.py:Class`.
 
     Returns:

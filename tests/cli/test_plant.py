@@ -7,6 +7,7 @@ import pytest
 import jepa_readability
 from jepa_readability.report import planted
 from jepa_readability.report.layers import as_json
+from tests import tiny
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SMALL = ["encoder.width=8", "encoder.depth=1", "train.batch=16", "audit.every=0", "measure.steps="]
@@ -70,6 +71,34 @@ def test_the_supervised_reference_reads_a_texture_that_pixels_hide(data, command
     assert "What is planted" in Path("study/report.html").read_text()
 
 
+def test_showers_take_a_plant():
+    plant = "pattern:0,0.3"
+    rows = jepa_readability.probe("raw", preset="tour", events=360, plant=plant)
+    scores = rows[rows.target == "planted"].set_index(["setting", "amplitude"]).score
+    assert scores["raw", 0] < 0.1 and 0.9 < scores["raw", 0.3] <= scores["ceiling", 0.3] + 0.01
+
+
+@pytest.mark.slow
+def test_a_study_of_showers_plants_bits(tmp_path):
+    keys = tiny.CONFIG | {"measure.probes": "ridge,linear,movement"}
+    arguments = {"settings": ["ijepa_redrawn_default"], "seeds": [1], "config": keys}
+    rows = jepa_readability.run(tmp_path, plant="bits:2", **arguments)
+    assert {"planted", "z1", "movement"} <= set(rows.target) and "ceiling" in set(rows.setting)
+    assert "What is planted" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("optimised")
+def test_the_supervised_reference_learns_the_shapes_of_showers(tmp_path):
+    keys = {"train.steps": 1000, "probe.events": 1200, "measure.references": ()}
+    jepa_readability.run(
+        tmp_path, preset="tour", settings=["supervised"], seeds=[1], overrides=keys
+    )
+    log = pd.read_json(tmp_path / "settings/supervised/seed1/metrics.jsonl", lines=True)
+    # A constant guess of unit normals loses 1 in each filled slot, and 3 of 4 are filled.
+    assert log.loss.tail(10).mean() < 0.6
+
+
 def test_a_simulator_takes_fields_that_can_be_swept(tmp_path, command):
     (tmp_path / "dot.py").write_text("""
 import jax
@@ -103,8 +132,8 @@ def test_pixels_far_under_their_ceiling_are_put_down_to_too_few_rows(raw, told):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("run --workdir=study --plant=pattern:1", "Give --data"),
-        ("probe --encoder=raw --plant=pattern:1", "Give --data"),
+        ("probe --encoder=raw --probe=linear --plant=pattern:1", "reads particles"),
+        ("probe --embeddings=noise.npz --factors=noise.npz --plant=pattern:1", "no saved file"),
         ("probe --data=noise.npz --encoder=raw --plant=stripes:1", "pattern, texture, bits"),
         ("probe --data=noise.npz --encoder=hf:any --plant=bits:2", "adds channels"),
         ("run --workdir=study --data=noise.npz --settings=supervised", "Give --plant"),

@@ -8,15 +8,10 @@ from scipy import special
 from experiments.speed.torch_probes import AttentionProbe
 from jepa_readability.data.source import Labels
 from jepa_readability.models.transformer import normalise
-from jepa_readability.showers import attention
-from jepa_readability.showers.attention import (
-    NETWORKS,
-    Fit,
-    ProbeConfig,
-    attention_probe,
-    loss_and_gradients,
-)
-from jepa_readability.showers.networks import position_features, token_centres
+from jepa_readability.probes import attention
+from jepa_readability.probes.attention import Fit, ProbeConfig, loss_and_gradients
+from jepa_readability.probes.networks import position_features, token_centres
+from jepa_readability.showers.attention import NETWORKS, attention_probe
 
 
 def shapes_of(name, width):

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import jepa_readability as jr
-from jepa_readability.showers.attention import Fit
+from jepa_readability.probes.attention import Fit
 from tests import tiny
 
 CONFIG = tiny.CONFIG | {"measure.probes": "small", "probe.steps": 450, "probe.seeds": (0, 1, 2)}

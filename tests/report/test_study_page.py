@@ -7,11 +7,11 @@ import pandas as pd
 import pytest
 
 from jepa_readability.report import drawing
-from jepa_readability.report.plots import audits
+from jepa_readability.report.plots import audits, noise_curves
 from jepa_readability.report.scores import final, write_results
 from jepa_readability.report.summary import compare, comparisons, summary
 from jepa_readability.runtime.files import write_json
-from jepa_readability.showers.report import ShowerReport, beside_published, noise_curves
+from jepa_readability.showers.report import ShowerReport, beside_published
 from jepa_readability.study.kinds import write_report
 from jepa_readability.training.workdir import Workdir
 

@@ -1,8 +1,8 @@
 """The networks of Kakati's attention probes.
 
 Each maps `tokens` (events, tokens, width), already normalised or standardised, and `position`
-(events, particles, 2) to (events, particles, outputs). No particle sees another. Weights start as
-PyTorch's do.
+(events, particles, 2) to (events, particles, outputs). No particle sees another, and a whole
+image is one particle at its centre. Weights start as PyTorch's do.
 """
 
 import math
@@ -17,7 +17,6 @@ from jepa_readability.models.transformer import Affine, gelu
 
 _WIDTH = 64
 _HEADS = 4
-_REACH = 0.25
 _EPSILON = 1e-5
 _ATTENTION_BOUND = math.sqrt(6 / (4 * _WIDTH))
 
@@ -98,10 +97,14 @@ class _CrossBlock(nn.Module):
 
 
 class AttentionNetwork(nn.Module):
-    """The published probe. With `token_norm`, the tokens' LayerNorm has a scale and a bias."""
+    """The published probe. With `token_norm`, the tokens' LayerNorm has a scale and a bias.
+
+    Attention starts within about `reach` of a particle.
+    """
 
     outputs: int = 3
     token_norm: bool = True
+    reach: float = 0.25
 
     @nn.compact
     def __call__(self, tokens: jax.Array, position: jax.Array) -> jax.Array:
@@ -117,7 +120,7 @@ class AttentionNetwork(nn.Module):
         memory *= jax.lax.rsqrt(jnp.square(memory).mean(-1, keepdims=True) + _EPSILON)
 
         dx, dy = (position[..., axis, None] - centres[:, axis] for axis in (0, 1))
-        distance = (dx**2 + dy**2) / (2 * _REACH**2)
+        distance = (dx**2 + dy**2) / (2 * self.reach**2)
         x = _MLP(_WIDTH, name="queries")(position_features(position, 5))
         for layer in range(2):
             x = _CrossBlock(name=f"block{layer}")(x, memory, distance)
