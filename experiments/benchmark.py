@@ -1,4 +1,4 @@
-"""Times this package beside plain PyTorch, at the paper's size. `docs/speed.md` has the method.
+"""Times this package beside plain PyTorch, at the paper's size.
 
 command: python -m experiments.benchmark --out=speed.json
 cost: about 20 minutes on 2 cores, which must be idle

@@ -1,4 +1,4 @@
-"""Draws docs/desk_noise.png from the desk study's table. Every point is of normalised tokens.
+"""Draws docs/figures/desk_noise.png from the desk study's scores of normalised tokens.
 
 command: python -m experiments.desk_noise
 """
@@ -24,7 +24,7 @@ def main() -> None:
     ax.set_xticks(x, LEVELS)
     ax.set(xlabel="noise σ, added to normalised tokens", ylabel="linear d(z₁)")
     legend_below(figure, ax)
-    figure.savefig(ROOT / "docs/desk_noise.png", dpi=130)
+    figure.savefig(ROOT / "docs/figures/desk_noise.png", dpi=130)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The graph study's tables in docs/graph_results.md, from a corpus of clinical-trial abstracts.
+"""The table in docs/reproductions/collapse.md, from a corpus of clinical-trial abstracts.
 
     python experiments/graph_abstracts.py trial_abstracts.jsonl runs/abstracts
 

@@ -1,4 +1,4 @@
-"""The table in docs/graph_classification.md: the published recipe on a set in the TU format.
+"""The table in docs/reproductions/classification.md: the published recipe on a TU set.
 
     python experiments/graph_classification.py MUTAG.zip runs/mutag
     python experiments/graph_classification.py PROTEINS.zip runs/proteins

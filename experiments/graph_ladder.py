@@ -1,4 +1,4 @@
-"""The table and figure in docs/graph_results.md: what cures the baseline's collapse?
+"""The table and figure in docs/reproductions/collapse.md: what cures the baseline's collapse?
 
     python experiments/graph_ladder.py trial_abstracts.jsonl runs/ladder
 

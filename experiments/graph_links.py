@@ -1,4 +1,4 @@
-"""Do hubs for the fields change the collapse? The table under "Links" in docs/graph_results.md.
+"""Do hubs for the fields change the collapse? The table behind the manual.
 
     python -m experiments.graph_links trial_abstracts.jsonl runs/links
 

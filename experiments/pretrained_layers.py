@@ -2,7 +2,7 @@
 
     python experiments/pretrained_layers.py > experiments/results/pretrained_layers.csv
 
-It needs the `hf` extra, takes about 4 CPU minutes, and redraws the plot in `docs/pretrained.md`.
+It needs the `hf` extra, takes about 4 CPU minutes, and redraws the plot in `docs/guides/probe.md`.
 """
 
 import sys
@@ -20,7 +20,7 @@ if __name__ == "__main__":
         layers="all",
         overrides={"probe.pooling": "mean"},
         events=600,
-        plot=ROOT / "docs/dinov2_sprites.png",
+        plot=ROOT / "docs/figures/dinov2_sprites.png",
     )
     table = rows[[*COLUMNS, "collapse", "standardised_rank"]]
     table.to_csv(sys.stdout, index=False, float_format="%.3f")

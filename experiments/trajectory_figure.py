@@ -1,4 +1,4 @@
-"""Draws docs/trajectory.png from the committed tables, with ours over the published bands.
+"""Draws docs/figures/trajectory.png from the committed tables, with ours over the published bands.
 
 command: python -m experiments.trajectory_figure [WORKDIR]
 
@@ -62,7 +62,7 @@ def draw() -> None:
     bits.axhline(1, color="grey", lw=0.8)
     bits.set(xlabel="step", ylabel="the audit's bits")
     legend_below(figure, attention)
-    figure.savefig(ROOT / "docs/trajectory.png", dpi=130)
+    figure.savefig(ROOT / "docs/figures/trajectory.png", dpi=130)
 
 
 if __name__ == "__main__":

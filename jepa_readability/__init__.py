@@ -1,4 +1,4 @@
-"""Measure what a self-supervised encoder keeps. `docs/python.md` lists the public interface."""
+"""Measure what a self-supervised encoder keeps. `docs/reference/python.md` lists the API."""
 
 import importlib
 from typing import Any

@@ -21,6 +21,7 @@ CORE = (
     *("encoders", "audit", "probes", "report", "study"),
 )
 PAPERS = ("simulator", "showers", "graph")
+PAGES = (*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"))
 ORDER = (*CORE, *PAPERS, "cli")
 
 
@@ -70,13 +71,29 @@ def test_every_requirement_is_imported():
     assert required <= used
 
 
-def test_the_reference_of_flags_and_keys_is_current(capsys):
-    runpy.run_path(str(ROOT / "scripts/write_reference"))
-    assert capsys.readouterr().out == (ROOT / "docs/reference.md").read_text()
+def test_the_generated_reference_is_current():
+    for path, text in runpy.run_path(str(ROOT / "scripts/write_reference"))["pages"]().items():
+        assert path.read_text() == text, f"Run scripts/write_reference, for {path.name}."
 
 
-def test_links_between_pages_lead_somewhere():
-    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+@pytest.mark.slow
+def test_the_manual_s_python_examples_run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    page, names = (ROOT / "docs/reference/examples.md").read_text(), {}
+    exec("".join(re.findall(r"```python\n(.*?)```", page, re.S)), names)
+    assert "simclr" in set(names["rows"].setting) and "kNN" in capsys.readouterr().out
+
+
+def test_the_files_and_experiments_that_pages_name_exist():
+    for page in PAGES:
+        text = page.read_text()
+        named = re.findall(r"(?<![\w/])(?:examples|experiments|scripts|colabs)/[\w./]*\w", text)
+        named += [f"experiments/{x}.py" for x in re.findall(r"-m experiments\.(\w+)", text)]
+        assert all((ROOT / name).exists() for name in named), f"{page}: {named}"
+
+
+def test_links_outside_the_manual_lead_somewhere():
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("experiments/*.md")):
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / file if file else page
             assert target.exists(), f"{page}: {file}"

@@ -1,4 +1,4 @@
-"""Have embeddings collapsed, and in which way? See `docs/audit.md`."""
+"""Have embeddings collapsed, and in which way? See `docs/guides/audit.md`."""
 
 from jepa_readability.audit.full_audit import audit
 from jepa_readability.audit.loading import load

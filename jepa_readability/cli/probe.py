@@ -35,6 +35,7 @@ FLAGS: options.Flags = {
         str,
         "File for neighbours and token maps; for hf:NAME, a new pictures.png if unset.",
     ),
+    "save": (str, "A new .safetensors file for the embeddings and factors, which `audit` reads."),
     "image_size": (int, "Side of the images that hf:NAME sees; its own if unset."),
     "embeddings": (str, "FILE[:KEY] with a vector, tokens or a map in each row."),
     "factors": (str, "FILE[:KEY,KEY] with the factors of those rows."),
@@ -46,8 +47,8 @@ FLAGS: options.Flags = {
     "drop_tokens": (0, "Leading class and register tokens."),
     "probe": (
         str,
-        "ridge (if unset), knn or movement. On showers also linear (if unset there), attention, "
-        "single, standardised or small.",
+        "ridge (if unset), knn, linear (with a noise curve; if unset on showers), attention or "
+        "movement. On showers also single, standardised or small.",
     ),
     "steps": (int, "The most of an attention probe; if unset 10,000, and 40,000 on showers."),
     "spots": (int, "Graininess of the fixed events; 1,000 if unset."),

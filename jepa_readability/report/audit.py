@@ -1,5 +1,6 @@
 """An audit's self-contained HTML page. No user's text is drawn: the page names the categories."""
 
+import itertools
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,7 +14,7 @@ from matplotlib.ticker import PercentFormatter
 from jepa_readability.audit import phase, tables
 from jepa_readability.audit.findings import printable, sides
 from jepa_readability.report import drawing
-from jepa_readability.report.drawing import PALETTE, Plot, panels
+from jepa_readability.report.drawing import MARKER_SIGNS, MARKERS, PALETTE, Plot, panels
 from jepa_readability.runtime.files import local_path, write_text
 
 _TONES = {"informative": "good", "collapsed": "bad", "unmatched": "bad", "undecided": "note"}
@@ -45,7 +46,7 @@ def write_audit_page(
         tone=_TONES[result["verdict"]],
         notes=tables.NOTES,
         tables=[pd.DataFrame(t.rows, columns=list(t.columns)) for t in tables.tables(result)],
-        key=[(printable(name), colour) for name, colour in colours.items()],
+        key=list(zip(map(printable, colours), colours.values(), itertools.cycle(MARKER_SIGNS))),
     )
     file = local_path(path)
     write_text(file, report.page)
@@ -122,10 +123,14 @@ def _spectra(result: _Result) -> Plot:
 def _scatter(result: _Result, colours: dict[str, str]) -> Plot:
     shown = sides(result)
     figure, axes = panels(len(shown), size=(4.2, 3.6), sharex=True, sharey=True)
-    colour = [colours[name] for name in result["scatter_categories"]] or PALETTE[0]
+    places = {name: place for place, name in enumerate(colours)}
     for ax, (name, side) in zip(axes, shown.items(), strict=True):
-        x, y = np.transpose(side["scatter"])
-        ax.scatter(x, y, c=colour, s=12, alpha=0.6, linewidths=0)
+        points = pd.DataFrame(side["scatter"], columns=["x", "y"])
+        names = pd.Series(result["scatter_categories"] or None, points.index, object)
+        points["colour"] = names.map(colours).fillna(PALETTE[0])
+        for shape, x in points.groupby(names.map(places).fillna(0).astype(int) % len(MARKERS)):
+            marker = MARKERS[int(shape)]  # type: ignore[arg-type]
+            ax.scatter(x.x, x.y, c=list(x.colour), marker=marker, s=16, alpha=0.6, linewidths=0)
         ax.locator_params(nbins=5)
         ax.set(title=name, xlabel="first component")
     axes[0].set_ylabel("second component")

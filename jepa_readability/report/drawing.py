@@ -18,18 +18,21 @@ from matplotlib.text import Text
 from matplotlib.ticker import LogFormatter
 
 from jepa_readability.report.files import tabular, write_own
+from jepa_readability.report.fonts import legible, set_as_typed
 from jepa_readability.runtime.errors import InputError, warn
+from jepa_readability.runtime.files import replacing
 
 # Okabe and Ito's colours for colour-blind readers, with an indigo for their faint yellow.
 PALETTE = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#56b4e9", "#cc79a7", "#332288")
 # No diamond or cross, which mean published and collapsed. The three lengths share no factor.
-_MARKERS = "os^vP<>*"
+MARKERS, MARKER_SIGNS = "os^vP<>*", "●■▲▼✚◀▶★"
 _DASHES = ("-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1)))
 _REFERENCE_COLOURS = {"untrained": "black", "raw": "dimgrey", "constant": "darkgrey"}
 # In inches. Set in a column of 3.25 inches, 10-point type is then 7-point.
 PDF_WIDTH = 4.6
 _LETTER, _LINE = 0.08, 0.18  # A mean width and a height in inches, at 10 points.
 _LONGEST_NAME = 30
+_TRUETYPE: Any = {"pdf.fonttype": 42}  # Publishers refuse the default, Type 3.
 
 templates = jinja2.Environment(
     loader=jinja2.PackageLoader("jepa_readability", "."),
@@ -107,7 +110,7 @@ def colours(settings: Iterable[str]) -> dict[str, object]:
 def style(colours: Mapping, setting: str, hollow: bool = False) -> dict[str, Any]:
     """A setting's line: its colour, and a marker and dashes that tell it apart without that."""
     place = list(colours).index(setting)
-    line = {"marker": _MARKERS[place % len(_MARKERS)], "ls": _DASHES[place % len(_DASHES)]}
+    line = {"marker": MARKERS[place % len(MARKERS)], "ls": _DASHES[place % len(_DASHES)]}
     return line | {"color": colours[setting], "ms": 4.5, "mfc": "white" if hollow else None}
 
 
@@ -134,7 +137,7 @@ def _set_text(figure: Figure) -> None:
         rows, columns = ax.get_gridspec().get_geometry()  # type: ignore[union-attr]
         room = figure.get_figwidth() / columns - (0 if ax.images else 0.5)
         if _names_rows(ax) and (ticks := ax.get_yticklabels()):
-            names = [_wrap_name(tick.get_text()) for tick in ticks]
+            names = [_wrap_name(legible(tick.get_text())) for tick in ticks]
             ax.set_yticks(ax.get_yticks(), names)
             tall = 0.8 + _LINE * len(names) * max(1 + name.count("\n") for name in names)
             figure.set_figheight(max(figure.get_figheight(), rows * tall))
@@ -143,7 +146,7 @@ def _set_text(figure: Figure) -> None:
         ax.title.set(text=textwrap.fill(ax.get_title(), letters), size=10)
         ax.set_xlabel(textwrap.fill(ax.get_xlabel(), letters))
     for text in figure.findobj(Text):
-        text.set_parse_math(False)
+        set_as_typed(text)
     for axis in (axis for ax in figure.axes for axis in (ax.xaxis, ax.yaxis)):
         if axis.get_scale() == "log":
             axis.set(major_formatter=_PlainLog(), minor_formatter=_PlainLog())
@@ -171,6 +174,13 @@ def _fit_column(figure: Figure) -> None:
         _legend(figure, dict(zip(labels, legend.legend_handles, strict=True)))
 
 
+def save(figure: Figure, path: Path) -> None:
+    """One figure, in the format that the file's name gives."""
+    _set_text(figure)
+    with replacing(path) as file, mpl.rc_context(_TRUETYPE):
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=110)
+
+
 def embed(plot: Plot, files: dict[str, bytes]) -> str:
     """The figure as a data URL. Its PNG, and its PDF for a column, are added to `files`."""
     png, pdf = io.BytesIO(), io.BytesIO()
@@ -178,7 +188,7 @@ def embed(plot: Plot, files: dict[str, bytes]) -> str:
     plot.figure.savefig(png, format="png", dpi=130)
     _fit_column(plot.figure)
     _set_text(plot.figure)
-    with mpl.rc_context({"pdf.fonttype": 42}):  # TrueType: publishers refuse the default, Type 3.
+    with mpl.rc_context(_TRUETYPE):
         plot.figure.savefig(pdf, format="pdf", dpi=300, metadata={"CreationDate": None})
     files |= {f"{plot.name}.png": png.getvalue(), f"{plot.name}.pdf": pdf.getvalue()}
     return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()

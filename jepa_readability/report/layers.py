@@ -6,15 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from jepa_readability.data.plants import PLANTED
 from jepa_readability.report import planted
-from jepa_readability.report.drawing import colours, legend_below, panels
+from jepa_readability.report.drawing import colours, legend_below, panels, save, style
 from jepa_readability.report.scores import FOR_UNEVEN, METRICS, metric_order, shown
 from jepa_readability.runtime.errors import require, warn
-from jepa_readability.runtime.files import naming, replacing, require_room
+from jepa_readability.runtime.files import naming, require_room
 
 FIGURES = (
     "collapse",
@@ -26,7 +25,7 @@ FIGURES = (
     "dc_ratio",
 )
 _FORMATS = (".png", ".pdf", ".svg")
-_LEVELS = {"raw": ("pixels", "--"), "constant": ("constant guess", ":")}
+_LEVELS = {"raw": ("pixels", "-."), "constant": ("constant guess", ":")}
 _MOST_PANELS = 23
 
 
@@ -177,20 +176,14 @@ def write_plot(rows: pd.DataFrame, path: Path) -> None:
     for ax, (title, metric, part) in zip(axes, parts, strict=True):
         for setting, line in part.groupby("setting", sort=False):
             if setting in _LEVELS:
-                label, style = _LEVELS[setting]
-                ax.axhline(line.score.iloc[0], color=colour[setting], ls=style, label=label)
+                label, dashes = _LEVELS[setting]
+                ax.axhline(line.score.iloc[0], color=colour[setting], ls=dashes, label=label)
                 continue
             x = line.layer.to_numpy(float)
-            ax.plot(x, line.score, "o-", color=colour[setting], markersize=3, label=setting)
+            ax.plot(x, line.score, label=setting, **style(colour, str(setting)))
             if "low" in line:
                 ax.fill_between(x, line.low, line.high, color=colour[setting], alpha=0.15, lw=0)
-        ax.set_title(title, parse_math=False)
-        ax.set(xlabel="layer", ylabel=metric)
+        ax.set(title=title, xlabel="layer", ylabel=metric)
         ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     legend_below(figure, axes[0])
     save(figure, path)
-
-
-def save(figure: Figure, path: Path) -> None:
-    with replacing(path) as file:
-        figure.savefig(file, format=path.suffix[1:].lower(), dpi=110)

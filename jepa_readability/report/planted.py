@@ -1,5 +1,6 @@
 """A planted factor's score against its amplitude: thresholds, a finding and a figure."""
 
+import matplotlib as mpl
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
@@ -93,6 +94,10 @@ def figure(scores: pd.DataFrame, pair: np.ndarray | None = None) -> Figure:
         1 if pair is None else 3, 3, (7, 4) if pair is None else (3.4, 3.8)
     )
     colour, found, half = colours(scores.encoder), thresholds(scores), top_line(scores) / 2
+    layers = [name for name in scores.encoder.unique() if name.startswith("layer ")]
+    colour |= dict(
+        zip(layers, mpl.colormaps["viridis"](np.linspace(0.9, 0, len(layers))), strict=True)
+    )
     for name, line in scores.groupby("encoder", sort=False):
         ax.plot(line.amplitude, line.score, label=name, **style(colour, str(name)))
         ax.vlines(line.amplitude, line.low, line.high, color=colour[name], alpha=0.4, lw=1)

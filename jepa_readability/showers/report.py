@@ -206,7 +206,7 @@ def _pictures(examples: Mapping[str, np.ndarray]) -> Iterator[Plot]:
     if "context" in examples:
         grid = int(examples["grid"])
         figure, axes = panels(len(examples["context"]), 4, (1.9, 1.9))
-        palette = ListedColormap(["#eeeeee", "#3b6fb6", "#f0a030"])
+        palette = ListedColormap(["#f4f4f4", "#1f4478", "#f0a030"])
         masks = zip(axes, examples["context"], examples["targets"], strict=True)
         for ax, context, targets in masks:
             role = np.zeros(grid**2)
@@ -214,7 +214,7 @@ def _pictures(examples: Mapping[str, np.ndarray]) -> Iterator[Plot]:
             ax.imshow(role.reshape(grid, grid), cmap=palette, vmin=0, vmax=2)
             ax.set(xticks=[], yticks=[])
         caption = (
-            "Masks from one batch. The encoder sees the blue tokens of view 1, and the predictor "
-            "is asked for the orange tokens of view 2. Grey tokens are unused."
+            "Masks from one batch. The encoder sees the dark tokens of view 1, and the predictor "
+            "is asked for the mid-toned ones of view 2. The palest are unused."
         )
         yield Plot("masks", "I-JEPA's masks", caption, figure)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import safetensors.numpy
 from tqdm.auto import tqdm
 
 from jepa_readability.audit import collapse_figures
@@ -23,13 +24,13 @@ from jepa_readability.probes.ceiling import WITH_CEILING, Ceiling
 from jepa_readability.probes.per_image import ImageProbe
 from jepa_readability.probes.pictures import look_inside
 from jepa_readability.probes.protocol import Evaluator
-from jepa_readability.report import planted
-from jepa_readability.report.layers import FIGURES, check_plot, planted_curves, save, write_plot
+from jepa_readability.report import drawing, planted
+from jepa_readability.report.layers import FIGURES, check_plot, planted_curves, write_plot
 from jepa_readability.report.pictures import inside
 from jepa_readability.runtime import devices
 from jepa_readability.runtime.config import coerce, flatten, nest, section, set_up
 from jepa_readability.runtime.errors import require, require_choice, require_range, warn
-from jepa_readability.runtime.files import local_path
+from jepa_readability.runtime.files import local_path, write_bytes
 from jepa_readability.study.embeddings import (
     MOST_ROWS,
     FixedSource,
@@ -70,6 +71,7 @@ def probe(
     trust_code: bool = False,
     plot: str | os.PathLike | None = None,
     pictures: str | os.PathLike | None = None,
+    save: str | os.PathLike | None = None,
     plant: str | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> pd.DataFrame:
@@ -107,6 +109,7 @@ def probe(
       trust_code: allows running the source of a user's own encoder, which a run's folder keeps.
       plot: a `.png`, `.pdf` or `.svg` file for the scores of `layers` or of `plant`.
       pictures: such a file for some test images, their nearest neighbours and maps of their tokens.
+      save: a new `.safetensors` file for `audit`, with the probed images' mean tokens and factors.
       plant: `KIND:AMPLITUDE[,AMPLITUDE...]` adds the factor `planted` to the images, and gives the
         rows of each `amplitude`. The kinds: `pattern`, `texture`, `bits` and `FILE.py:Class`.
       overrides: config values by dotted key, such as `probe.noise`.
@@ -184,9 +187,14 @@ def probe(
     }
     request.choose(overrides or {}, shorthands)
     request.agree({"measure.probes": (probe,)}, "the probe", "Choose it with --probe.")
+    encodes = request.compared and kind not in ("raw", "tokens", "embeddings")
+    if save is not None:
+        require(encodes and not plant, "--save needs an encoder, ridge or knn, and no --plant.")
+        request.save = local_path(save)
+        new = request.save.suffix == ".safetensors" and not request.save.exists()
+        require(new, f"--save must name a .safetensors file that doesn't exist, not {save}.")
     if pictures is not None:
-        drawn = request.compared and kind not in ("raw", "tokens", "embeddings")
-        require(drawn, "--pictures needs an encoder, and ridge, knn or --layers. Leave it out.")
+        require(encodes, "--pictures needs an encoder, and ridge, knn or --layers. Leave it out.")
         request.pictures = local_path(pictures)
         check_plot(request.pictures)
     if saved:
@@ -272,7 +280,7 @@ def _probe_planted(request: Request, plant: str, plot: str | os.PathLike | None)
     rows = pd.DataFrame(parts)
     rows = rows.astype({"layer": "Int64"}) if request.compared else rows
     if plot is not None:
-        save(
+        drawing.save(
             planted.figure(planted_curves(rows), setting.planted_example()[PLANTED]),
             local_path(plot),
         )
@@ -291,7 +299,9 @@ def _compare(
     """Rows by `setting`, `layer` and `target`, which end with a constant guess."""
     rows: list[dict] = []
     for setting, model in models:
-        inputs, factors, splits, *_ = source.probe_set(evaluator.config["events"], evaluator.plan)
+        inputs, factors, splits, _, groups = source.probe_set(
+            evaluator.config["events"], evaluator.plan
+        )
         if not rows:
             require(factors, "These images have no labels to probe.")
             sizes = (split.stop - split.start for split in splits)
@@ -305,9 +315,15 @@ def _compare(
             details = _figures(layer.vectors, setting) | {"layer_name": layer.name}
             scores = evaluator.complete(evaluator.rows(layer.model, source))
             rows += [where | row | details for row in scores]
+        if request.save and setting == rows[0]["setting"]:
+            arrays = {**factors, "subject": groups, "embeddings": layer.vectors}
+            arrays = {key: np.array(x, order="C") for key, x in arrays.items() if x is not None}
+            write_bytes(request.save, safetensors.numpy.save(arrays))
         if request.pictures and setting == rows[0]["setting"]:
             span = np.min(inputs[:200]).item(), np.max(inputs[:200]).item()
-            save(inside(look_inside(model, inputs, layer.vectors, splits, span)), request.pictures)
+            drawing.save(
+                inside(look_inside(model, inputs, layer.vectors, splits, span)), request.pictures
+            )
     targets, guesses = {row["target"] for row in rows}, evaluator.constant_rows(source)
     rows += [
         {"setting": "constant"} | r for r in evaluator.complete(guesses) if r["target"] in targets

@@ -88,6 +88,7 @@ class Request:
     image_size: int | None
     trust_code: bool
     pictures: Path | None = None
+    save: Path | None = None
     default_preset: str = "paper"
     chosen: Keys = dataclasses.field(default_factory=dict)
     unused: dict[str, str] = dataclasses.field(default_factory=dict)

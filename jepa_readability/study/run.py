@@ -74,7 +74,7 @@ def run(
         once for each amplitude. The kinds are `pattern`, `texture`, `bits` and `FILE.py:Class`.
 
     Returns:
-      The rows of `results.csv`, one per score. `docs/folders.md` describes the columns.
+      The rows of `results.csv`, one per score. `docs/reference/folders.md` describes the columns.
       Hosts after the first get none.
     """
     try:

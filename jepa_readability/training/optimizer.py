@@ -16,10 +16,13 @@ class OptimizerConfig:
     """Length and schedules of a run. The defaults are Kakati's.
 
     Attributes:
+      steps: the number of updates.
+      warmup_steps: those over which the rate rises; 8% of them unless it is set.
       learning_rate: at the start, after the linear warm-up, and at the end of a cosine.
       weight_decay: at the start and end of a cosine. Only matrices decay.
       ema_decay: at the start and end of a line, or with `ema_cosine` of a cosine.
       clip: the largest norm of the whole gradient, or 0 for any.
+      ema_cosine: whether the EMA's decay follows a cosine.
     """
 
     steps: int = 250_000

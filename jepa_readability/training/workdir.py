@@ -1,4 +1,4 @@
-"""The layout of a study's folder, which `docs/folders.md` describes."""
+"""The layout of a study's folder, which `docs/reference/folders.md` describes."""
 
 import contextlib
 import dataclasses

@@ -48,3 +48,16 @@ def test_it_holds_one_copy_at_one_step(file, refusal):
 def test_a_damaged_or_foreign_file_is_refused(file, refusal, change, cause):
     file.write_bytes(change(file.read_bytes()))
     assert cause in refusal("probe", f"--encoder={file}")
+
+
+def test_probe_saves_what_audit_reads(tmp_path, command, refusal):
+    images = np.random.default_rng(0).random((120, 4, 4))
+    np.savez(tmp_path / "x.npz", images=images, label=np.arange(120) % 2, corner=images[:, 0, 0])
+    data, file = tmp_path / "x.npz", tmp_path / "x.safetensors"
+    jr.probe(lambda x: x.reshape(len(x), -1), data=data, save=file)
+    saved = safetensors.numpy.load_file(file)
+    np.testing.assert_allclose(saved["embeddings"][:, 0], saved["corner"], rtol=1e-6)
+    assert "kNN" in command("audit", str(file))
+    assert "doesn't exist" in refusal(
+        "probe", f"--data={data}", "--encoder=untrained", f"--save={file}"
+    )

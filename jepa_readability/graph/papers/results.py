@@ -22,7 +22,7 @@ Results = dict[str, Any]
 
 
 def collect(folder: Workdir, known: Collection[str]) -> dict[str, Any]:
-    """Every setting measured in the folder, with the references. `docs/graph.md` lists the keys."""
+    """Every measured setting, and the references. `docs/reference/folders.md` lists the keys."""
     references = read_json(folder.path / REFERENCES_FILE, REDO, dict)
     controls, configs = references["controls"], folder.configs()
     order = [*(name for name in known if name in configs), *sorted(configs.keys() - set(known))]

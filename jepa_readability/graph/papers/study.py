@@ -158,7 +158,7 @@ def run_graph(
       overrides: config values by dotted key, for all of these settings.
 
     Returns:
-      The content of `graph.json`, whose keys `docs/graph.md` describes.
+      The content of `graph.json`, whose keys `docs/reference/folders.md` describes.
     """
     devices.set_up()
     synthetic = corpus is None

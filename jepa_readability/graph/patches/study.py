@@ -152,7 +152,7 @@ def run_tu(
       overrides: config values by dotted key, which beat the published recipe.
 
     Returns:
-      The folder's `classification.json`, whose keys `docs/graph_classification.md` lists.
+      The folder's `classification.json`, whose keys `docs/reference/folders.md` lists.
     """
     devices.set_up()
     chosen = typed(overrides or {}, DEFAULTS, "graph")
