@@ -76,7 +76,7 @@ def finding(scores: pd.DataFrame, judged: list[str]) -> str:
     if (gap := (wide.ceiling - wide.raw).max()) > _FAR_UNDER:
         sentences.append(
             f"The pixels score up to {gap:.2f} under their ceiling, so the probe has too few rows, "
-            "or is not linear. Raise probe.events, and use ridge."
+            "or is not linear. Give it more images or probe.events, and use ridge."
         )
     return " ".join(sentences)
 
@@ -104,12 +104,17 @@ def figure(scores: pd.DataFrame, pair: np.ndarray | None = None) -> Figure:
         ax.plot(found[name], half, "|", color=colour[name], ms=12)
     ax.axhline(half, color="lightgrey", lw=1, zorder=0)
     amplitudes = scores.amplitude.unique()
-    ax.set_xscale("symlog", linthresh=min(amplitudes[amplitudes > 0], default=1), linscale=0.4)
+    least = min(amplitudes[amplitudes > 0], default=1)
+    ax.set_xscale("symlog", linthresh=0.8 * least, linscale=0.4)
+    ax.set_xlim(0.8 * amplitudes.min(), 1.25 * max(amplitudes.max(), least))
+    ax.minorticks_off()
     ax.set_xticks(amplitudes, [f"{x:g}" for x in amplitudes])
     ax.set(xlabel="amplitude", ylabel="R² of the planted factor", ylim=(-0.1, 1.03))
     if pair is not None:
         ax.get_gridspec().set_width_ratios([3, 1, 1])  # type: ignore[union-attr]
-        for side, image, title in zip(beside, pair, ("clean", "planted"), strict=True):
+        for side, image, title in zip(
+            beside, pair, ("clean", f"planted at {amplitudes.max():g}"), strict=True
+        ):
             side.imshow(image, interpolation="nearest")
             side.set(xticks=[], yticks=[], title=title)
     legend_below(drawn, ax)

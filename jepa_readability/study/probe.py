@@ -238,7 +238,8 @@ def _probe_encoder(request: Request, tokens: Any) -> pd.DataFrame:
     evaluator, source = request.evaluator(setting), setting.source
     copy = request.saved.copy if request.saved else "none"
     require_range("--events", setting.config.probe.events, FEWEST_IMAGES, 10**7)
-    devices.announce("float32")
+    if not request.repeat:
+        devices.announce("float32")
     if request.kind == "tokens":
         stored = isinstance(tokens, str | os.PathLike)
         array = np.asarray(read_matrix(tokens, "--tokens=") if stored else tokens)
@@ -277,6 +278,7 @@ def _probe_planted(request: Request, plant: str, plot: str | os.PathLike | None)
                 [*rows.to_dict("records"), top | {"setting": CEILING, "copy": "none"}]
             )
         parts += rows.assign(amplitude=amplitude).to_dict("records")
+        request.repeat = True
     rows = pd.DataFrame(parts)
     rows = rows.astype({"layer": "Int64"}) if request.compared else rows
     if plot is not None:
@@ -302,7 +304,7 @@ def _compare(
         inputs, factors, splits, _, groups = source.probe_set(
             evaluator.config["events"], evaluator.plan
         )
-        if not rows:
+        if not rows and not request.repeat:
             require(factors, "These images have no labels to probe.")
             sizes = (split.stop - split.start for split in splits)
             print("Rows: {:,} train, {:,} validate and {:,} test.".format(*sizes), file=sys.stderr)

@@ -89,6 +89,8 @@ class Request:
     trust_code: bool
     pictures: Path | None = None
     save: Path | None = None
+    adapted: tuple = ()
+    repeat: bool = False  # Whether the same images have just been probed, under another plant.
     default_preset: str = "paper"
     chosen: Keys = dataclasses.field(default_factory=dict)
     unused: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -206,14 +208,14 @@ class Request:
             from jepa_readability.encoders.torch_modules import adapt
 
             source = str(self.encoder).removeprefix(_HUB) if self.kind == "hub" else self.encoder
-            model = adapt(source, self.drop_tokens)
             clean = setting.clean_source
             some = clean.probe_set(120, setting.plan).inputs[:64]
-            # A crop would cut off what a simulator has put at a known place.
-            crops = isinstance(clean, StoredImages)
-            preprocessing = model.preprocessing_for(
-                some, setting.pixel_range(), self.image_size, crops
-            )
+            if not self.adapted:  # Once for all of a plant's amplitudes.
+                model = adapt(source, self.drop_tokens)
+                # A crop would cut off what a simulator has put at a known place.
+                span, crops = setting.pixel_range(), isinstance(clean, StoredImages)
+                self.adapted = model, model.preprocessing_for(some, span, self.image_size, crops)
+            model, preprocessing = self.adapted
             yield "trained", model.model(preprocessing)
             yield "untrained", model.twin(seed, some, preprocessing).model(preprocessing)
 
