@@ -33,7 +33,7 @@ _MOST_POINTS = 500
 _AUDITED = {
     "loss": "loss",
     "bits": "bits",
-    "category_share": "position's share of query variance",
+    "category_share": "queries' variance on position",
     "standardised_rank": "effective rank, as judged",
 }
 
