@@ -183,7 +183,7 @@ class ShowerSetting(FactorSetting):
 
 @functools.cache
 def _pixel_scale(world: World) -> Scale:
-    return Scale.of(simulate(MIN_EVENTS, world=world).image)
+    return Scale.of(np.asarray(simulate(MIN_EVENTS, world=world).image))
 
 
 @functools.cache

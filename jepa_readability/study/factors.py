@@ -86,7 +86,7 @@ class FactorSetting(Setting):
     """An objective to train on images, or one of the references."""
 
     named: ClassVar[dict[str, Keys]] = SETTINGS
-    supervised: ClassVar[type[Objective]] = Supervised
+    supervised: ClassVar[type[Supervised]] = Supervised
     probes: ClassVar[dict[str, type[Evaluator]]] = {
         "movement": Movement,
         "ridge": Ridge,
@@ -226,7 +226,7 @@ class FactorSetting(Setting):
     def plant_keys(self) -> Keys:
         return flatten(self.config.plant, "plant.") if self.plant else {}
 
-    def planted_example(self) -> dict[str, np.ndarray]:
+    def planted_example(self) -> dict[str, Any]:
         """A test image, clean and with a large value planted, if there is a plant."""
         if not self.plant:
             return {}
