@@ -211,7 +211,7 @@ def test_bad_arrays_get_one_line(arguments, message):
 
 @pytest.mark.parametrize("blind, wanted", [(False, "informative"), (True, "collapsed")])
 def test_the_documented_pytorch_recipe(tmp_path, blind, wanted):
-    manual = (Path(__file__).parents[2] / "docs" / "audit.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs/guides/audit.md").read_text(encoding="utf-8")
     [recipe] = [code for code in re.findall("```python\n(.*?)```", manual, re.S) if "torch" in code]
     scope = {}
     exec(recipe, scope)

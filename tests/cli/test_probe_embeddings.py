@@ -68,7 +68,8 @@ def test_tokens_and_maps_are_pooled(saved):
     ("flag", "cause"),
     [
         ("--layers=all", "--layers is for"),
-        ("--probe=linear", "ridge, knn"),
+        ("--probe=small", "ridge, knn"),
+        ("--probe=linear", "use ridge or knn"),
         ("--probe=movement", "only an encoder"),
         ("--encoder=raw", "Give either"),
         ("--data=x.npz", "--data would have no effect"),

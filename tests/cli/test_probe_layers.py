@@ -121,7 +121,7 @@ def test_a_pretrained_model_takes_showers(folder):
         ("{hf} --layers=0", "count from 1"),
         ("{hf} --layers=last", "whole number"),
         ("{hf} --layers=1 --plot=a.txt", "--plot must name"),
-        ("{hf} --probe=linear", "ridge, knn"),
+        ("{hf} --probe=small", "ridge, knn"),
         ("{hf} --trust_code", "--trust_code is for a run"),
         ("{hf} --drop_tokens=1", "--drop_tokens is for"),
         ("{hf} --config.encoder.depth=1", "would have no effect"),

@@ -135,7 +135,7 @@ def test_a_user_s_encoder_that_takes_a_subset_of_tokens_can_be_masked(tmp_path):
         ),
         ("--settings=ijepa_shared_grainy", "Unknown setting"),
         ("--settings=ijepa_redrawn_default", "needs a simulator"),
-        ("--config.measure.probes=linear", "ridge, knn"),
+        ("--config.measure.probes=small", "ridge, knn"),
         ("--config.measure.probes=movement", "Movement needs a simulator"),
         ("--config.data.factors=colour", "names 'colour'"),
         ("--settings=raw --config.world.cells=16", "reads world.cells"),
