@@ -19,6 +19,12 @@ class Prediction(NamedTuple):
     plain: np.ndarray
     balanced: np.ndarray | None = None
 
+    @classmethod
+    def of_shares(cls, shares: np.ndarray, train: np.ndarray) -> "Prediction":
+        """From each class's share (rows, classes), as learned from the classes `train`."""
+        balanced = shares / np.bincount(train, minlength=shares.shape[1]).clip(1)
+        return cls(shares.argmax(1), balanced / balanced.sum(1)[:, None])
+
     def take(self, rows: slice) -> "Prediction":
         return Prediction(self.plain[rows], None if self.balanced is None else self.balanced[rows])
 

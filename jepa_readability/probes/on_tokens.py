@@ -99,8 +99,7 @@ class ImageAttention(TokenProbe):
             known = y[splits.train]
             if is_class(y):
                 shares = self._fit(tokens, np.eye(y.max() + 1)[y], splits)
-                even = shares.clip(1e-6) / np.bincount(known, minlength=y.max() + 1).clip(1)
-                predictions[name] = Prediction(shares.argmax(1), even / even.sum(1)[:, None])
+                predictions[name] = Prediction.of_shares(shares.clip(1e-6), known)
             else:
                 mean, spread = known.mean(), known.std() or 1
                 fit = self._fit(tokens, (y[:, None] - mean) / spread, splits)

@@ -258,10 +258,7 @@ class NearestNeighbours(ImageProbe):
             known = y[splits.train]
             if is_class(y):
                 shares = vote(near, weights, known, y.max() + 1)
-                balanced = shares / np.bincount(known, minlength=y.max() + 1).clip(1)
-                predictions[name] = Prediction(
-                    shares.argmax(1), balanced / balanced.sum(1)[:, None]
-                )
+                predictions[name] = Prediction.of_shares(shares, known)
             else:
                 predictions[name] = Prediction(
                     (weights * known[near]).sum(1) / weights.sum(1, float)

@@ -135,11 +135,12 @@ class FactorReport(Report):
 
     def planted_curves(self, table: pd.DataFrame) -> pd.DataFrame:
         """The final scores of a planted factor by the leading probe, if the study has one."""
-        amplitudes = {name: keys.get("plant.amplitude") for name, keys in self.configs().items()}
+        configs = self.configs()
+        amplitudes = {name: keys.get("plant.amplitude") for name, keys in configs.items()}
         rows = final(noise_free(table[table.main & (table.target == PLANTED)]))
         rows = rows.assign(amplitude=rows.setting.map(amplitudes)).dropna(subset="amplitude")
         # The ceiling stands among ridge's rows, whichever probe leads.
-        top = rows.setting.str.partition("+")[0] == "ceiling" if len(rows) else np.zeros(0, bool)
+        top = rows.setting.isin([x for x in configs if configs[x].get("objective") == "ceiling"])
         rows = rows[top | (rows.probe == next(iter(rows.probe[~top]), None))]
         names = [re.sub(r"\+plant\.amplitude=(e\+|[^+ ])*", "", label) for label in rows.label]
         rows = rows.assign(encoder=[x.replace("supervised (online)", "supervised") for x in names])

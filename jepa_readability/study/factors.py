@@ -4,7 +4,6 @@ import abc
 import dataclasses
 import functools
 import itertools
-import math
 import re
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -52,12 +51,11 @@ from jepa_readability.study.custom import (
     fields_of,
     own_objective,
 )
+from jepa_readability.study.derived import derived, safeguards
 from jepa_readability.study.kinds import setting_class
 from jepa_readability.study.presets import (
     CEILING,
     CONSTANT,
-    HEAD_DEPTHS,
-    HEAD_WIDTHS,
     NOT_TRAINED,
     PRESETS,
     REFERENCES,
@@ -78,8 +76,6 @@ _NAMES = ("factors", "classes", "numbers", "missing", "match", "studied", "redra
 _LISTS = flatten(dict.fromkeys(_NAMES, ("",)) | dict.fromkeys(("mean", "std"), (0.0,)), "data.")
 # These may name a user's code.
 CLASS_KEYS = ("objective", "encoder.module", "augment.function", "plant.kind")
-_WARMUP_SHARE = 0.08
-_EMA_SPANS = 8  # Then under 2% of the last EMA copy is the initial weights.
 
 
 class FactorSetting(Setting):
@@ -163,7 +159,9 @@ class FactorSetting(Setting):
             )
             config["measure.probes"] = ("ridge", "knn", "movement")
         config |= cls.defaults_for_data(preset, config, chosen) | setting | chosen
-        config |= _derived(config, defaults) | ({} if preset == "paper" else _safeguards(config))
+        config |= derived(config, defaults)
+        if preset != "paper":
+            config |= safeguards(config, family_of(config["objective"]))
         config |= chosen
         if config["objective"] == SUPERVISED:  # It predicts no view, so there is nothing to audit.
             config["audit.every"] = 0
@@ -458,23 +456,6 @@ def _typed(chosen: Keys, defaults: Keys) -> Keys:
     rest |= {k: str(rest[k]) for k in rest.keys() & {"data.nodata", "data.missing"}}  # Or numbers.
     known = defaults if rest.keys() <= defaults.keys() else setting_class("showers").defaults()
     return typed(rest, known | _LISTS) | own
-
-
-def _derived(config: Keys, defaults: Keys) -> Keys:
-    """Head sizes follow the encoder's, and the warm-up follows the steps."""
-    unit = math.lcm(4, max(config["encoder.heads"], 1))
-    wider, deeper = (config[k] / defaults[k] for k in ("encoder.width", "encoder.depth"))
-    derived = {key: max(round(config[key] * wider / unit), 1) * unit for key in HEAD_WIDTHS}
-    derived |= {key: max(round(config[key] * deeper), 1) for key in HEAD_DEPTHS}
-    return derived | {"train.warmup_steps": round(_WARMUP_SHARE * config["train.steps"])}
-
-
-def _safeguards(config: Keys) -> Keys:
-    """The EMA follows a short run's length, and SimCLR's first, huge gradients can't stall Adam."""
-    start, end = config["train.ema_decay"][0], config["train.ema_decay"][-1]
-    fastest = round(max(1 - _EMA_SPANS / max(config["train.steps"], 1), 0), 6)
-    keys: Keys = {"train.ema_decay": (min(start, fastest), end)}
-    return keys | ({"train.clip": 1.0} if family_of(config["objective"]) == "simclr" else {})
 
 
 def family_of(name: str) -> str | None:
