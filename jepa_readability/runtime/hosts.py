@@ -25,6 +25,10 @@ _LINK_FAILED = re.compile("gloo|nccl|coordination service|connection (reset|clos
 _LOST = "Another host has stopped; its log says why. Run the same command on every host to resume."
 
 
+class _JointError(InputError):
+    """Raised on every host at once, so that none is left waiting for another."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Hosts:
     """The processes that train together, or this one alone. Counting them starts JAX."""
@@ -51,6 +55,8 @@ class Hosts:
         """Releases the other hosts, however the first one leaves the block."""
         try:
             yield
+        except _JointError:
+            raise
         except (InputError, OSError, KeyboardInterrupt, SystemExit):
             self.order(STOP, failed=True)
             raise
@@ -60,6 +66,14 @@ class Hosts:
         """On the first host, tells the others what all of them do next."""
         if self.count > 1 and self.leads:
             self._exchange(json.dumps([action, details]))
+
+    def agree_on(self, name: str, same: bool = True) -> None:
+        """Stops every host unless each has the same `name` as the first."""
+        if (others := np.flatnonzero(~self.gathered(np.array([same])))).size:
+            raise _JointError(
+                f"Hosts 0 and {others[0]} differ on {name}. "
+                "Give every host the same command and files."
+            )
 
     def next_order(self) -> tuple[str, dict]:
         action, details = json.loads(self._exchange(""))
@@ -129,6 +143,8 @@ def joined(hosts: str | None) -> Iterator[Hosts]:
         return
     try:
         yield Hosts(together=True)
+    except _JointError:
+        raise
     except BaseException as error:
         # JAX's own exit would wait for the other hosts, which may be waiting for this one.
         atexit.register(os._exit, 1)

@@ -195,6 +195,7 @@ def _train(
     if not any(map(setting.wants_training, runs.values())):
         return False
     hosts.order("train", name=setting.name, digest=_digest(setting))
+    hosts.agree_on(setting.name)
     trainer, keep = dataclasses.replace(setting.trainer, hosts=hosts), setting.config.measure.steps
     train(trainer, runs, stop_at, keep, setting.callbacks(), setting.recording, setting.name)
     return bool(jax.tree.leaves(trainer.source))
@@ -207,9 +208,7 @@ def _digest(setting: Setting) -> str:
 def _same_trainer(sweep: Sweep, hosts: Hosts, name: str, digest: str) -> Trainer:
     """This host's trainer for the setting that the first host trains next."""
     same = [s for s in sweep.settings if s.name == name and _digest(s) == digest]
-    require(
-        same, f"The first host trains another {name}. Give every host the same command and files."
-    )
+    hosts.agree_on(name, bool(same))
     return dataclasses.replace(same[0].trainer, hosts=hosts)
 
 

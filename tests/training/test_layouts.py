@@ -195,9 +195,9 @@ def hosts(tmp_path, images):
 
 
 def endings(processes, tmp_path):
-    """Each one's status, and the end of its output."""
+    """Each one's status and output."""
     codes = [process.wait(240) for process in processes]
-    return codes, [(tmp_path / f"{i}.log").read_text()[-2000:] for i in (0, 1)]
+    return codes, [(tmp_path / f"{i}.log").read_text() for i in (0, 1)]
 
 
 @pytest.mark.slow
@@ -214,7 +214,8 @@ def test_two_hosts_train_as_one_device_does(whole, hosts, tmp_path):
 def test_hosts_with_different_configs_both_stop(hosts, tmp_path):
     flags = f"--settings={SETTINGS[1]}", "--stages=train"
     codes, logs = endings(hosts(*flags, second=["--config.train.steps=7"]), tmp_path)
-    assert all(codes) and "the same command" in logs[1] and "Another host has stopped" in logs[0]
+    assert codes == [1, 1], logs
+    assert all(f"Hosts 0 and 1 differ on {SETTINGS[1]}" in log for log in logs), logs
 
 
 @pytest.mark.slow
