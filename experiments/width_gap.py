@@ -29,21 +29,37 @@ _BASE = {
 }
 # The sum of rate × weight decay is about 10 over 8,000 steps, where `desk` has under 1.
 _DECAY = {"train.learning_rate": (4e-4, 2e-3, 2e-6), "train.weight_decay": (0.3, 3.0)}
+# Kakati's largest contrasts are of one view, at a graininess that varies.
+_MIXED = {"views.condition": "singleview", "views.spots": 100, "views.spots_max": 10_000}
+# Larger inputs end the position-only plateau sooner.
+_BRIGHT = {"world.unit_energy": 10.0}
+# The tour's small face and cheap masks, with the desk's many showers, buy more steps a minute.
+_COMPACT = {
+    "world.face": 3.75,
+    "world.cells": 24,
+    "world.axis_range": 0.75,
+    "masks.targets": 2,
+    "masks.target_area": (0.15, 0.15),
+    "masks.target_aspect": (1.0, 1.0),
+    "masks.context_area": (1.0, 1.0),
+    "masks.context_min": 4,
+    "train.batch": 16,
+    "train.steps": 24_000,
+}
 
 # Changes to the `desk` preset.
 TRIALS = {
     "desk": {},
     "decay": _DECAY,
-    # Larger inputs end the position-only plateau sooner.
-    "bright": _DECAY | {"world.unit_energy": 10.0},
+    "bright": _DECAY | _BRIGHT,
     "forgetful": _DECAY | {"train.weight_decay": (1.0, 10.0)},
     "crowded": _DECAY | {"world.particles_min": 20, "world.particles_max": 40},
-    # Kakati's largest contrasts are of one view, at a graininess that varies.
-    "mixed": _DECAY
-    | {"views.condition": "singleview", "views.spots": 100, "views.spots_max": 10_000},
+    "mixed": _DECAY | _MIXED,
+    "compact": _DECAY | _BRIGHT | _COMPACT | {"views.condition": "singleview"},
     "long": _DECAY | {"train.steps": 24_000},
 }
 SETTINGS = {
+    "width4": {"ijepa.predictor_width": 4, "ijepa.predictor_depth": 1},
     "width8": {"ijepa.predictor_width": 8, "ijepa.predictor_depth": 1},
     "width16": {"ijepa.predictor_width": 16, "ijepa.predictor_depth": 1},
     "width64": {"ijepa.predictor_width": 64, "ijepa.predictor_depth": 1},
