@@ -46,6 +46,7 @@ _COMPACT = {
     "train.batch": 16,
     "train.steps": 24_000,
 }
+_SINGLE = _DECAY | _BRIGHT | _COMPACT | {"views.condition": "singleview"}
 
 # Changes to the `desk` preset.
 TRIALS = {
@@ -55,7 +56,13 @@ TRIALS = {
     "forgetful": _DECAY | {"train.weight_decay": (1.0, 10.0)},
     "crowded": _DECAY | {"world.particles_min": 20, "world.particles_max": 40},
     "mixed": _DECAY | _MIXED,
-    "compact": _DECAY | _BRIGHT | _COMPACT | {"views.condition": "singleview"},
+    "compact": _SINGLE,
+    # An encoder narrower than a patch can't keep everything by accident.
+    "compact_thin": _SINGLE | {"encoder.width": 16},
+    "compact_mixed": _SINGLE | _MIXED,
+    # The same rate × decay, with less noise in the weights to carry shape by accident.
+    "compact_quiet": _SINGLE
+    | {"train.learning_rate": (1e-4, 5e-4, 5e-7), "train.weight_decay": (1.2, 12.0)},
     "long": _DECAY | {"train.steps": 24_000},
 }
 SETTINGS = {
