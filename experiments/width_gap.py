@@ -59,7 +59,7 @@ TRIALS = {
     "compact": _SINGLE,
     # An encoder narrower than a patch can't keep everything by accident.
     "compact_thin": _SINGLE | {"encoder.width": 16},
-    "compact_mixed": _SINGLE | _MIXED,
+    "compact_forgetful": _SINGLE | {"train.weight_decay": (1.0, 10.0)},
     # The same rate × decay, with less noise in the weights to carry shape by accident.
     "compact_quiet": _SINGLE
     | {"train.learning_rate": (1e-4, 5e-4, 5e-7), "train.weight_decay": (1.2, 12.0)},
