@@ -61,6 +61,8 @@ TRIALS = {
     "compact_thin": _SINGLE | {"encoder.width": 16},
     "compact_forgetful": _SINGLE | {"train.weight_decay": (1.0, 10.0)},
     # The same rate × decay, with less noise in the weights to carry shape by accident.
+    "compact_calm": _SINGLE
+    | {"train.learning_rate": (2e-4, 1e-3, 1e-6), "train.weight_decay": (0.6, 6.0)},
     "compact_quiet": _SINGLE
     | {"train.learning_rate": (1e-4, 5e-4, 5e-7), "train.weight_decay": (1.2, 12.0)},
     "long": _DECAY | {"train.steps": 24_000},
