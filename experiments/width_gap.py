@@ -59,6 +59,7 @@ TRIALS = {
     "compact": _SINGLE,
     # An encoder narrower than a patch can't keep everything by accident.
     "compact_thin": _SINGLE | {"encoder.width": 16},
+    "compact_dim": _SINGLE | {"world.unit_energy": 5500.0},
     "compact_forgetful": _SINGLE | {"train.weight_decay": (1.0, 10.0)},
     # The same rate × decay, with less noise in the weights to carry shape by accident.
     "compact_calm": _SINGLE
