@@ -60,6 +60,9 @@ TRIALS = {
     # An encoder narrower than a patch can't keep everything by accident.
     "compact_thin": _SINGLE | {"encoder.width": 16},
     "compact_dim": _SINGLE | {"world.unit_energy": 5500.0},
+    # Worlds in which there is more of the shape to read, and so more to lose.
+    "compact_smooth": _SINGLE | {"measure.spots": 10_000},
+    "compact_layers": _SINGLE | {"world.layers": 8},
     "compact_forgetful": _SINGLE | {"train.weight_decay": (1.0, 10.0)},
     # The same rate × decay, with less noise in the weights to carry shape by accident.
     "compact_calm": _SINGLE
