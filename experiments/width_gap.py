@@ -77,8 +77,8 @@ SETTINGS = {
     "width16": {"ijepa.predictor_width": 16, "ijepa.predictor_depth": 1},
     "width64": {"ijepa.predictor_width": 64, "ijepa.predictor_depth": 1},
     "width64_depth3": {"ijepa.predictor_width": 64, "ijepa.predictor_depth": 3},
-    "simclr": {"base": "simclr_shared"},
-    "untrained": {"base": "untrained"},
+    "simclr": {"objective": "simclr", "views.condition": "shared"},
+    "untrained": {"objective": "untrained"},
 }
 
 _TRIALS = flags.DEFINE_list("trials", list(TRIALS), "Which worlds and schedules.")
@@ -92,8 +92,9 @@ _ROWS = flags.DEFINE_string(
 
 def measure(trial: str, setting: str, seed: int) -> dict:
     """Trains and probes one encoder, and returns its row."""
-    workdir, start = Path(_WORKDIR.value, f"{trial}-{setting}-{seed}"), time.monotonic()
-    config = {"preset": "desk", "settings": {setting: SETTINGS[setting]}} | _BASE | TRIALS[trial]
+    workdir, start = Path(_WORKDIR.value, f"{trial}-{setting}-{seed}"), time.process_time()
+    config = {"preset": "desk", "settings": {setting: {}}} | _BASE | TRIALS[trial]
+    config |= SETTINGS[setting]
     scores = jepa_readability.run(workdir, config=config, seeds=[seed], stages=["train", "measure"])
     attention = scores[scores.probe == "attention"].set_index("target")
     linear = scores[(scores.probe == "linear") & (scores.target == "z1")].set_index("noise")
@@ -107,7 +108,7 @@ def measure(trial: str, setting: str, seed: int) -> dict:
         audits = steps.dropna(subset="bits")
         row |= audits.iloc[-1][["loss", "bits", "bits_max", "candidate_rank", "verdict"]].to_dict()
         row["last_step_not_informative"] = audits.step[audits.verdict != "informative"].max()
-    return row | {"minutes": (time.monotonic() - start) / 60}
+    return row | {"minutes": (time.process_time() - start) / 60}
 
 
 def main(_: list[str]) -> None:
