@@ -63,6 +63,8 @@ TRIALS = {
     # Worlds in which there is more of the shape to read, and so more to lose.
     "compact_smooth": _SINGLE | {"measure.spots": 10_000},
     "compact_layers": _SINGLE | {"world.layers": 8},
+    "compact_layers_smooth": _SINGLE | {"world.layers": 8, "measure.spots": 10_000},
+    "compact_layers16": _SINGLE | {"world.layers": 16},
     "compact_forgetful": _SINGLE | {"train.weight_decay": (1.0, 10.0)},
     # The same rate × decay, with less noise in the weights to carry shape by accident.
     "compact_calm": _SINGLE
