@@ -65,6 +65,9 @@ TRIALS = {
     "compact_layers": _SINGLE | {"world.layers": 8},
     "compact_layers_smooth": _SINGLE | {"world.layers": 8, "measure.spots": 10_000},
     "compact_layers16": _SINGLE | {"world.layers": 16},
+    # Little decay at first lets a run leave the plateau, and more of it later makes it forget.
+    "compact_late": _SINGLE
+    | {"world.layers": 8, "train.steps": 16_000, "train.weight_decay": (0.1, 8.0)},
     "compact_forgetful": _SINGLE | {"train.weight_decay": (1.0, 10.0)},
     # The same rate × decay, with less noise in the weights to carry shape by accident.
     "compact_calm": _SINGLE
