@@ -3,7 +3,8 @@
     python -m experiments.width_gap --trials=decay --seeds=1,2,3
 
 Each run adds one row to `results/width_gap.csv`, whatever it shows, and a run that has a row is
-skipped. The search uses seeds 1 to 3 alone. Nothing in it counts until fresh seeds confirm it.
+skipped. The search uses seeds 1 to 3 alone. Nothing in it counts until fresh seeds confirm it, as
+`width_gap_results` lays down.
 """
 
 import itertools
@@ -74,7 +75,8 @@ TRIALS = {
     | {"train.learning_rate": (2e-4, 1e-3, 1e-6), "train.weight_decay": (0.6, 6.0)},
     "compact_quiet": _SINGLE
     | {"train.learning_rate": (1e-4, 5e-4, 5e-7), "train.weight_decay": (1.2, 12.0)},
-    "long": _DECAY | {"train.steps": 24_000},
+    # `compact_layers`, with a probe that waits longer for a better step.
+    "confirm": _SINGLE | {"world.layers": 8, "probe.patience": 4000},
 }
 SETTINGS = {
     "width4": {"ijepa.predictor_width": 4, "ijepa.predictor_depth": 1},
