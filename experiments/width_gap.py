@@ -97,11 +97,14 @@ _ROWS = flags.DEFINE_string(
 )
 
 
+def config_of(trial: str, setting: str) -> dict:
+    return {"preset": "desk", "settings": {setting: {}}} | _BASE | TRIALS[trial] | SETTINGS[setting]
+
+
 def measure(trial: str, setting: str, seed: int) -> dict:
     """Trains and probes one encoder, and returns its row."""
     workdir, start = Path(_WORKDIR.value, f"{trial}-{setting}-{seed}"), time.process_time()
-    config = {"preset": "desk", "settings": {setting: {}}} | _BASE | TRIALS[trial]
-    config |= SETTINGS[setting]
+    config = config_of(trial, setting)
     scores = jepa_readability.run(workdir, config=config, seeds=[seed], stages=["train", "measure"])
     attention = scores[scores.probe == "attention"].set_index("target")
     linear = scores[(scores.probe == "linear") & (scores.target == "z1")].set_index("noise")
