@@ -146,6 +146,11 @@ class FactorReport(Report):
         rows = rows.assign(encoder=[x.replace("supervised (online)", "supervised") for x in names])
         return planted.curves(rows[rows.encoder != "constant"])
 
+    def lead(self, table: pd.DataFrame) -> tuple[str, tuple]:
+        scores, configs = final(noise_free(table)), self.configs()
+        rivals = [x for x in configs if configs[x].get("objective") not in planted.TOP_LINES]
+        return lead(scores[scores.setting.isin(rivals)], configs)
+
     def planted_finding(self, table: pd.DataFrame) -> list[str]:
         curves = self.planted_curves(table)
         trained = [x for x in curves.encoder.unique() if re.search(r" \((ema|online)\)", x)]
@@ -199,6 +204,8 @@ class FactorReport(Report):
             )
         sentences = [] if failures else control_finding(self.metrics, self.configs())
         sentences += self.planted_finding(table)
+        if not sentences and (sentence := self.lead(table)[0]):
+            sentences = [sentence]
         lines = [
             *failures,
             *collapses(table),
@@ -228,9 +235,7 @@ class FactorReport(Report):
             except (InputError, KeyError):
                 damage.append(f"{path} is damaged. Delete it, and `run` draws it again.")
         warn(*damage)
-        scores = final(noise_free(table))
-        rivals = [x for x in configs if configs[x].get("objective") not in planted.TOP_LINES]
-        sentence, by = lead(scores[scores.setting.isin(rivals)], configs)
+        sentence, by = self.lead(table)
         sentence = " ".join([*self.planted_finding(table), sentence]).strip()
         control = [] if folder.failures() else control_finding(metrics, configs)
         first = ["audit"] if control else [file_name(x, *by) for x in ("scores", "factors") if by]
@@ -242,7 +247,7 @@ class FactorReport(Report):
             finding=control,
             lead=sentence,
             tables=[entry for entry in self.tables(table) if not entry[-1].empty],
-            comparisons=comparisons(scores),
+            comparisons=comparisons(final(noise_free(table))),
             verdicts=_verdicts(metrics),
             warnings=folder.failures() + collapses(table) + self.doubts() + damage,
             augmented=dict.fromkeys(

@@ -67,6 +67,11 @@ def test_the_page_draws_what_the_results_allow_and_keeps_text_as_text(folder):
     assert "'=1+<b>" in set(pd.read_csv(folder.path / "results.csv")["custom.note"])
 
 
+def test_the_text_ends_with_the_finding(folder):
+    finding = " ".join(ShowerReport(folder).text().split()).rpartition("By ")[2]
+    assert "other (ema)" in finding and "a median d(z₁) of 0.330, against 0.230" in finding
+
+
 def test_an_empty_study_has_a_page(tmp_path):
     assert "No noise-free score" in write_report(Workdir.create(tmp_path).path).read_text()
 
