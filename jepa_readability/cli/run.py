@@ -25,7 +25,7 @@ FLAGS: options.Flags = {
     "plant": (str, options.PLANT),
     "preset": (
         str,
-        "tour, quick (default), desk, paper; images (default with --data), images_large.",
+        "tour, gap, quick (default), desk, paper; images (default with --data), images_large.",
     ),
     "settings": (list, "What to train; see --list. By default, three."),
     "seeds": (list, "Training seeds. By default, the preset's."),

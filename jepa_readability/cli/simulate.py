@@ -19,7 +19,7 @@ FLAGS: options.Flags = {
     "events": (12_000, "How many events."),
     "spots": (1000, "Spots per particle and layer."),
     "seed": (0, "0 gives the events that `run` probes."),
-    "preset": ("paper", "Whose world: tour, quick, desk or paper."),
+    "preset": ("paper", "Whose world: tour, gap, quick, desk or paper."),
 }
 
 

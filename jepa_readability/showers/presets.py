@@ -1,21 +1,34 @@
 """The world of each preset, and the settings that Kakati published."""
 
 from jepa_readability.runtime.config import Keys
-from jepa_readability.study.presets import CONTROL, REFERENCES, SETTINGS, SUPERVISED, family
+from jepa_readability.study.presets import CONTROL, GAP, REFERENCES, SETTINGS, SUPERVISED, family
 
 _SMALL: Keys = {"world.face": 5.0, "world.cells": 32, "world.axis_range": 1.0}
+_TINY: Keys = {
+    "world.face": 3.75,
+    "world.cells": 24,
+    "world.axis_range": 0.75,
+    "world.unit_energy": 10.0,  # Inputs a few times Kakati's keep position from swamping them.
+}
 WORLDS: dict[str, Keys] = {
-    # Here I-JEPA learns within a minute. Few showers make a patch predictable, and inputs a few
-    # times Kakati's keep position from swamping them.
+    # Here I-JEPA learns within a minute, since few showers make a patch predictable.
     "tour": {
-        "world.face": 3.75,
-        "world.cells": 24,
-        "world.axis_range": 0.75,
+        **_TINY,
         "world.spread": 0.2,
         "world.particles_min": 1,
         "world.particles_max": 2,
-        "world.unit_energy": 10.0,
         "probe.noise": (0.0,),
+    },
+    # More layers show more of a shower's shape, so there is more to lose.
+    "gap": {
+        **_TINY,
+        "world.layers": 8,
+        "measure.probes": ("linear", "attention"),
+        "measure.references": (),
+        "probe.steps": 20_000,
+        "probe.patience": 4000,
+        "probe.seeds": (0,),
+        "probe.noise": (0.0, 0.01, 0.1),
     },
     "quick": _SMALL,
     "desk": _SMALL,
@@ -34,7 +47,7 @@ SHOWER_SETTINGS = {
     **family("ijepa", "shared", _GRAININESS | {"floored": _MIXED | {"views.spots": 200}}),
     **family("ijepa", "singleview", _GRAININESS | _PREDICTORS),
 }
-_OTHERS = ("lejepa_shared", "dino_shared", CONTROL, SUPERVISED, *REFERENCES)
+_OTHERS = ("lejepa_shared", "dino_shared", *GAP, CONTROL, SUPERVISED, *REFERENCES)
 PUBLISHED = tuple(name for name in SHOWER_SETTINGS if name not in _OTHERS)
 
 # The settings that Kakati's main figures compare.

@@ -40,7 +40,10 @@ SETTINGS: dict[str, Keys] = {
     **family("ijepa", "shared", {"wider": {"ijepa.predictor_width": 96}}),
     **family("ijepa", "redrawn", {"default": {}}),
     **family("ijepa", "constant", {"default": {}}),
-    **family("ijepa", "singleview", {"default": {}}),
+    **family("ijepa", "singleview", {"default": {}, "narrow": {"ijepa.predictor_width": 12}}),
+    **family(
+        "ijepa", "singleview", {"wide": {"ijepa.predictor_width": 96, "ijepa.predictor_depth": 9}}
+    ),
     **family("simclr", "shared", _projectors("simclr")),
     **family("simclr", "constant", {"": {}}),
     **family("simclr", "redrawn", {"": {}}),
@@ -54,6 +57,7 @@ SETTINGS: dict[str, Keys] = {
 }
 
 
+GAP = ("ijepa_singleview_narrow", "ijepa_singleview_wide")
 _WIDTHS = ("ijepa_shared_default", "ijepa_shared_wider")
 _SMALL: Keys = {
     "encoder.width": 64,
@@ -63,22 +67,31 @@ _SMALL: Keys = {
     "train.batch": 32,
 }
 # Masks of one size compile quickly.
-_TOUR: Keys = {
-    "encoder.depth": 1,
+_CHEAP: Keys = {
     "masks.targets": 2,
     "masks.target_area": (0.15, 0.15),
     "masks.target_aspect": (1.0, 1.0),
     "masks.context_area": (1.0, 1.0),
     "masks.context_min": 4,
     "train.batch": 16,
+    "plan.microbatch": 8,
+    "audit.every": 500,
+}
+_TOUR: Keys = {
+    "encoder.depth": 1,
     "train.steps": 4000,
     "train.learning_rate": (4e-4, 2e-3, 2e-4),
     "train.ema_decay": (0.998, 1.0),
-    "plan.microbatch": 8,
     "plan.steps_per_dispatch": 100,
     "probe.events": 6000,
-    "audit.every": 500,
     "audit.events": 256,
+}
+# The sum of rate × weight decay is about 23, so that nothing is left of the initial weights.
+_GAP: Keys = {
+    "train.steps": 24_000,
+    "train.learning_rate": (4e-4, 2e-3, 2e-6),
+    "train.weight_decay": (0.3, 3.0),
+    "plan.steps_per_dispatch": 50,
 }
 _QUICK: Keys = {"train.steps": 300, "probe.events": 3600, "audit.every": 150, "audit.events": 64}
 STEPS_PER_EPOCH = 500
@@ -160,7 +173,8 @@ class Preset(NamedTuple):
 
 
 PRESETS = {
-    "tour": Preset(_SMALL | _TOUR, 6, (*_WIDTHS, CONTROL)),
+    "tour": Preset(_SMALL | _CHEAP | _TOUR, 6, (*_WIDTHS, CONTROL)),
+    "gap": Preset(_SMALL | _CHEAP | _GAP, 6, GAP),
     "quick": Preset(_SMALL | _QUICK, 8),
     "desk": Preset(_SMALL | {"train.steps": 8000, "audit.every": 250}, 8),
     "paper": Preset(_PAPER, 16, seeds=(1, 3, 4, 5, 6, 7)),

@@ -56,8 +56,8 @@ def run(
 
     Args:
       workdir: the study's folder.
-      preset: `tour`, `quick` (the default), `desk` or `paper`; or for `data`, `images` (the default
-        there) or `images_large`.
+      preset: `tour`, `gap`, `quick` (the default), `desk` or `paper`; or for `data`, `images` (the
+        default there) or `images_large`.
       settings: names of published settings, or of those that `config` defines.
       seeds: the training seeds.
       config: a Python file with `get_config()`, or the mapping that one would return.

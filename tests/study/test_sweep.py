@@ -3,6 +3,8 @@ from pathlib import Path
 import jax
 import pytest
 
+from experiments.width_gap import config_of
+from experiments.width_gap_results import NARROW, WIDE
 from jepa_readability import InputError
 from jepa_readability.showers.presets import PUBLISHED
 from jepa_readability.study.sweep import make_sweep
@@ -50,6 +52,11 @@ def test_heads_scale_with_the_encoder():
         (32, 2),
         (64, 1),
     ]
+
+
+def test_the_gap_preset_is_the_trial_that_fresh_seeds_confirmed():
+    confirmed = [first(config=config_of("confirm", name)) for name in (NARROW, WIDE)]
+    assert [s.config for s in make_sweep("gap").settings] == [s.config for s in confirmed]
 
 
 def test_a_grid_of_encoders_gets_a_reference_for_each():
