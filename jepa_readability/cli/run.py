@@ -27,7 +27,7 @@ FLAGS: options.Flags = {
         str,
         "tour, gap, quick (default), desk, paper; images (default with --data), images_large.",
     ),
-    "settings": (list, "What to train; see --list. By default, three."),
+    "settings": (list, "What to train; see --list. By default, the preset's."),
     "seeds": (list, "Training seeds. By default, the preset's."),
     "config": (str, "A Python file that defines get_config()."),
     "stop_at": (int, "Stop at this step; schedules stay."),

@@ -34,16 +34,15 @@ def _projectors(objective: str) -> dict[str, Keys]:
     return {"": {}} | {f"proj{w}": {f"{objective}.projector_width": w} for w in (48, 96)}
 
 
+_NARROW: Keys = {"ijepa.predictor_width": 12}
+_WIDE: Keys = {"ijepa.predictor_width": 96, "ijepa.predictor_depth": 9}
 CONTROL = "ijepa_collapse_control"  # A run that the collapse audit must flag.
 SETTINGS: dict[str, Keys] = {
     **family("ijepa", "shared", {"default": {}, "deeper": {"ijepa.predictor_depth": 6}}),
     **family("ijepa", "shared", {"wider": {"ijepa.predictor_width": 96}}),
     **family("ijepa", "redrawn", {"default": {}}),
     **family("ijepa", "constant", {"default": {}}),
-    **family("ijepa", "singleview", {"default": {}, "narrow": {"ijepa.predictor_width": 12}}),
-    **family(
-        "ijepa", "singleview", {"wide": {"ijepa.predictor_width": 96, "ijepa.predictor_depth": 9}}
-    ),
+    **family("ijepa", "singleview", {"default": {}, "narrow": _NARROW, "wide": _WIDE}),
     **family("simclr", "shared", _projectors("simclr")),
     **family("simclr", "constant", {"": {}}),
     **family("simclr", "redrawn", {"": {}}),
