@@ -48,6 +48,8 @@ _COMPACT = {
     "train.steps": 24_000,
 }
 _SINGLE = _DECAY | _BRIGHT | _COMPACT | {"views.condition": "singleview"}
+# The search's `compact_layers`, with a probe that waits longer for a better step.
+_CONFIRM = _SINGLE | {"world.layers": 8, "probe.patience": 4000}
 
 # Changes to the `desk` preset.
 TRIALS = {
@@ -75,8 +77,13 @@ TRIALS = {
     | {"train.learning_rate": (2e-4, 1e-3, 1e-6), "train.weight_decay": (0.6, 6.0)},
     "compact_quiet": _SINGLE
     | {"train.learning_rate": (1e-4, 5e-4, 5e-7), "train.weight_decay": (1.2, 12.0)},
-    # `compact_layers`, with a probe that waits longer for a better step.
-    "confirm": _SINGLE | {"world.layers": 8, "probe.patience": 4000},
+    "confirm": _CONFIRM,
+    "causes": _CONFIRM,
+    "no_decay": _CONFIRM | {"train.weight_decay": (0.0, 0.0)},
+}
+_LOW_RANK = {
+    "objective": f"{Path(__file__).with_name('width_gap_predictors.py')}:LowRankIJEPA",
+    "ijepa.predictor_depth": 3,
 }
 SETTINGS = {
     "width4": {"ijepa.predictor_width": 4, "ijepa.predictor_depth": 1},
@@ -84,6 +91,8 @@ SETTINGS = {
     "width16": {"ijepa.predictor_width": 16, "ijepa.predictor_depth": 1},
     "width64": {"ijepa.predictor_width": 64, "ijepa.predictor_depth": 1},
     "width64_depth3": {"ijepa.predictor_width": 64, "ijepa.predictor_depth": 3},
+    "width64_rank8": _LOW_RANK | {"ijepa.predictor_width": 64},
+    "width8_large": _LOW_RANK | {"ijepa.predictor_width": 8, "custom.mlp_ratio": 384},
     "simclr": {"objective": "simclr", "views.condition": "shared"},
     "untrained": {"objective": "untrained"},
 }
@@ -91,6 +100,7 @@ SETTINGS = {
 _TRIALS = flags.DEFINE_list("trials", list(TRIALS), "Which worlds and schedules.")
 _SETTINGS = flags.DEFINE_list("settings", ["width8", "width64"], "What is trained in each.")
 _SEEDS = flags.DEFINE_list("seeds", ["1", "2", "3"], "The training seeds.")
+_ATTENTION = flags.DEFINE_bool("attention", True, "If not, a later call can add that slow probe.")
 _WORKDIR = flags.DEFINE_string("workdir", "runs/width_gap", "Where the runs' folders go.")
 _ROWS = flags.DEFINE_string(
     "rows", str(Path(__file__).parent / "results/width_gap.csv"), "The table to add to."
@@ -105,12 +115,13 @@ def measure(trial: str, setting: str, seed: int) -> dict:
     """Trains and probes one encoder, and returns its row."""
     workdir, start = Path(_WORKDIR.value, f"{trial}-{setting}-{seed}"), time.process_time()
     config = config_of(trial, setting)
+    config |= {} if _ATTENTION.value else {"measure.probes": ("linear",)}
     scores = jepa_readability.run(workdir, config=config, seeds=[seed], stages=["train", "measure"])
     attention = scores[scores.probe == "attention"].set_index("target")
     linear = scores[(scores.probe == "linear") & (scores.target == "z1")].set_index("noise")
     row = {"trial": trial, "setting": setting, "seed": seed}
     row |= {f"attention_{target}": score for target, score in attention.score.items()}
-    row |= {"best_step": attention.best_step.z1, "linear_z1": linear.score[0.0]}
+    row |= {"best_step": attention.best_step.get("z1"), "linear_z1": linear.score[0.0]}
     row |= {f"normalised_z1_{noise}": score for noise, score in linear.normalised_score.items()}
     row |= {"position_share": linear.position_share[0.0], "collapsed": scores.collapsed.any()}
     for log in workdir.glob("settings/*/seed*/metrics.jsonl"):
@@ -124,14 +135,18 @@ def measure(trial: str, setting: str, seed: int) -> dict:
 def main(_: list[str]) -> None:
     path = Path(_ROWS.value)
 
-    def stored() -> list[dict]:
-        return pd.read_csv(path).to_dict("records") if path.exists() else []
+    def stored() -> dict[tuple, dict]:
+        rows = pd.read_csv(path).to_dict("records") if path.exists() else []
+        return {(row["trial"], row["setting"], row["seed"]): row for row in rows}
 
     for seed, trial, setting in itertools.product(_SEEDS.value, _TRIALS.value, _SETTINGS.value):
         run = trial, setting, int(seed)
-        if run not in [(row["trial"], row["setting"], row["seed"]) for row in stored()]:
+        old = stored().get(run, {})
+        if not old or (_ATTENTION.value and pd.isna(old.get("attention_z1"))):
             row = measure(*run)
-            pd.DataFrame([*stored(), row]).to_csv(path, index=False, float_format="%.4g")
+            row["minutes"] += old.get("minutes", 0)
+            rows = stored() | {run: row}
+            pd.DataFrame(rows.values()).to_csv(path, index=False, float_format="%.4g")
 
 
 if __name__ == "__main__":

@@ -30,16 +30,16 @@ def healthy(rows: pd.DataFrame) -> pd.Series:
     return ~rows.collapsed & (rows.verdict == "informative")
 
 
-def compare(rows: pd.DataFrame, first: str, second: str) -> dict:
+def compare(rows: pd.DataFrame, first: str, second: str, score: str = "attention_z1") -> dict:
     rows = rows[rows.setting.isin((first, second))]
-    a, b = (rows.attention_z1[rows.setting == name] for name in (first, second))
+    a, b = (rows[score][rows.setting == name] for name in (first, second))
     lead, (p, _) = a.median() - b.median(), mann_whitney(a.to_numpy(), b.to_numpy())
     return {"A": first, "B": second, "lead": lead, "p": p, "healthy": healthy(rows).all()}
 
 
 def every_run(rows: pd.DataFrame) -> pd.DataFrame:
     """Scores in the order of their seeds. A star marks a run that is not healthy."""
-    rows = rows.sort_values("seed")
+    rows = rows.dropna(subset="attention_z1").sort_values("seed")
     cells = rows.attention_z1.map("{:z.3f}".format) + healthy(rows).map({True: "", False: "★"})
     return cells.groupby([rows.trial, rows.setting]).agg(", ".join).unstack(fill_value="")
 
