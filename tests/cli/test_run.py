@@ -60,6 +60,14 @@ def test_a_study_has_scores_references_audits_and_a_page(study):
     assert page.count('src="data:image/png') == len(list(study.glob("figures/*.pdf"))) == 9
 
 
+def test_only_the_gap_preset_s_page_says_how_its_world_differs(copy, command):
+    assert "not the paper's experiment" not in (copy / "report.html").read_text()
+    versions = json.loads((copy / "versions.json").read_text())
+    (copy / "versions.json").write_text(json.dumps([x | {"preset": "gap"} for x in versions]))
+    command("report", f"--workdir={copy}")
+    assert "not the paper's experiment" in (copy / "report.html").read_text()
+
+
 def test_probe_and_load_encoder_open_a_run(study, command):
     flags = "--events=240", "--spots=30", "--checkpoint=20", "--config.probe.noise=0,0.1", "--json"
     scores = json.loads(command("probe", f"--encoder={study / RUN}", *flags))["scores"]
