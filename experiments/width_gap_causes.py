@@ -1,9 +1,9 @@
 """Why the width gap happens: rank or capacity, weight decay, and whether shape is gone or faint.
 
     python -m experiments.width_gap --seeds=11,12,13,14 --trials=causes \\
-        --settings=width8,width64_rank8,width8_large,untrained
+        --settings=width8,width64_rank8,width8_large,untrained --noattention
     python -m experiments.width_gap --seeds=11,12,13,14 --trials=no_decay \\
-        --settings=width8,width64_depth3
+        --settings=width8,width64_depth3 --noattention
     python -m experiments.width_gap_causes
 
 This design was committed before any of those runs had a score. `causes` has the config of
@@ -23,6 +23,7 @@ narrow runs scored higher on the processor that this study uses, and its wide on
 import pandas as pd
 
 from experiments.width_gap_results import NARROW, ROWS, WIDE, compare, healthy
+from jepa_readability.report.summary import with_range
 
 SCORES = ["linear_z1", "normalised_z1_0.0", "normalised_z1_0.01", "normalised_z1_0.1"]
 PAIRS = [
@@ -34,7 +35,7 @@ PAIRS = [
 
 
 def spread(x: pd.Series) -> str:
-    return f"{x.median():.3f} [{x.min():.3f}, {x.max():.3f}]" if x.notna().all() else ""
+    return with_range(x.median(), x.min(), x.max()) if x.notna().all() else ""
 
 
 if __name__ == "__main__":
