@@ -25,11 +25,7 @@ import numpy as np
 import pandas as pd
 from scipy import optimize, stats
 
-from jepa_readability.report import drawing, layers, planted
-
 RESULTS = Path(__file__).parent / "results"
-FIGURE = Path(__file__).parents[1] / "docs/figures/planted_dinov2.png"
-DRAWN = ("ceiling", "untrained", *(f"layer {n}" for n in (1, 6, 8, 10, 12)))
 CANDIDATES = (0.1, 0.2, 0.4, 0.8)
 SETTINGS = ("ijepa", "ijepa_wider", "simclr", "ijepa_redrawn_default")
 PREDICTIONS = (("simclr", "ijepa"), ("ijepa_wider", "ijepa"))  # The first of a pair is to lead.
@@ -77,10 +73,5 @@ if __name__ == "__main__":
     table = pd.read_csv(RESULTS / "planted.csv")
     for kind, rows in table.groupby("plant"):
         print(kind, over_seeds(rows).to_string(), sep="\n")
-    for model, rows in pd.read_csv(RESULTS / "planted_layers.csv").groupby("model"):
-        curves = layers.planted_curves(rows.astype({"layer": "Int64"}))
-        print(model, planted.table(curves).to_string(index=False), sep="\n")
-        if model == "facebook/dinov2-small":
-            drawing.save(planted.figure(curves[curves.encoder.isin(DRAWN)]), FIGURE)
     texture = table[table.plant == "texture"]
     print(tests(texture[texture.amplitude == amplitude(texture)]).to_string(index=False))
