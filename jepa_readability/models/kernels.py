@@ -34,7 +34,8 @@ def project(x: jax.Array, kernel: jax.Array, *_: Any, **__: Any) -> jax.Array:
 def dense(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
     """`x @ kernel + bias`, which may be in a narrow type."""
     y = _project(x, kernel)
-    return y + bias.astype(y.dtype)
+    # Broadcasting before rounding makes the bias's gradient a sum in float32, and not in y's type.
+    return y + jnp.broadcast_to(bias, y.shape).astype(y.dtype)
 
 
 def attend(q: jax.Array, k: jax.Array, v: jax.Array, valid: jax.Array | None = None) -> jax.Array:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jepa_readability.models import cpu_kernels
-from jepa_readability.models.kernels import attend, permute, project
+from jepa_readability.models.kernels import attend, dense, permute, project
 from jepa_readability.models.transformer import Transformer
 from jepa_readability.runtime.plan import Arithmetic, arithmetic
 
@@ -28,6 +28,20 @@ def assert_same_function(ours, plain, shapes, tolerance):
 def test_project(dtype, tolerance, outputs, cpu):
     with arithmetic(Arithmetic(linear=dtype, cpu=cpu)):
         assert_same_function(project, jnp.matmul, [(3, 7, 16), (16, outputs)], tolerance)
+
+
+def test_a_bias_sums_its_gradient_in_float32():
+    # As under SimCLR, each image's tokens share a gradient, and those of the images nearly cancel.
+    shared = np.repeat([1, -1], 4096)[:, None] * np.linspace(1, 2, 4)
+    direction = (shared + 2.0**-5).astype(jnp.bfloat16)
+    x, kernel = np.ones((8192, 2), "f"), np.ones((2, 4), "f")
+
+    def gradient(bias, direction):
+        return jax.vjp(lambda bias: dense(x, kernel, bias), bias)[1](direction)[0]
+
+    with arithmetic(Arithmetic(linear="bfloat16", cpu=False)):
+        found = jax.jit(gradient)(np.zeros(4, "f"), direction)
+    np.testing.assert_allclose(found, direction.astype(float).sum(0), rtol=1e-6)
 
 
 @pytest.mark.parametrize(
