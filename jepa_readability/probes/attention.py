@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -179,6 +180,18 @@ def programs(network: Network, microbatch: int, devices: int = 1) -> tuple[Calla
     return over_seeds(advance), over_seeds(predict)
 
 
+def shuffled_epochs(rows: int, seed: int, start: int, steps: int) -> np.ndarray:
+    """The rows (steps, `BATCH`) of the steps from `start` on.
+
+    Each epoch holds every row once, in a new order, and a batch may run on into the next epoch.
+    """
+    first, skipped = divmod(start * BATCH, rows)
+    end = skipped + steps * BATCH
+    epochs = range(first, first + math.ceil(end / rows))
+    orders = [np.random.default_rng([seed, epoch]).permutation(rows) for epoch in epochs]
+    return np.concatenate(orders)[skipped:end].reshape(steps, BATCH)
+
+
 class Fit:
     """The fits of several probe seeds to one array of scaled tokens."""
 
@@ -198,6 +211,7 @@ class Fit:
         self._layout = devices, -(-len(seeds) // devices)
         self._seeds = np.resize(seeds, self._layout)
         self._labels, self._count, self.step = labels, len(seeds), 0
+        self._particles = labels.mask.sum(1)
         # CPU devices all draw on the same memory.
         self._feed = Batches(tokens, labels, devices, resident_bytes // (devices if cpu else 1))
         self._advance, self._predict = programs(network, 8 if cpu else 0, devices)
@@ -214,16 +228,17 @@ class Fit:
         self._state = place(jax.tree.map(lambda x: x[rows], snapshot["states"]))
         self.step = int(snapshot["step"])
 
-    def _batch(self, seed: int, step: int) -> np.ndarray:
-        rng = np.random.default_rng([seed, step])
-        events = rng.choice(self._train, BATCH, replace=len(self._train) < BATCH)
-        return events[np.argsort(self._labels.mask[events].sum(1), kind="stable")]
+    def _batches(self, seed: int, start: int, steps: int) -> np.ndarray:
+        """Events (steps, `BATCH`), each step's in the order of their particle counts."""
+        events = self._train[shuffled_epochs(len(self._train), seed, start, steps)]
+        order = np.argsort(self._particles[events], axis=1, kind="stable")
+        return np.take_along_axis(events, order, axis=1)
 
     def advance(self, steps: int) -> None:
         """Takes at most `VALIDATE_EVERY` steps: in one dispatch, unless the tokens are streamed."""
         size = VALIDATE_EVERY if self._feed.resident else 1
         for start in range(self.step, self.step + steps, size):
-            batches = [[self._batch(s, start + i) for i in range(size)] for s in self._seeds.flat]
+            batches = [self._batches(seed, start, size) for seed in self._seeds.flat]
             fed = self._feed(np.reshape(batches, (*self._layout, size, BATCH)))
             taken = np.full(self._layout[0], min(size, steps))
             # Waiting keeps streamed batches from piling up in memory.

@@ -107,6 +107,16 @@ def test_streamed_tokens_and_other_neighbours_change_nothing(planted):
     assert not np.allclose(found[1][0], found[1][4], atol=1e-2)
 
 
+@pytest.mark.parametrize("rows", [50, 128, 300])
+def test_each_epoch_holds_every_row_once_wherever_a_fit_resumes(rows):
+    batches = attention.shuffled_epochs(rows, 0, 0, rows)
+    epochs = batches.reshape(attention.BATCH, rows)
+    assert (np.sort(epochs) == np.arange(rows)).all()
+    assert len(np.unique(epochs, axis=0)) == len(epochs)
+    np.testing.assert_array_equal(attention.shuffled_epochs(rows, 0, 7, 5), batches[7:12])
+    assert (attention.shuffled_epochs(rows, 1, 0, rows) != batches).any()
+
+
 def test_standardising_uses_the_fit_set_alone(planted):
     tokens = planted[0] * 1e6 + np.arange(1800)[:, None, None] * 1e3
     expected = (tokens - tokens[:900].mean((0, 1))) / tokens[:900].std((0, 1))
