@@ -1,8 +1,10 @@
-"""Checks a GPU or TPU against the CPU, checks that it repeats itself, and times it.
+"""Checks a GPU or TPU against the CPU, and checks that it repeats itself.
 
 command: python -m experiments.accelerator_check --out=accelerator.json
 needs: only this package, with its `cuda` or `tpu` extra
-cost: meant to stay under 8 minutes. Without an accelerator it compares the CPU's two plans.
+
+Without an accelerator, it runs an accelerator's kernels and precision on the CPU. The exit status
+is 1 if any check fails.
 """
 
 import functools
@@ -10,23 +12,25 @@ import os
 import subprocess
 import sys
 import tempfile
-import timeit
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import pandas as pd
 from absl import app, flags, logging
 
-from experiments.speed.machine import hardware
+from experiments.speed.machine import hardware, platform_of_a_new_process
 from jepa_readability.audit.glance import glance
+from jepa_readability.data.source import Labels
 from jepa_readability.models.encoder import patchify
-from jepa_readability.objectives.protocol import apply
+from jepa_readability.objectives.protocol import apply, init_params
+from jepa_readability.probes import attention
 from jepa_readability.runtime import devices
 from jepa_readability.runtime.files import write_json
 from jepa_readability.runtime.plan import Plan, default_plan
+from jepa_readability.showers.attention import NETWORKS, masked_last
 from jepa_readability.showers.linear import linear_probe
 from jepa_readability.showers.setting import ShowerSetting
 from jepa_readability.showers.source import labels_of, simulate
@@ -34,7 +38,18 @@ from jepa_readability.simulator import sample_views
 from jepa_readability.study.sweep import make_sweep
 from jepa_readability.training import RunFolder
 
-Check = tuple[str, float, float]  # Its name, the error found, and the error allowed.
+CHECKS = ("images", "ijepa", "attention", "simclr", "float32", "linear", "audit", "repeats")
+IJEPA, SIMCLR = "ijepa_shared_default", "simclr_shared"  # With padding, and without.
+_EVENTS = 16
+_SEEDS = 2
+_ALLOWED = {"float32": 1e-3, "bfloat16": 5e-2}
+_REFERENCE = Plan("float32", kernels="cpu", microbatch=2)
+
+
+class Check(NamedTuple):
+    check: str
+    error: float
+    allowed: float
 
 
 def on_cpu(function: Callable, *arguments: Any) -> Any:
@@ -47,113 +62,147 @@ def error(found: Any, expected: Any) -> float:
     return float(np.linalg.norm(a - b) / np.linalg.norm(b))
 
 
-def images(setting: ShowerSetting, chunk: int, renderer: str) -> Any:
-    viewing, world = setting.source.viewing, setting.world
-    return jax.jit(lambda: sample_views(jax.random.key(0), 16, viewing, world, chunk, renderer))()
+def worst_error(found: Any, expected: Any) -> float:
+    """Of any one array. Adam scales each weight's step, so a small array counts as a large one."""
+    return float(np.max(jax.tree.leaves(jax.tree.map(error, found, expected))))
+
+
+def draw_views(setting: ShowerSetting, chunk: int, renderer: str) -> Any:
+    viewing, world, key = setting.source.viewing, setting.world, jax.random.key(0)
+    return jax.jit(lambda: sample_views(key, _EVENTS, viewing, world, chunk, renderer))()
+
+
+def images(setting: ShowerSetting, expected: Any) -> Iterator[Check]:
+    for renderer in ("scatter", "product"):
+        yield Check(
+            f"images by {renderer}", error(draw_views(setting, 0, renderer), expected), 1e-2
+        )
 
 
 def gradients(setting: ShowerSetting, plan: Plan, views: Any) -> Iterator[Check]:
+    """Of seeds side by side, as in training, each with its own weights and masks."""
     objective = setting.objective
-    batch = jax.device_get(jax.jit(objective.prepare)(jax.random.key(0), views))
-    state = jax.device_get(setting.trainer.init(1))
+
+    def start(seed: jax.Array) -> tuple:
+        batch = objective.prepare(jax.random.key(seed), views)
+        params = init_params(objective, jax.random.key(seed), batch)
+        return params, {name: params[name] for name in objective.ema}, batch
+
+    inputs = on_cpu(jax.jit(jax.vmap(start), compiler_options=devices.RUNS_ONCE), np.arange(_SEEDS))
 
     def under(plan: Plan) -> Any:
         with plan.applied():
-            function = jax.jit(jax.grad(functools.partial(apply, objective)))
-            return function(state.params, state.ema, batch)
+            return jax.jit(jax.vmap(jax.grad(functools.partial(apply, objective))))(*inputs)
 
-    expected = on_cpu(under, Plan("float32", kernels="cpu"))
-    for tried, allowed in ((Plan("float32"), 1e-3), (plan, 5e-2)):
-        name = f"{setting.name}: gradients in {tried.precision}, {tried.attention} attention"
-        yield name, error(under(tried), expected), allowed
+    name = f"{setting.name}: gradients in {plan.precision}, {plan.attention} attention"
+    yield Check(name, worst_error(under(plan), on_cpu(under, _REFERENCE)), _ALLOWED[plan.precision])
 
 
-def measures(setting: ShowerSetting) -> Iterator[Check]:
-    events = simulate(2400, world=setting.world)
+def raw_tokens(setting: ShowerSetting, count: int) -> tuple[np.ndarray, Labels]:
+    events = simulate(count, world=setting.world)
     truth = labels_of(events.mask, events.xy, events.z, events.energy, setting.world.face)
-    tokens = patchify(events.image, 4)
+    return np.asarray(patchify(events.image, 4)), masked_last(truth)
+
+
+def attention_probe(setting: ShowerSetting, plan: Plan) -> Iterator[Check]:
+    tokens, truth = raw_tokens(setting, 240)
+    network, pool = NETWORKS["attention"], attention.scaled(tokens, 0, False)
+    rows = attention.Rows(np.arange(len(pool)), truth.position, truth.targets, truth.mask)
+    params, _ = on_cpu(attention.init, network, pool.shape[1:], 0)
+
+    def under(kernels: str) -> Any:
+        with Plan("float32", kernels=kernels).applied():
+            function = jax.jit(functools.partial(attention.loss_and_gradients, network))
+            return function(params, np.asarray(pool), rows)[1]
+
+    found = error(under(plan.kernels), on_cpu(under, "cpu"))
+    yield Check("attention probe: gradients", found, _ALLOWED["float32"])
+
+
+def linear(setting: ShowerSetting) -> Iterator[Check]:
+    tokens, truth = raw_tokens(setting, 2400)
 
     def ridge() -> list[float]:
         return [score.score for score in linear_probe(tokens, truth, [0]).scores[0].values()]
 
-    yield "linear probe", error(ridge(), on_cpu(ridge)), 1e-2
+    yield Check("linear probe", error(ridge(), on_cpu(ridge)), 1e-2)
+
+
+def audit() -> Iterator[Check]:
     queries, noise = np.random.default_rng(0).normal(size=(2, 4000, 64))
 
     def bits() -> float:
         return glance(1000 + queries, 1000 + queries + 3 * noise)["bits"]
 
-    yield "audit", error(bits(), on_cpu(bits)), 1e-3
+    yield Check("audit", error(bits(), on_cpu(bits)), 1e-3)
 
 
-def repeats(preset: str, name: str) -> Check:
-    """Two processes that each compile for themselves, and must get the same weights and scores."""
-    flags = [f"--preset={preset}", f"--settings={name}", "--seeds=1,2", "--stop_at=10"]
-    flags += ["--stages=train,measure", "--config.plan.deterministic=true"]
-    flags += ["--config.measure.probes=linear", "--config.measure.references="]
-    flags += ["--config.probe.events=600", "--config.probe.noise=0", "--config.audit.every=0"]
+def train_twice(preset: str, home: Path) -> None:
+    """In two processes, which each compile for themselves."""
+    command = [sys.executable, "-m", "jepa_readability", "run", f"--preset={preset}"]
+    command += [f"--settings={SIMCLR}", "--seeds=1,2", "--stop_at=10", "--stages=train,measure"]
+    command += ["--config.plan.deterministic=true", "--config.audit.every=0"]
+    command += ["--config.measure.probes=linear", "--config.measure.references="]
+    command += ["--config.probe.events=600", "--config.probe.noise=0"]
     environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
+    for folder in "ab":
+        own = [*command, f"--workdir={home / folder}"]
+        subprocess.run(own, env=environment, check=True, stdout=subprocess.DEVNULL)
+
+
+def repeats(home: Path) -> Iterator[Check]:
+    """The two runs of `train_twice` must have the same weights and scores."""
+    found = [
+        (
+            RunFolder(home / folder / "settings" / SIMCLR / "seed1").restore(10)["params"],
+            pd.read_csv(home / folder / "results.csv").score.to_numpy(),
+        )
+        for folder in "ab"
+    ]
+    yield Check(f"{SIMCLR}: two deterministic processes", error(*found), 0)
+
+
+def run_checks(preset: str, names: Sequence[str]) -> pd.DataFrame:
     with tempfile.TemporaryDirectory() as home:
-        for folder in "ab":
-            command = [
-                sys.executable,
-                "-m",
-                "jepa_readability",
-                "run",
-                f"--workdir={home}/{folder}",
-            ]
-            subprocess.run(command + flags, env=environment, check=True, stdout=subprocess.DEVNULL)
-        devices.set_up()  # Only now, since this process then holds the accelerator.
-        found = [
-            (
-                RunFolder(Path(home, folder, "settings", name, "seed1")).restore(10)["params"],
-                pd.read_csv(Path(home, folder, "results.csv")).score.to_numpy(),
-            )
-            for folder in "ab"
-        ]
-    return f"{name}: two deterministic processes", error(*found), 0
-
-
-def step_milliseconds(setting: ShowerSetting, seeds: int = 3, rounds: int = 4) -> float:
-    """Per seed and step, with simulation and update."""
-    from experiments.speed.our_steps import STEPS, our_steps
-
-    work = our_steps(setting.trainer, seeds)
-    work()
-    return 1000 * timeit.timeit(work, number=rounds) / (rounds * seeds * STEPS)
-
-
-def platform_of_a_new_process() -> str:
-    command = [sys.executable, "-c", "import jax; print(jax.default_backend())"]
-    return subprocess.check_output(command, text=True).strip()
+        if "repeats" in names:
+            train_twice(preset, Path(home))  # Before this process holds the accelerator.
+        ijepa, simclr = make_sweep(preset, [IJEPA, SIMCLR]).settings[:2]
+        plan = Plan(attention="fused") if jax.default_backend() == "cpu" else default_plan()
+        devices.announce(plan)
+        views = on_cpu(draw_views, ijepa, 1, "waves")
+        checks = {
+            "images": [images(ijepa, views)],
+            "ijepa": [gradients(ijepa, plan, views)],
+            "attention": [attention_probe(ijepa, plan)],
+            "simclr": [gradients(simclr, plan, views)],
+            "float32": [gradients(setting, Plan("float32"), views) for setting in (ijepa, simclr)],
+            "linear": [linear(ijepa)],
+            "audit": [audit()],
+            "repeats": [repeats(Path(home))],
+        }
+        chosen = [generator for name in names for generator in checks[name]]
+        # On threads, since nearly all their time is compiling.
+        table = pd.DataFrame([row for rows in devices.on_threads(list, chosen) for row in rows])
+    return table.assign(passed=table.error <= table.allowed)
 
 
 def main(_: Sequence[str]) -> None:
+    options = flags.FLAGS
+    if unknown := set(options.checks) - set(CHECKS):
+        raise app.UsageError(f"Unknown checks {sorted(unknown)}. Choose from {', '.join(CHECKS)}.")
     logging.set_verbosity(logging.WARNING)
-    accelerated = platform_of_a_new_process() != "cpu"
-    preset = flags.FLAGS.preset or ("paper" if accelerated else "quick")
-    names = ["ijepa_shared_default", "simclr_shared"]  # With padding, and without.
-    found = [repeats(preset, names[1])]
-    plan = default_plan() if accelerated else Plan(attention="fused")
-    devices.announce(plan)
-    ijepa, simclr = make_sweep(preset, names).settings[:2]
-    views = on_cpu(images, ijepa, 1, "waves")
-    for renderer in ("scatter", "product"):
-        found.append((f"images by {renderer}", error(images(ijepa, 0, renderer), views), 1e-2))
-    found += [*measures(ijepa), *gradients(ijepa, plan, views), *gradients(simclr, plan, views)]
-    checks = pd.DataFrame(found)
-    checks.columns = ["check", "error", "allowed"]
-    checks["passed"] = checks.error <= checks.allowed
-    print(checks.to_string(index=False), flush=True)
-    result = {"hardware": hardware(), "checks": checks.to_dict("records")}
-    write_json(Path(flags.FLAGS.out), result)  # Now, in case the time runs out.
-    if accelerated:
-        result["ijepa_ms_per_seed_and_step"] = taken = step_milliseconds(ijepa)
-        write_json(Path(flags.FLAGS.out), result)
-        print(f"An I-JEPA step takes {taken:.2f} ms per seed on {hardware()}.")
+    # Each program runs once, and tuning its kernels would take most of the time.
+    os.environ["XLA_FLAGS"] = f"--xla_gpu_autotune_level=0 {os.environ.get('XLA_FLAGS', '')}"
+    preset = options.preset or ("quick" if platform_of_a_new_process() == "cpu" else "paper")
+    checks = run_checks(preset, options.checks)
+    print(checks.to_string(index=False))
+    result = {"hardware": hardware(), "jax": jax.__version__, "preset": preset}
+    write_json(Path(options.out), result | {"checks": checks.to_dict("records")})
     sys.exit(not checks.passed.all())
 
 
 if __name__ == "__main__":
     flags.DEFINE_string("out", "accelerator.json", "Where the JSON goes.")
     flags.DEFINE_string("preset", None, "The scale. By default paper, or quick on a CPU.")
+    flags.DEFINE_list("checks", list(CHECKS), "Which checks to run.")
     app.run(main)

@@ -1,12 +1,16 @@
-"""Spends a given time on a GPU or TPU, on the most valuable work that has no result file yet.
+"""Spends a few minutes of a GPU or TPU on the most valuable work that has no result file yet.
 
-command: python -m experiments.accelerator_queue --minutes=20
+command: python -m experiments.accelerator_queue --minutes=9 --out=piece
 needs: this package's requirements, and PyTorch for the benchmark. It needn't be installed.
 
-In order: the accelerator check; the benchmark; the default and the wider predictor at the paper's
-size to step 14,500, where the published ranges part, for three seeds and then the other three;
-and then each later published epoch. Call it again to go on. Keep --workdir if you can, since a
-study that has lost its checkpoints trains from step 0.
+In order: a short check of what training needs; the I-JEPA step beside PyTorch's; the default and
+the wider predictor at the paper's size to step 14,500, where the published ranges part, for three
+seeds, with their probes; the references; the other checks and benchmarks; the other three seeds;
+and then each later published epoch.
+
+A call writes a few files to --out, and needs nothing else from the machine afterwards. Copy them
+to `results/accelerator`, or give the same --out again, and the next call goes on from them. A
+`.zip` is one run's latest checkpoint, of up to 15 MB. Without it, that run trains from step 0.
 """
 
 import contextlib
@@ -16,14 +20,16 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import zipfile
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import pandas as pd
 from absl import app, flags
 
-from jepa_readability.runtime.files import read_json, write_text
+from experiments.speed.machine import platform_of_a_new_process
+from jepa_readability.runtime.files import replacing, write_bytes, write_text
+from jepa_readability.training import RunFolder
 
 ROOT = Path(__file__).resolve().parents[1]
 COMMITTED = ROOT / "experiments/results/accelerator"
@@ -31,71 +37,111 @@ SETTINGS = ("ijepa_shared_default", "ijepa_shared_wider")
 SEEDS = ((1, 3, 4), (5, 6, 7))
 STEPS = (14_500, 24_500, 37_000, 49_500, 74_500, 99_500, 149_500, 199_500, 249_500)
 _SAVING_SECONDS = 25  # A study saves within a dispatch of a signal.
-_TINY = {
-    "world.cells": 16,
-    "encoder.width": 12,
-    "encoder.depth": 1,
-    "masks.context_min": 2,
-    "masks.targets": 1,
-    "train.batch": 4,
-    "audit.every": 0,
-    "probe.events": 240,
-    "probe.steps": 100,
-}
+
+
+class Scale(NamedTuple):
+    """The steps to train to, and further flags for each kind of command."""
+
+    steps: Sequence[int] = STEPS
+    benchmark: Sequence[str] = ()
+    study: Sequence[str] = ()
+    probes: Sequence[str] = ()
+
+
+# The paper's models, with little else, so that a CPU can go through the queue.
+REHEARSAL = Scale(
+    steps=(2, 4),
+    benchmark=("--cases=simulator", "--rounds=1"),
+    study=("--config.train.batch=4", "--config.audit.events=16"),
+    probes=("--size=240", "--steps=5"),
+)
 
 
 class Task(NamedTuple):
-    """A Python command. Once it has succeeded, `result()` is the text of the file `name`."""
+    """Python commands, of which the last writes the file `name` in the scratch folder."""
 
     name: str
-    arguments: Sequence[str]
-    result: Callable[[], str]
+    commands: Sequence[Sequence[str]]
+    runs: Sequence[Path] = ()  # Those that it trains, whose checkpoints outlast the call.
     optional: bool = False  # If it fails, its log stands in for its result and the queue goes on.
 
 
-def tasks(workdir: Path, rehearse: bool) -> Iterator[Task]:
-    scratch = workdir / "latest.json"
-    check = ["-m", "experiments.accelerator_check", f"--out={scratch}"]
-    yield Task("check.json", [*check, "--preset=tour"] if rehearse else check, scratch.read_text)
-    for case in ("simulator",) if rehearse else ("ijepa", "simclr", "starts"):
-        command = ["-m", "experiments.benchmark", f"--cases={case}", f"--out={scratch}"]
-        command += ["--rounds=1"] if rehearse else ["--seeds=3", "--seeds=1"]
-        yield Task(f"speed_{case}.json", command, scratch.read_text, optional=True)
-    for step in (4, 8) if rehearse else STEPS:
-        for seeds in SEEDS:
-            yield from (_study(workdir / "study", s, seeds, step, rehearse) for s in SETTINGS)
+def tasks(scratch: Path, scale: Scale, events: str | None = None) -> Iterator[Task]:
+    def command(module: str, name: str, *arguments: str) -> list[str]:
+        return ["-m", f"experiments.{module}", f"--out={scratch / name}", *arguments]
+
+    def check(name: str, checks: str, optional: bool = False) -> Task:
+        arguments = "--preset=paper", f"--checks={checks}"
+        return Task(name, [command("accelerator_check", name, *arguments)], optional=optional)
+
+    def speed(case: str) -> Task:
+        name, arguments = f"speed_{case}.json", [f"--cases={case}", "--seeds=3", "--cache"]
+        return Task(name, [command("benchmark", name, *arguments, *scale.benchmark)], optional=True)
+
+    def probe(name: str, *arguments: str) -> list[str]:
+        file = [f"--events={Path(events).absolute()}"] if events else []
+        return command("paper_events", name, *arguments, *file, *scale.probes)
+
+    def reference(name: str, *arguments: str) -> Task:
+        return Task(name, [probe(name, *arguments)])
+
+    def study(setting: str, seeds: Sequence[int], step: int) -> Task:
+        name = f"{setting}_step{step}_seeds{'-'.join(map(str, seeds))}.csv"
+        workdir = scratch / "study"
+        train = ["-m", "jepa_readability", "run", f"--workdir={workdir}", "--preset=paper"]
+        train += [f"--settings={setting}", f"--seeds={','.join(map(str, seeds))}"]
+        train += [f"--stop_at={step}", "--stages=train", *scale.study]
+        runs = [workdir / "settings" / setting / f"seed{seed}" for seed in seeds]
+        return Task(name, [train, probe(name, *map(str, runs), "--probes=attention,linear")], runs)
+
+    studies = [study(name, seeds, n) for n in scale.steps for seeds in SEEDS for name in SETTINGS]
+    yield check("check_training.json", "images,ijepa,attention")
+    yield speed("ijepa")
+    yield from studies[: len(SETTINGS)]
+    yield reference("references.csv", "raw", "untrained", "--probes=attention,standardised,linear")
+    yield reference("references_grainy.csv", "untrained", "--spots=100")
+    yield check("check_others.json", "simclr,float32,linear,audit")
+    yield check("check_repeats.json", "repeats", optional=True)
+    yield from map(speed, ("simclr", "starts"))
+    yield from studies[len(SETTINGS) :]
 
 
-def _study(folder: Path, setting: str, seeds: Sequence[int], step: int, rehearse: bool) -> Task:
-    config = {"measure.steps": step, "measure.probes": "linear,attention", "measure.references": ""}
-    config |= {"probe.noise": "0,0.01", "record.save_seconds": 60} | (_TINY if rehearse else {})
-    command = ["-m", "jepa_readability", "run", f"--workdir={folder}", "--preset=paper"]
-    command += [f"--settings={setting}", f"--seeds={','.join(map(str, seeds))}"]
-    command += [f"--stop_at={step}", "--stages=train,measure"]
-    command += [f"--config.{key}={value}" for key, value in config.items()]
-
-    def rows() -> str:
-        table = pd.read_csv(folder / "results.csv")
-        table = table[(table.setting == setting) & (table.step == step) & table.seed.isin(seeds)]
-        device = read_json(folder / "versions.json")[-1]["devices"]
-        return table.assign(hardware=device).to_csv(index=False, float_format="%.5g")
-
-    return Task(f"{setting}_step{step}_seeds{'-'.join(map(str, seeds))}.csv", command, rows)
+def archive_name(run: Path) -> str:
+    return f"{run.parent.name}_{run.name}.zip"
 
 
-def _execute(task: Task, log: Path, deadline: float, grace: float) -> int | None:
+def pack(run: Path, out: Path) -> None:
+    """Keeps a run's latest checkpoint, with its log and the files that describe its study."""
+    if not (steps := RunFolder(run).steps()):
+        return
+    workdir = run.parents[2]
+    files = [*workdir.glob("*.json"), *run.parent.glob("*.json"), *run.glob("*.json*")]
+    files += (run / "checkpoints" / str(steps[-1])).rglob("*")
+    with replacing(out / archive_name(run)) as file, zipfile.ZipFile(file, "w") as archive:
+        for path in files:
+            archive.write(path, path.relative_to(workdir))
+
+
+def unpack(run: Path, folders: Sequence[Path]) -> None:
+    """Restores a run from the first of these folders that has it."""
+    kept = [path for folder in folders if (path := folder / archive_name(run)).exists()]
+    if kept and not run.exists():
+        with zipfile.ZipFile(kept[0]) as archive:
+            archive.extractall(run.parents[2])
+
+
+def _execute(command: Sequence[str], log: Path, deadline: float, grace: float) -> int | None:
     """The command's status, or None if the time ran out."""
-    with log.open("w") as output:
-        command = [sys.executable, *task.arguments]
+    with log.open("a") as output:
         process = subprocess.Popen(
-            command, cwd=ROOT, stdout=output, stderr=output, start_new_session=True
+            [sys.executable, *command], cwd=ROOT, stdout=output, stderr=output, process_group=0
         )
     try:
         return process.wait(deadline - grace - time.monotonic())
     except subprocess.TimeoutExpired:
         process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(0.9 * grace)
+            process.wait(0.8 * grace)
         return None
     finally:
         with contextlib.suppress(ProcessLookupError):
@@ -103,24 +149,50 @@ def _execute(task: Task, log: Path, deadline: float, grace: float) -> int | None
         process.wait()
 
 
-def work(queue: Iterable[Task], out: Path, seconds: float, earlier: Sequence[Path] = ()) -> bool:
-    """Does the tasks that have no file in `out` or `earlier`. False if one that matters fails."""
+def _attempt(task: Task, log: Path, deadline: float, grace: float) -> int | None:
+    for command in task.commands:
+        if (status := _execute(command, log, deadline, grace)) != 0:
+            return status
+    return 0
+
+
+def _fits(files: set[str], most: int) -> bool:
+    """Checkpoints are far larger than the other files, so at most half may be those."""
+    return len(files) <= most and sum(name.endswith(".zip") for name in files) <= most / 2
+
+
+def work(
+    queue: Iterable[Task],
+    scratch: Path,
+    folders: Sequence[Path],
+    seconds: float,
+    most_files: int = 8,
+) -> bool:
+    """Does the tasks that have no file in `folders`, into the first. False if a vital one fails."""
     deadline, grace = time.monotonic() + seconds, min(_SAVING_SECONDS, seconds / 4)
-    had_all_the_time = True
+    out, written = folders[0], set[str]()
     for task in queue:
         failure = f"{task.name}.log"
         names = (task.name, failure) if task.optional else (task.name,)
-        if any((folder / name).exists() for folder in (out, *earlier) for name in names):
+        if any((folder / name).exists() for folder in folders for name in names):
             continue
+        had_all_the_time = not written
+        written |= {task.name, *map(archive_name, task.runs)}
+        if not _fits(written, most_files):
+            print("No more files fit in this call. Run the same command to go on.")
+            return True
         print(f"{deadline - time.monotonic():.0f} s left: {task.name}", flush=True)
-        with tempfile.NamedTemporaryFile() as file:
-            status = _execute(task, Path(file.name), deadline, grace)
-            said = Path(file.name).read_text(errors="replace")[-4000:]
+        for run in task.runs:
+            unpack(run, folders)
+        status = _attempt(task, scratch / failure, deadline, grace)
+        for run in task.runs:
+            pack(run, out)
         if status == 0:
-            write_text(out / task.name, task.result())
+            write_bytes(out / task.name, (scratch / task.name).read_bytes())
             (out / failure).unlink(missing_ok=True)
         elif status is not None or (task.optional and had_all_the_time):
             # A benchmark can't resume, so one that is too long would hold up every later call.
+            said = (scratch / failure).read_text(errors="replace")[-4000:]
             write_text(out / failure, f"{said}\nStatus: {status or 'out of time'}\n")
             print(f"{said}\n{task.name} failed. See {out / failure}.", flush=True)
         if status is None:
@@ -128,28 +200,29 @@ def work(queue: Iterable[Task], out: Path, seconds: float, earlier: Sequence[Pat
             return True
         if status and not task.optional:
             return False
-        had_all_the_time = False
     print("Everything is done.")
     return True
 
 
 def main(_: Sequence[str]) -> None:
     options, began = flags.FLAGS, time.monotonic()
-    # In a process of its own, so that this one never holds the accelerator.
-    ask = [sys.executable, "-c", "import jax; print(jax.default_backend())"]
-    if not options.rehearse and subprocess.check_output(ask, text=True).strip() == "cpu":
+    if not options.rehearse and platform_of_a_new_process() == "cpu":
         sys.exit("error: JAX finds no GPU or TPU. To try this on the CPU, add --rehearse.")
-    name = "rehearsal" if options.rehearse else "accelerator"
-    workdir = Path(options.workdir or ROOT / "runs" / name).absolute()
-    out = Path(options.out or (workdir / "results" if options.rehearse else COMMITTED))
-    seconds = 60 * options.minutes - (time.monotonic() - began)
-    earlier = () if options.rehearse else (COMMITTED,)
-    sys.exit(not work(tasks(workdir, options.rehearse), out, seconds, earlier))
+    results = ROOT / "runs/rehearsal" if options.rehearse else COMMITTED
+    folders = [Path(options.out or results), results]
+    with tempfile.TemporaryDirectory() as scratch:
+        queue = tasks(Path(scratch), REHEARSAL if options.rehearse else Scale(), options.events)
+        seconds = 60 * options.minutes - (time.monotonic() - began)
+        succeeded = work(queue, Path(scratch), folders, seconds, options.files)
+    sys.exit(not succeeded)
 
 
 if __name__ == "__main__":
-    flags.DEFINE_float("minutes", 20, "It ends within this time.", lower_bound=0.5)
+    flags.DEFINE_float("minutes", 9, "It ends within this time.", lower_bound=0.5)
+    flags.DEFINE_integer("files", 8, "The most files that it writes.", lower_bound=6)
     flags.DEFINE_string("out", None, "For the results. By default experiments/results/accelerator.")
-    flags.DEFINE_string("workdir", None, "For the checkpoints. By default runs/accelerator.")
-    flags.DEFINE_bool("rehearse", False, "At a tiny size, on any device, into runs/rehearsal.")
+    flags.DEFINE_string("events", None, "The paper's probe events, for experiments.paper_events.")
+    flags.DEFINE_bool(
+        "rehearse", False, "A few steps, on any device, going on from runs/rehearsal."
+    )
     app.run(main)

@@ -62,6 +62,7 @@ make_sweep(config={"plan": {"deterministic": %s}})
 print(jax.extend.backend.get_compile_options(1, 1).SerializeAsString().hex())
 """
     flags = "--xla_gpu_deterministic_ops=true --xla_gpu_autotune_level=0"
+    flags += " --xla_gpu_enable_triton_gemm=false"
 
     def options(asked, flags=""):
         environment = os.environ | {"XLA_FLAGS": flags}

@@ -82,12 +82,16 @@ def steps(
     masks = [m.truncate(m.context_length[0], m.target_length[0])[:2] for m in drawn]
     masks = [[_tensor(index).long() for index in pair] for pair in masks]
     trials = torch_steps.trial_batches(_torch_images(256), masks)
+    # On a GPU, compiling pays only inside CUDA graphs: without them, a step waits for its launches.
     variant, variants = torch_steps.fastest(
-        torch_objectives.OBJECTIVES[objective], trials, compiled
+        torch_objectives.OBJECTIVES[objective], trials, compiled and ON_CPU
     )
     make = functools.partial(torch_steps.tasks, objective, variant, _particles(), masks, STEPS)
     rivals = {str(seeds): our_steps(trainer, seeds) for seeds in seed_counts} | make()
-    if objective == "ijepa":
+    if DEVICE == "cuda":
+        images = _torch_images(256)
+        rivals["model_graphs"] = torch_steps.replayed(objective, compiled, images, masks, STEPS)
+    if objective == "ijepa" and ON_CPU:
         views = jax.device_get(jax.jit(trainer.batch_function)(jax.random.key(0)))
         stored = dataclasses.replace(trainer, batch_function=Partial(lambda v, _: v, views))
         rivals["ours_model"] = our_steps(stored, seed_counts[0])
@@ -99,6 +103,8 @@ def steps(
     ways = {"threads": [times[part] / STEPS for part in parts]}
     if cores:
         ways["processes"] = [times[f"{part}_apart"] / cores / STEPS for part in parts]
+    if "model_graphs" in times:
+        ways["graphs"] = [times[part] / STEPS for part in ("model_graphs", "simulation")]
     model, simulation = np.min(list(ways.values()), axis=0)
     for seeds in seed_counts:
         alone = times.get("ours_model") if seeds == seed_counts[0] else None

@@ -12,6 +12,7 @@ from experiments.speed.timing import DEVICE, DTYPES, in_turn, seconds
 from jepa_readability.simulator import World
 
 _FINAL_ROUNDS = 10
+_GRAPHS = 25
 
 
 class Variant(NamedTuple):
@@ -23,7 +24,9 @@ class Variant(NamedTuple):
         return " ".join(self)
 
 
-def stepper(model: torch.nn.Module, variant: Variant) -> Callable[..., None]:
+def stepper(
+    model: torch.nn.Module, variant: Variant, capturable: bool = False
+) -> Callable[..., None]:
     """One whole update of `model` on a batch. Compiling is by block, which PyTorch advises."""
     # Past its limit, PyTorch would silently run a block eagerly.
     torch._dynamo.config.recompile_limit = 64
@@ -34,7 +37,7 @@ def stepper(model: torch.nn.Module, variant: Variant) -> Callable[..., None]:
         if variant.mode == "compiled":
             block.compile(dynamic=None)
     trained = [p for p in model.parameters() if p.requires_grad]
-    optimizer = torch.optim.AdamW(trained, 2e-4, fused=True)
+    optimizer = torch.optim.AdamW(trained, 2e-4, fused=True, capturable=capturable)
 
     def step(*batch: Any) -> None:
         with torch.autocast(DEVICE, torch.bfloat16, enabled=variant.dtype == "bfloat16"):
@@ -105,3 +108,31 @@ def tasks(
             torch_simulator.render(*needed, 1000, World())
 
     return {"model": model, "simulation": simulation}
+
+
+def replayed(
+    objective: str, compiled: bool, images: torch.Tensor, masks: list, steps: int
+) -> Callable[[], None]:
+    """`steps` steps of the model from CUDA graphs, which spare it the wait for each launch.
+
+    Each mask gets a graph of its own sizes, so PyTorch pays for neither padding nor copying.
+    """
+    variant = Variant("bfloat16", "fused", "compiled" if compiled else "eager")
+    step = stepper(torch_objectives.OBJECTIVES[objective](), variant, capturable=True)
+    stream, pool, graphs = torch.cuda.Stream(), torch.cuda.graph_pool_handle(), []
+    batches = [(*images.split(128), *pair) for pair in masks[:_GRAPHS]]
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):  # Nothing may compile during a capture.
+        for batch in trial_batches(images, masks) + batches:
+            step(*batch)
+    for batch in batches:
+        graphs.append(torch.cuda.CUDAGraph())
+        with torch.cuda.graph(graphs[-1], pool, stream, capture_error_mode="thread_local"):
+            step(*batch)
+    # A graph keeps none of its inputs or weights alive.
+    return functools.partial(_replay, graphs, steps, (step, batches))
+
+
+def _replay(graphs: list, steps: int, _alive: tuple) -> None:
+    for graph in itertools.islice(itertools.cycle(graphs), steps):
+        graph.replay()

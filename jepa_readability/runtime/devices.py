@@ -24,6 +24,8 @@ AXIS = "devices"  # The name of the axis that `across_devices` maps.
 RUNS_ONCE: dict[str, Any] = {"xla_backend_optimization_level": 0}
 # Autotuning would pick kernels by their timings, which vary.
 _DETERMINISTIC = "--xla_gpu_deterministic_ops=true --xla_gpu_autotune_level=0"
+# Without autotuning, Triton's matrix products make a step 2.6 times as long as cuBLAS's do.
+_CUBLAS = "--xla_gpu_enable_triton_gemm=false"
 _MOST_THREADS = 4
 _ROOT = Path("/")
 _SLICE = (
@@ -69,12 +71,12 @@ def make_deterministic() -> None:
     if _DETERMINISTIC in flags:
         return
     if not _has_started():
-        os.environ["XLA_FLAGS"] = f"{flags} {_DETERMINISTIC}".strip()
+        os.environ["XLA_FLAGS"] = f"{flags} {_DETERMINISTIC} {_CUBLAS}".strip()
         return
     require(
         jax.default_backend() != "gpu",
         "plan.deterministic must be known before JAX starts. Restart Python and make this the "
-        f"first call, or set XLA_FLAGS='{_DETERMINISTIC}'.",
+        f"first call, or set XLA_FLAGS='{_DETERMINISTIC} {_CUBLAS}'.",
     )
 
 

@@ -115,12 +115,25 @@ def sample_events(
       `Events`, with images (events, cells, cells, layers).
     """
     jets, shapes = jax.vmap(lambda k: sample_truth(k, world, constant))(keys)
+    return render_events(keys.spots, jets, shapes, spots, world, chunk, renderer)
+
+
+def render_events(
+    keys: jax.Array,
+    jets: Jet,
+    shapes: profiles.Shape,
+    spots: jax.Array | int,
+    world: World,
+    chunk: int = 0,
+    renderer: str | None = None,
+) -> Events:
+    """`sample_events` for given particles, with one key for the spots of each event."""
     deposits = jax.vmap(lambda e, s: profiles.deposits(e, s, world))(jets.energy, shapes)
 
     def image(event: tuple[jax.Array, Jet, profiles.Deposits]) -> jax.Array:
         return to_input(render(*event, spots, world, renderer), world)
 
-    batch = (keys.spots, jets, deposits)
+    batch = (keys, jets, deposits)
     if chunk == 0:
         images = jax.vmap(image)(batch)
     else:
