@@ -108,10 +108,24 @@ def parse(hosts: str) -> tuple[str, int, int] | None:
     return match and (match[3], int(match[2]), int(match[1]))
 
 
+def _shares_its_node() -> bool:
+    """Whether Open MPI or Slurm has started several processes on a node."""
+    if ranks := os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE"):
+        return int(ranks) > 1
+    return os.environ.get("SLURM_STEP_NUM_NODES") != os.environ.get("SLURM_NTASKS")
+
+
+def _local_device_ids() -> list[int] | None:
+    """An empty list takes all of the node's GPUs, and None leaves the choice to JAX.
+
+    JAX takes those in JAX_LOCAL_DEVICE_IDS, or else one for each process that Open MPI or Slurm
+    has started, even if that process has a node to itself.
+    """
+    return None if os.environ.get("JAX_LOCAL_DEVICE_IDS") or _shares_its_node() else []
+
+
 def _connect(hosts: str) -> None:
     address, count, index = parse(hosts) or (None, None, None)
-    # Under Slurm, JAX takes one GPU for each task, even if a task has a node to itself.
-    per_device = os.environ.get("SLURM_STEP_NUM_NODES") != os.environ.get("SLURM_NTASKS")
     loopback = address and address.startswith(("127.", "localhost:"))
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
     try:
@@ -119,7 +133,7 @@ def _connect(hosts: str) -> None:
             address,
             count,
             index,
-            local_device_ids=None if per_device and not address else [],
+            local_device_ids=_local_device_ids(),
             heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
             shutdown_timeout_seconds=_SHUTDOWN_SECONDS,
             coordinator_bind_address=address if loopback else None,
