@@ -1,4 +1,3 @@
-import importlib.metadata
 import os
 import subprocess
 import sys
@@ -33,13 +32,17 @@ def test_an_idle_accelerator_gets_a_warning(machine, capsys, files, extra):
     assert [extra in line for line in warnings] == [True] * bool(extra)
 
 
-def test_two_copies_of_cudnn_get_a_warning(machine, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize(
+    ("plugin", "cudnns", "warns"), [(12, [12], False), (12, [12, 13], True), (13, [12, 13], False)]
+)
+def test_a_plugin_under_a_newer_cudnn_gets_a_warning(
+    machine, tmp_path, monkeypatch, capsys, plugin, cudnns, warns
+):
     monkeypatch.setattr(sys, "path", [str(tmp_path)])
-    for cuda in (12, 13):
-        machine({"dev/nvidia0": "", f"nvidia_cudnn_cu{cuda}-9.dist-info/METADATA": "Version: 9"})
-        importlib.metadata.MetadataPathFinder().invalidate_caches()
-        devices.announce("")
-        assert ("[cuda13]" in capsys.readouterr().err) == (cuda == 13)
+    names = [f"jax_cuda{plugin}_plugin", *(f"nvidia_cudnn_cu{cuda}" for cuda in cudnns)]
+    machine({"dev/nvidia0": ""} | {f"{name}-9.dist-info/METADATA": "Version: 9" for name in names})
+    devices.announce("")
+    assert ("[cuda13]" in capsys.readouterr().err) == warns
 
 
 def test_a_host_of_a_slice_is_stopped_before_it_would_hang(machine, tmp_path, monkeypatch):

@@ -106,12 +106,15 @@ def announce(plan: object, hosts: int = 1) -> None:
             f"JAX is using the CPU, and not this machine's {kind}. Install {extra}, and "
             "check the driver and JAX_PLATFORMS."
         )
-    cudnn = (list(importlib.metadata.distributions(name=f"nvidia-cudnn-cu{n}")) for n in (12, 13))
-    if _gpu() == "NVIDIA GPU" and all(cudnn):
+    if _gpu() == "NVIDIA GPU" and _installed("jax-cuda12-plugin", "nvidia-cudnn-cu13"):
         warn(
-            "The cuDNN of CUDA 12 and that of CUDA 13 are installed over each other. Beside PyPI's "
-            'torch, install ".[cuda13]" in a new environment.'
+            "JAX's CUDA 12 plugin is installed beside the cuDNN of CUDA 13, whose files overwrite "
+            'those of its own. Beside PyPI\'s torch, install ".[cuda13]" in a new environment.'
         )
+
+
+def _installed(*names: str) -> bool:
+    return all(list(importlib.metadata.distributions(name=name)) for name in names)
 
 
 @functools.cache
