@@ -40,6 +40,7 @@ class Plan:
       seeds_at_once: the most seeds that train side by side on one host; 0 is any number.
       steps_per_dispatch: the most steps between two visits of the host.
       deterministic: makes a GPU repeat its results bit for bit, as other devices do anyway.
+        Attention is then never fused.
       kernels: `accelerator`, which passes activations on in `precision`, or `cpu`.
       resident_mb: the most stored images that each device holds. More stream from the host.
       renderer: `scatter`, `product` or `waves`, which suit a GPU, a TPU and a CPU.
@@ -78,7 +79,9 @@ class Plan:
     def applied(self) -> Iterator[None]:
         """Sets the precision of whatever is traced inside, a user's own layers included."""
         attention = "float32" if self.attention == "float32" else self.precision
-        fused, cpu = self.attention == "fused", self.kernels == "cpu"
+        # Under XLA's deterministic flags, a step with cuDNN's attention crashed on an H100.
+        fused = self.attention == "fused" and not self.deterministic
+        cpu = self.kernels == "cpu"
         others = "highest" if self.precision == "float32" else "bfloat16"
         with (
             arithmetic(Arithmetic(self.precision, attention, fused, cpu)),

@@ -6,7 +6,7 @@ import pytest
 from jepa_readability.models import cpu_kernels
 from jepa_readability.models.kernels import attend, dense, permute, project
 from jepa_readability.models.transformer import Transformer
-from jepa_readability.runtime.plan import Arithmetic, arithmetic
+from jepa_readability.runtime.plan import Arithmetic, Plan, arithmetic
 
 
 def assert_same_function(ours, plain, shapes, tolerance):
@@ -64,6 +64,21 @@ def test_attention_ignores_padding(dtype, fused, keys, tolerance, cpu):
 
     with arithmetic(Arithmetic(attention=dtype, fused=fused, cpu=cpu)):
         assert_same_function(ours, plain, [(2, 5, 3, 8), (2, 9, 3, 8), (2, 9, 3, 8)], tolerance)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_deterministic_plan_keeps_off_cudnn(deterministic, monkeypatch):
+    kernels, x = [], np.ones((1, 2, 1, 8), "f")
+
+    def fused(q, k, v, implementation):
+        kernels.append(implementation)
+        return q
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", fused)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    with Plan(attention="fused", deterministic=deterministic).applied():
+        attend(x, x, x)
+    assert kernels == ([] if deterministic else ["cudnn"])
 
 
 def test_permute():
