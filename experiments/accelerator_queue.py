@@ -14,6 +14,7 @@ to `results/accelerator`, or give the same --out again, and the next call goes o
 """
 
 import contextlib
+import itertools
 import os
 import signal
 import subprocess
@@ -40,9 +41,11 @@ _SAVING_SECONDS = 25  # A study saves within a dispatch of a signal.
 
 
 class Scale(NamedTuple):
-    """The steps to train to, and further flags for each kind of command."""
+    """What is trained, and further flags for each kind of command."""
 
     steps: Sequence[int] = STEPS
+    seeds: Sequence[Sequence[int]] = SEEDS
+    repeats: Sequence[str] = ()
     benchmark: Sequence[str] = ()
     study: Sequence[str] = ()
     probes: Sequence[str] = ()
@@ -51,6 +54,8 @@ class Scale(NamedTuple):
 # The paper's models, with little else, so that a CPU can go through the queue.
 REHEARSAL = Scale(
     steps=(2, 4),
+    seeds=SEEDS[:1],
+    repeats=("--preset=tour",),
     benchmark=("--cases=simulator", "--rounds=1"),
     study=("--config.train.batch=4", "--config.audit.events=16"),
     probes=("--size=240", "--steps=5"),
@@ -70,9 +75,9 @@ def tasks(scratch: Path, scale: Scale, events: str | None = None) -> Iterator[Ta
     def command(module: str, name: str, *arguments: str) -> list[str]:
         return ["-m", f"experiments.{module}", f"--out={scratch / name}", *arguments]
 
-    def check(name: str, checks: str, optional: bool = False) -> Task:
-        arguments = "--preset=paper", f"--checks={checks}"
-        return Task(name, [command("accelerator_check", name, *arguments)], optional=optional)
+    def check(name: str, checks: str, *more: str) -> Task:
+        arguments = "--preset=paper", f"--checks={checks}", *more
+        return Task(name, [command("accelerator_check", name, *arguments)])
 
     def speed(case: str) -> Task:
         name, arguments = f"speed_{case}.json", [f"--cases={case}", "--seeds=3", "--cache"]
@@ -94,14 +99,16 @@ def tasks(scratch: Path, scale: Scale, events: str | None = None) -> Iterator[Ta
         runs = [workdir / "settings" / setting / f"seed{seed}" for seed in seeds]
         return Task(name, [train, probe(name, *map(str, runs), "--probes=attention,linear")], runs)
 
-    studies = [study(name, seeds, n) for n in scale.steps for seeds in SEEDS for name in SETTINGS]
+    order = itertools.product(scale.steps, scale.seeds, SETTINGS)
+    studies = [study(setting, seeds, step) for step, seeds, setting in order]
     yield check("check_training.json", "images,ijepa,attention")
     yield speed("ijepa")
     yield from studies[: len(SETTINGS)]
-    yield reference("references.csv", "raw", "untrained", "--probes=attention,standardised,linear")
-    yield reference("references_grainy.csv", "untrained", "--spots=100")
+    yield reference("raw.csv", "raw", "--probes=attention,standardised")
+    yield reference("untrained.csv", "untrained", "--probes=attention,linear")
+    yield reference("untrained_grainy.csv", "untrained", "--spots=100")
     yield check("check_others.json", "simclr,float32,linear,audit")
-    yield check("check_repeats.json", "repeats", optional=True)
+    yield check("check_repeats.json", "repeats", *scale.repeats)._replace(optional=True)
     yield from map(speed, ("simclr", "starts"))
     yield from studies[len(SETTINGS) :]
 

@@ -17,7 +17,7 @@ EARLIER_DEFAULTS: Keys = {"data.strict": False, "data.split": "none", "probe.poo
 UNDERIVED = ("train.ema_decay", "train.clip")
 # Digests that earlier releases didn't store. A config takes them when it is next run.
 LATER_DIGESTS = ("data.labels", "objective_imports", "encoder_imports", "data_imports")
-REVISION = 2  # Of the estimators. Rows of scores record it.
+REVISION = 3  # Of the estimators, which rows of scores record. From 3, attention goes by epochs.
 
 GRAPH_FILES = ("corpus.json", "references.json", "graph.json")
 
