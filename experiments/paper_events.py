@@ -1,7 +1,7 @@
 """Probes encoders at the paper's size, on the events of Kakati's own probes.
 
 command: python -m experiments.paper_events raw untrained --events=kakati_events.npz --out=rows.csv
-cost: about a minute for each attention probe on an H100, and hours on a CPU
+cost: about a minute for each attention probe on an H100, and 1 to 3 hours on a CPU core
 
 An encoder is `raw`, `untrained`, a run's folder or an exported file. `--events` holds the particles
 of 10,000 events to fit, 1,000 to select and 1,000 to test: `mask`, `energy`, `xy` and `z`, as in
