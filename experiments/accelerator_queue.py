@@ -38,6 +38,7 @@ SETTINGS = ("ijepa_shared_default", "ijepa_shared_wider")
 SEEDS = ((1, 3, 4), (5, 6, 7))
 STEPS = (14_500, 24_500, 37_000, 49_500, 74_500, 99_500, 149_500, 199_500, 249_500)
 _SAVING_SECONDS = 25  # A study saves within a dispatch of a signal.
+_FIT_SECONDS = 75  # Of an attention probe on an H100, with its share of the start.
 
 
 class Scale(NamedTuple):
@@ -69,6 +70,7 @@ class Task(NamedTuple):
     commands: Sequence[Sequence[str]]
     runs: Sequence[Path] = ()  # Those that it trains, whose checkpoints outlast the call.
     optional: bool = False  # If it fails, its log stands in for its result and the queue goes on.
+    needs: float = 0  # Seconds for the last command, which can't resume and so waits for them.
 
 
 def tasks(scratch: Path, scale: Scale, events: str | None = None) -> Iterator[Task]:
@@ -87,8 +89,8 @@ def tasks(scratch: Path, scale: Scale, events: str | None = None) -> Iterator[Ta
         file = [f"--events={Path(events).absolute()}"] if events else []
         return command("paper_events", name, *arguments, *file, *scale.probes)
 
-    def reference(name: str, *arguments: str) -> Task:
-        return Task(name, [probe(name, *arguments)])
+    def reference(name: str, *arguments: str, fits: int = 1) -> Task:
+        return Task(name, [probe(name, *arguments)], needs=fits * _FIT_SECONDS)
 
     def study(setting: str, seeds: Sequence[int], step: int) -> Task:
         name = f"{setting}_step{step}_seeds{'-'.join(map(str, seeds))}.csv"
@@ -97,14 +99,15 @@ def tasks(scratch: Path, scale: Scale, events: str | None = None) -> Iterator[Ta
         train += [f"--settings={setting}", f"--seeds={','.join(map(str, seeds))}"]
         train += [f"--stop_at={step}", "--stages=train", *scale.study]
         runs = [workdir / "settings" / setting / f"seed{seed}" for seed in seeds]
-        return Task(name, [train, probe(name, *map(str, runs), "--probes=attention,linear")], runs)
+        measure = probe(name, *map(str, runs), "--probes=attention,linear")
+        return Task(name, [train, measure], runs, needs=len(runs) * _FIT_SECONDS)
 
     order = itertools.product(scale.steps, scale.seeds, SETTINGS)
     studies = [study(setting, seeds, step) for step, seeds, setting in order]
     yield check("check_training.json", "images,ijepa,attention")
     yield speed("ijepa")
     yield from studies[: len(SETTINGS)]
-    yield reference("raw.csv", "raw", "--probes=attention,standardised")
+    yield reference("raw.csv", "raw", "--probes=attention,standardised", fits=2)
     yield reference("untrained.csv", "untrained", "--probes=attention,linear")
     yield reference("untrained_grainy.csv", "untrained", "--spots=100")
     yield check("check_others.json", "simclr,float32,linear,audit")
@@ -156,11 +159,14 @@ def _execute(command: Sequence[str], log: Path, deadline: float, grace: float) -
         process.wait()
 
 
-def _attempt(task: Task, log: Path, deadline: float, grace: float) -> int | None:
-    for command in task.commands:
+def _attempt(task: Task, log: Path, deadline: float, grace: float, needs: float) -> int | None:
+    *first, last = task.commands
+    for command in first:
         if (status := _execute(command, log, deadline, grace)) != 0:
             return status
-    return 0
+    if deadline - grace - time.monotonic() < needs:
+        return None
+    return _execute(last, log, deadline, grace)
 
 
 def _fits(files: set[str], most: int) -> bool:
@@ -191,7 +197,8 @@ def work(
         print(f"{deadline - time.monotonic():.0f} s left: {task.name}", flush=True)
         for run in task.runs:
             unpack(run, folders)
-        status = _attempt(task, scratch / failure, deadline, grace)
+        # A short call must still try the task that it begins with.
+        status = _attempt(task, scratch / failure, deadline, grace, min(task.needs, seconds / 2))
         for run in task.runs:
             pack(run, out)
         if status == 0:

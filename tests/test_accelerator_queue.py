@@ -1,8 +1,11 @@
+import itertools
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from experiments import accelerator_queue
 from experiments.accelerator_queue import Scale, Task, pack, tasks, unpack, work
 from jepa_readability.training import RunFolder
 
@@ -45,6 +48,14 @@ def test_the_queue_stops_a_task_in_time_and_goes_on_from_it(tmp_path, scratch, t
     queue[1] = task("first", "exit(1)")
     assert work(queue, scratch, [out, committed], 60)
     assert (out / "slow").exists() and (out / "last").read_text() == "result of last"
+
+
+def test_what_cannot_resume_is_not_begun_without_the_time(tmp_path, scratch, task, monkeypatch):
+    clock = itertools.chain([0], itertools.repeat(400))
+    monkeypatch.setattr(accelerator_queue, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    queue = [task("short", needs=75), task("long", needs=1000)]
+    assert work(queue, scratch, [tmp_path], 540) and names(tmp_path) == {"short"}
+    assert work(queue, scratch, [tmp_path], 540) and names(tmp_path) == {"short", "long"}
 
 
 def test_nothing_follows_a_failed_check(tmp_path, scratch, task):
