@@ -43,7 +43,7 @@ IJEPA, SIMCLR = "ijepa_shared_default", "simclr_shared"  # With padding, and wit
 _EVENTS = 16
 _SEEDS = 2
 _ALLOWED = {"float32": 1e-3, "bfloat16": 5e-2}
-_REFERENCE = Plan("float32", kernels="cpu", microbatch=2)
+_REFERENCE = Plan("float32", kernels="cpu")
 
 
 class Check(NamedTuple):

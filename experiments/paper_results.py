@@ -9,15 +9,11 @@ from pathlib import Path
 
 import pandas as pd
 
-from jepa_readability.report.summary import with_range
+from experiments.width_gap_causes import spread
 from jepa_readability.showers.report import with_published
 
 RESULTS = Path(__file__).parent / "results/accelerator"
 CHECK = ["setting", "step", "probe", "probe_spots"]
-
-
-def spread(scores: pd.Series) -> str:
-    return with_range(scores.median(), scores.min(), scores.max())
 
 
 if __name__ == "__main__":
