@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from tests import tiny
 from tests.graph.tu_sets import awkward_parts, write_set
@@ -40,3 +41,28 @@ def contents(folder):
     """Every file but the locks."""
     files = (path for path in folder.rglob("*") if path.is_file())
     return {path: path.read_bytes() for path in files if not path.name.endswith("lock")}
+
+
+def write_photos(folder):
+    """Two classes of 8 × 8 PNG files, which differ in where they are bright."""
+    rng = np.random.default_rng(0)
+    for number in range(150):
+        name = ("left", "right")[number % 2]
+        image = rng.integers(160, size=(8, 8, 3), dtype=np.uint8)
+        image[:, 4 * (number % 2) :][:, :4] += 12
+        (folder / "photos" / name).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(folder / "photos" / name / f"{number:03}.png")
+    return folder / "photos"
+
+
+def planted_command(folder):
+    keys = "encoder.width=8", "encoder.depth=1", "train.batch=8", "train.steps=40"
+    keys += "plan.precision=float32", "audit.every=0", "record.log_every=10", "measure.steps=20"
+    words = "--settings=simclr", "--seeds=1", "--plant=pattern:0.5"
+    return ["run", f"--data={write_photos(folder)}", *words, *(f"--config.{x}" for x in keys)]
+
+
+def save_command(folder):
+    """With `--save`, it wrote `tests/format1_saved.safetensors`."""
+    encoder = TESTS / "format1_encoder.safetensors"
+    return ["probe", images_command(folder)[1], f"--encoder={encoder}"]
