@@ -6,6 +6,7 @@ nav:
   - index.md
   - Start: [start/tour.md, start/concepts.md, start/reading.md]
   - Guides:
+      - guides/python.md
       - guides/audit.md
       - guides/probe.md
       - guides/images.md
@@ -19,7 +20,6 @@ nav:
       - reference/keys.md
       - reference/settings.md
       - reference/python.md
-      - reference/examples.md
       - reference/files.md
       - reference/measures.md
       - reference/folders.md

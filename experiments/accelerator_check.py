@@ -36,7 +36,7 @@ from jepa_readability.showers.setting import ShowerSetting
 from jepa_readability.showers.source import labels_of, simulate
 from jepa_readability.simulator import sample_views
 from jepa_readability.study.sweep import make_sweep
-from jepa_readability.training import RunFolder
+from jepa_readability.training.run_folder import RunFolder
 
 CHECKS = ("images", "ijepa", "attention", "simclr", "float32", "linear", "audit", "repeats")
 IJEPA, SIMCLR = "ijepa_shared_default", "simclr_shared"  # With padding, and without.

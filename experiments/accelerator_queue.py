@@ -30,7 +30,7 @@ from absl import app, flags
 
 from experiments.speed.machine import platform_of_a_new_process
 from jepa_readability.runtime.files import replacing, write_bytes, write_text
-from jepa_readability.training import RunFolder
+from jepa_readability.training.run_folder import RunFolder
 
 ROOT = Path(__file__).resolve().parents[1]
 COMMITTED = ROOT / "experiments/results/accelerator"

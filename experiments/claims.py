@@ -20,7 +20,7 @@ from filelock import FileLock
 import jepa_readability
 from experiments.speed.machine import hardware
 from jepa_readability.runtime.files import write_text
-from jepa_readability.training import RunFolder
+from jepa_readability.training.run_folder import RunFolder
 
 ROWS = Path(__file__).parent / "results/claims.csv"
 SEEDS = (21, 22, 23, 24, 25)

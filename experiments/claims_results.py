@@ -28,6 +28,7 @@ import pandas as pd
 from scipy import stats
 
 from experiments.claims import ROWS, SEEDS, SETTINGS, stored
+from jepa_readability.data.statistics import holm
 
 LEVEL = 0.05
 NARROW, WIDER, DEEPER = (f"ijepa_shared_{name}" for name in ("default", "wider", "deeper"))
@@ -95,12 +96,6 @@ def p_values(scores: pd.DataFrame, lead: Lead) -> tuple[float, float]:
         for side in ("greater", "less")
     )
     return above, below
-
-
-def holm(p: np.ndarray) -> np.ndarray:
-    order = np.argsort(p)
-    corrected = np.maximum.accumulate(p[order] * np.arange(len(p), 0, -1))
-    return np.minimum(corrected, 1)[np.argsort(order)]
 
 
 def outcomes(scores: pd.DataFrame) -> pd.DataFrame:

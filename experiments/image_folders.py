@@ -13,7 +13,7 @@ import time
 import zipfile
 from pathlib import Path
 
-from jepa_readability.data.stored import read_dataset
+from jepa_readability.data.files import read_dataset
 
 
 def main(archive: str, copies: str) -> None:

@@ -11,7 +11,7 @@ import sys
 import jax
 
 from jepa_readability.study.run import prepare
-from jepa_readability.training import State, Trainer
+from jepa_readability.training.trainer import State, Trainer
 
 STEPS = 90
 

@@ -7,7 +7,7 @@ import pytest
 
 from experiments import accelerator_queue
 from experiments.accelerator_queue import Scale, Task, pack, tasks, unpack, work
-from jepa_readability.training import RunFolder
+from jepa_readability.training.run_folder import RunFolder
 
 SAVING = """
 import pathlib, signal, time

@@ -50,7 +50,7 @@ def test_a_host_of_a_slice_is_stopped_before_it_would_hang(machine, tmp_path, mo
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("TPU_WORKER_HOSTNAMES", "first,second")
     monkeypatch.setenv("TPU_PROCESS_BOUNDS", "1,1,1")
-    with pytest.raises(InputError, match=r"--hosts=auto.*TPU_CHIPS_PER_PROCESS_BOUNDS"):
+    with pytest.raises(InputError, match=r"`hosts='auto'`.*TPU_CHIPS_PER_PROCESS_BOUNDS"):
         devices.set_up()
     monkeypatch.setenv("TPU_CHIPS_PER_PROCESS_BOUNDS", "2,2,1")
     devices.set_up()

@@ -2,6 +2,7 @@
 
 import ast
 import configparser
+import graphlib
 import importlib
 import importlib.metadata
 import re
@@ -18,7 +19,7 @@ from tests.study.stored import images_command
 ROOT = Path(__file__).parents[1]
 CORE = (
     *("runtime", "formats", "data", "models", "objectives", "training"),
-    *("encoders", "audit", "probes", "report", "study"),
+    *("encoders", "probes", "audit", "report", "scoring", "study"),
 )
 PAPERS = ("simulator", "showers", "graph")
 PAGES = (*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"))
@@ -76,12 +77,31 @@ def test_the_generated_reference_is_current():
         assert path.read_text() == text, f"Run scripts/write_reference, for {path.name}."
 
 
+def test_no_module_imports_itself_through_others():
+    graph = {}
+    for path, name in imports(ROOT / "jepa_readability"):
+        module = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+        is_module = (ROOT / name.replace(".", "/")).with_suffix(".py").exists()
+        graph.setdefault(module, set()).add(name if is_module else name.rpartition(".")[0])
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) > 150
+
+
+def test_only_the_commands_print_or_name_a_flag():
+    for path in ROOT.glob("jepa_readability/**/*.py"):
+        for node in () if "cli" in path.parts[-2:] else ast.walk(ast.parse(path.read_text())):
+            assert not (isinstance(node, ast.Name) and node.id == "print"), path
+            if isinstance(node, ast.Constant) and isinstance(node.value, str):
+                assert not re.search(r"--(?!xla)[a-z]", node.value), f"{path}: {node.value}"
+
+
 @pytest.mark.slow
-def test_the_manual_s_python_examples_run(tmp_path, monkeypatch, capsys):
+def test_the_python_guide_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    page, names = (ROOT / "docs/reference/examples.md").read_text(), {}
+    page, names = (ROOT / "docs/guides/python.md").read_text(), {}
     exec("".join(re.findall(r"```python\n(.*?)```", page, re.S)), names)
-    assert "simclr" in set(names["rows"].setting) and "kNN" in capsys.readouterr().out
+    assert "simclr" in set(names["rows"].setting)
+    assert "It is better than 4 components" in capsys.readouterr().out
+    assert [path.name for path in tmp_path.iterdir()] == ["runs"]
 
 
 def test_the_files_and_experiments_that_pages_name_exist():

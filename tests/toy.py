@@ -6,7 +6,8 @@ import jax.numpy as jnp
 
 from jepa_readability.objectives import Objective
 from jepa_readability.runtime.plan import Plan
-from jepa_readability.training import OptimizerConfig, Trainer
+from jepa_readability.training import OptimizerConfig
+from jepa_readability.training.trainer import Trainer
 
 
 class Toy(Objective):

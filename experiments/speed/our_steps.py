@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import jax
 
-from jepa_readability.training import Trainer
 from jepa_readability.training.checks import fit_memory
+from jepa_readability.training.trainer import Trainer
 
 ON_CPU = jax.default_backend() == "cpu"
 # Steps per timed call. An accelerator needs many to hide the cost of the call.

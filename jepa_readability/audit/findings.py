@@ -5,6 +5,7 @@ from typing import Any
 
 from jepa_readability.audit.probe import MOST_CLASSES
 from jepa_readability.audit.verdict import THRESHOLDS, rank_limit
+from jepa_readability.data.splits import FEWEST_GROUPS
 
 FRAME_NAMES = {
     "centred": "centring",
@@ -129,7 +130,7 @@ def _name_warnings(result: _Result) -> Iterator[str]:
             f"The {role} of {count:,} of {result['rows']:,} rows is missing, as -1, NA or empty"
         )
         if role == "label":
-            yield f"{marked}. The probe skips them as unlabelled; see --missing."
+            yield f"{marked}. The probe skips them as unlabelled. `missing` names other marks."
         elif role in ("category", "group"):
             yield f"{marked}, which counts as one more {role}. If it means unknown, drop them."
 
@@ -160,7 +161,8 @@ def _warnings(result: _Result) -> Iterator[str]:
     if result["labels"] is not None and result["probe"] is None:
         yield (
             f"There is no linear probe or kNN. Each needs 2 to {MOST_CLASSES:,} classes, among "
-            "both the training and the held-out rows, which are never equal."
+            f"both the training and the held-out rows, which are never equal; {FEWEST_GROUPS} "
+            "independent rows or instances; and no subject on both sides of a given split."
         )
     if result["identical"] and not result["query"]["constant"]:
         yield "Queries and candidates are identical, so retrieval only shows that the rows differ."

@@ -24,7 +24,6 @@ from jepa_readability.audit.linalg import (
     spans,
     widen,
 )
-from jepa_readability.audit.probe import held_out
 from jepa_readability.audit.retrieval import (
     TILE_QUERIES,
     Frame,
@@ -39,6 +38,7 @@ _REMOVED = {"centred": 0, "without_pc1": 1, "without_pc2": 2}
 FRAMES = (*_REMOVED, "zca")
 _AXES = 3
 _MOST_ROWS = 10_000
+_HELD_OUT = 0.3
 _PENALTY = 1e-3  # Of the mean variance.
 
 
@@ -221,6 +221,12 @@ def shared_counts(query: Split, candidate: Split, bounds: Any) -> jax.Array:
         sums = (kept.sum(1), (kept * kept).sum(1)) if f == 0 else jnp.zeros((2, len(gap)))
         counts.append([others, above, level, *sums])
     return jnp.array(counts, jnp.float32)
+
+
+def held_out(instance: np.ndarray, seed: int = 0) -> np.ndarray:
+    """A mask of the rows of a seeded 30% of the instances, which are numbered from 0."""
+    count = instance.max() + 1
+    return (np.random.default_rng(seed).permutation(count) < _HELD_OUT * count)[instance]
 
 
 def mapped_ranks(

@@ -35,7 +35,7 @@ from jepa_readability.audit.linalg import (
     sample_rows,
     unit,
 )
-from jepa_readability.audit.probe import knn_probe, linear_probe
+from jepa_readability.audit.probe import knn_probe, labelled_examples, linear_probe
 from jepa_readability.audit.retrieval import Ranks, hard_pools, ranks, ranks_in_pools
 from jepa_readability.audit.summaries import self_test
 from jepa_readability.audit.verdict import (
@@ -57,6 +57,7 @@ _PARTS = (
     *("linear_map", "hard_pools", "control", "probe", "knn", "phase"),
 )
 _SCATTERED = 600
+_CATEGORY_ROWS = 10_000
 
 
 def audit(
@@ -68,6 +69,7 @@ def audit(
     label: Any = None,
     group: Any = None,
     subject: Any = None,
+    split: Any = None,
     reference: Any = None,
     context: Any = None,
     control: Any = None,
@@ -91,6 +93,8 @@ def audit(
             with NaN, NA, −1 or the like are unlabelled. By default the probe reads the category.
         group: per row. Hard pools are drawn from the gold item's group first.
         subject: per row, such as a patient. Its rows stay on one side of the probe's split.
+        split: per row, `train`, `val` or `test`, for the probe and kNN. By default it is drawn as
+            `score` draws it.
         reference: (rows, any width), in which hard pools are nearest; by default the control.
         context: (rows, any width), what the queries were predicted from. A linear map tests
             whether it holds identity.
@@ -103,10 +107,17 @@ def audit(
         seed: of that sample, the splits and the bootstraps.
 
     Returns:
-        Plain values, as `jepa-readability audit --json` prints them. `describe` words them.
+        Plain values, as the `audit` command prints them in JSON. `describe` words them.
 
     Raises:
         InputError: for arrays that can't be audited.
+
+    Examples:
+      >>> z = np.random.default_rng(0).normal(size=(200, 16))
+      >>> jr.audit.audit(z + 0.1 * z[::-1], z)["verdict"]
+      'informative'
+      >>> jr.audit.audit(z[:, :1] * np.ones(16))["collapse"]
+      ['dimensional']
     """
     asking = QUERIES if queries is None else queries
     whole = isinstance(asking, int | np.integer) and isinstance(seed, int | np.integer)
@@ -114,7 +125,8 @@ def audit(
     require_range("queries", asking, THRESHOLDS.pool, MOST_QUERIES)
     require_range("seed", seed, 0, 2**32)
     names = {"category": category, "instance": instance, "label": label, "group": group}
-    names["subject"], marks = subject, coerce("missing", str(missing), ("",))
+    names |= {"subject": subject, "split": split}
+    marks = coerce("missing", str(missing), ("",))
     others = {"reference": reference, "context": context}
     data = make_embeddings(
         query, candidate, names, others, mask=mask, channel_axis=channel_axis, missing=marks
@@ -228,17 +240,28 @@ def _compare(
 
 
 def _probes(data: Embeddings, seed: int) -> dict[str, Any]:
-    name, target = ("category", data.category) if data.label is None else ("label", data.label)
-    if target is None:
-        return {}
-    split: dict[str, Any] = {"instance": data.instance, "subject": data.subject, "seed": seed}
-    split |= {"labelled": target >= 0, "sets": data.label_sets}
-    probe = linear_probe(data.candidate, target, **split)
-    scores = {"probe": probe and {"target": name, **probe._asdict()}}
+    """Of the label or, without one, a linear probe of the category on a sample of the rows."""
+    split: dict[str, Any] = {
+        "instance": data.instance,
+        "subject": data.subject,
+        "split": data.split,
+    }
     if data.label is not None:
-        vote = knn_probe(data.candidate, target, **split)
-        scores["knn"] = vote and vote._asdict()
-    return scores
+        examples = labelled_examples(
+            data.candidate, data.label, sets=data.label_sets, seed=seed, **split
+        )
+        probe, vote = linear_probe(examples, seed), knn_probe(examples)
+        return {
+            "probe": probe and {"target": "label", **probe._asdict()},
+            "knn": vote and vote._asdict(),
+        }
+    if data.category is None or len(data.category_names) < 2:
+        return {}
+    rows = sample_rows(len(data.category), _CATEGORY_ROWS, seed)
+    split = {role: None if names is None else names[rows] for role, names in split.items()}
+    examples = labelled_examples(data.candidate[rows], data.category[rows], seed=seed, **split)
+    probe = linear_probe(examples, seed)
+    return {"probe": probe and {"target": "category", **probe._asdict()}}
 
 
 def _brief(ranked: Ranks, seed: int) -> dict[str, float]:

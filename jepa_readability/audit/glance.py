@@ -7,10 +7,11 @@ import numpy as np
 
 from jepa_readability.audit import summaries
 from jepa_readability.audit.geometry import allocate, dc_figures, rank_within, within
-from jepa_readability.audit.inputs import is_finite, make_embeddings, to_numpy
+from jepa_readability.audit.inputs import is_finite, make_embeddings
 from jepa_readability.audit.linalg import covariance, fitting_threads, sample_rows
 from jepa_readability.audit.retrieval import ranks
 from jepa_readability.audit.verdict import combine, judge, unless_faint, verdict
+from jepa_readability.data.arrays import to_numpy
 
 _FIGURES = (
     *("bits", "bits_max", "category_share", "instance_share", "dc_ratio"),
@@ -47,6 +48,12 @@ def glance(
         None without its names. With over 64 categories, the two ranks are averaged over a fixed
         sample of 64. If there are under two rows or columns, or a run has diverged, every figure is
         None and the verdict is `undecided`.
+
+    Examples:
+      >>> from jepa_readability.audit.glance import glance
+      >>> z = np.random.default_rng(0).normal(size=(200, 16))
+      >>> glance(z + 0.1 * z[::-1], z)["verdict"]
+      'informative'
     """
     undecided = dict.fromkeys(_FIGURES) | {"verdict": "undecided"}
     query, candidate = to_numpy("query", query), to_numpy("candidate", candidate)

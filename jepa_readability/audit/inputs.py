@@ -9,8 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jepa_readability.audit.linalg import encode, lengths, spans, widen
+from jepa_readability.data.arrays import channels_last, is_binary, kept_rows, to_numpy
 from jepa_readability.data.factors import missing_levels
+from jepa_readability.data.roles import split_column
 from jepa_readability.runtime.errors import InputError, require, warn
+from jepa_readability.runtime.options import option
 
 MOST_ROWS = 20_000_000
 MOST_WIDTH = 8192
@@ -41,78 +44,6 @@ def as_rows(array: np.ndarray, kept: np.ndarray | None = None) -> np.ndarray:
     return cast(np.ndarray, _Rows(array, kept))
 
 
-def to_numpy(name: str, value: Any) -> np.ndarray:
-    if hasattr(value, "detach"):  # A PyTorch tensor. Its bfloat16 has no way into NumPy.
-        value = value.detach().cpu()
-        if str(value.dtype) == "torch.bfloat16":
-            return value.float().numpy().astype(jnp.bfloat16)
-    try:
-        return np.asarray(value)
-    except ValueError as error:
-        raise InputError(f"{name} has rows of unequal length. Make it one array.") from error
-
-
-def channels_last(name: str, array: np.ndarray, axis: int | None = None) -> np.ndarray:
-    """A view of `array` as (instances, positions..., width), given the `axis` of its channels."""
-    shape = array.shape
-    require(
-        2 <= array.ndim <= 5,
-        f"{name} has shape {shape}. Make it (rows, width), (instances, tokens, width), or a "
-        "feature map of 4 or 5 axes.",
-    )
-    if axis is None:
-        axis = -1 if array.ndim < 4 else _channel_axis(name, shape)
-    require(
-        isinstance(axis, int | np.integer) and 0 < abs(axis) < array.ndim,
-        f"channel_axis is {axis}, but {name} has shape {shape}, whose axis 0 is the instances. "
-        f"Choose from 1 to {array.ndim - 1}.",
-    )
-    return np.moveaxis(array, axis, -1)
-
-
-def _channel_axis(name: str, shape: tuple[int, ...]) -> int:
-    """Height and width are known by being equal, and the channels lie before or after them."""
-    *_, a, b, c = shape
-    last = a == b != c
-    # A video may have its frames before or after its channels.
-    first = a != b == c and (len(shape) == 4 or shape[1] > shape[2])
-    require(
-        first or last,
-        f"{name} has shape {shape}, which doesn't show where its channels are. Give "
-        "--channel_axis=1 for (N, C, ...), as in PyTorch, or --channel_axis=-1 for (N, ..., C).",
-    )
-    axis = 1 if first else -1
-    warn(
-        f"{name} has shape {shape}, and is read as {shape[axis]:,} channels at each position. "
-        "If that is wrong, give --channel_axis."
-    )
-    return axis
-
-
-def kept_rows(mask: Any, layout: tuple[int, ...]) -> np.ndarray | None:
-    """The rows at which `mask` is true, for embeddings of shape (*layout, width)."""
-    if mask is None:
-        return None
-    array, count = to_numpy("mask", mask), math.prod(layout)
-    require(
-        array.shape in (layout, (*layout, 1), (layout[0], count // layout[0]), (count,)),
-        f"mask has shape {array.shape}, but the embeddings need {layout}: one value per token.",
-    )
-    require(
-        is_binary(array),
-        "mask holds other values than 0 and 1. Give 1 for a real token and 0 for padding.",
-    )
-    real = array.astype(bool).reshape(layout[0], -1)
-    require(real.sum() >= 2, "mask keeps under 2 rows. Give 1 for a real token and 0 for padding.")
-    if not real[:, 0].any() and (real[:, 1:] >= real[:, :-1]).all():
-        warn("mask keeps only the end of each instance. If its 1 stands for padding, invert it.")
-    return np.flatnonzero(real)
-
-
-def is_binary(array: np.ndarray) -> bool:
-    return array.dtype.kind in "biufV" and bool(((array == 0) | (array == 1)).all())
-
-
 class Names(NamedTuple):
     distinct: np.ndarray  # Sorted names or, for multi-hot labels, (sets, labels) of booleans.
     codes: np.ndarray  # Each row's index among them.
@@ -127,7 +58,7 @@ class Names(NamedTuple):
         """Which names stand for none, by the probes' rule."""
         if self.distinct.ndim == 2 or self.distinct.dtype.kind == "M":
             return np.zeros(len(self.distinct), bool)
-        return missing_levels(self.distinct, marks, f"The {role}", "--missing", role == "label")
+        return missing_levels(self.distinct, marks, f"The {role}", "missing", role == "label")
 
 
 def read_names(role: str, value: Any, layout: tuple[int, ...], kept: np.ndarray | None) -> Names:
@@ -217,6 +148,7 @@ class Embeddings(NamedTuple):
     label: np.ndarray | None = None  # −1 on unlabelled rows.
     group: np.ndarray | None = None
     subject: np.ndarray | None = None
+    split: np.ndarray | None = None  # 0 to train, 1 to validate and 2 to test.
     reference: np.ndarray | None = None
     context: np.ndarray | None = None
     category_names: tuple[str, ...] = ()  # By code.
@@ -258,12 +190,16 @@ def make_embeddings(
         given = {"instance": np.arange(shape[0]), "category": positions} | given
     for role, value in given.items():
         named = read_names(role, value, shape, layout.kept)
-        marks, fields[role] = named.missing(role, missing), named.codes
+        if role == "split":
+            _, sides = split_column(role, {role: named.distinct}, "the audit")
+            fields[role] = cast(np.ndarray, sides)[named.codes]
+            continue
+        marks = named.missing(role, missing)
+        fields[role] = named.codes
         if marks.any():
             fields["unnamed"] += ((role, int(marks[named.codes].sum())),)
-        if (
-            role in ("instance", "subject") and marks.any()
-        ):  # Unknown ones are not one and the same.
+        if role in ("instance", "subject") and marks.any():
+            # Unknown ones are not one and the same.
             own = np.where(marks[named.codes], -1 - np.arange(len(named.codes)), named.codes)
             fields[role] = encode(own, own)
         if role == "label":
@@ -371,7 +307,9 @@ def _check_rows(
         if may_vanish and alike.all():
             return
         fault = "only zeros"
-        remedy = "A zero has no direction. If they are padding, give a --mask that is 0 there"
+        remedy = (
+            f"A zero has no direction. If they are padding, give a {option('mask')} that is 0 there"
+        )
     else:
         alike = bad >= 0
         fault, remedy = "a length outside 1e-30 to 1e30", "Rescale the embeddings"

@@ -7,13 +7,16 @@ from typing import Any
 import numpy as np
 
 from jepa_readability.audit.inputs import check_size, read_names
-from jepa_readability.data.splits import NONE, group_columns, linked, may_group
+from jepa_readability.data.roles import group_columns, may_group, may_split, split_column
+from jepa_readability.data.splits import NONE, linked
 from jepa_readability.formats.arrays import UNNAMED
 from jepa_readability.formats.reading import MASKS, ArrayFile, Location, open_arrays, split_source
 from jepa_readability.runtime.errors import InputError, list_names, require, require_choice, warn
+from jepa_readability.runtime.options import option
 
 _PAIR = ("query", "candidate")
-_NAMES = ("category", "instance", "label", "group", "subject")
+_NAMES = ("category", "instance", "label", "group", "subject", "split")
+_FOUND = ("subject", "split")  # Found among the other columns, as `probe` finds them.
 ROLES = (*_PAIR, *_NAMES, "reference", "context", "mask")
 
 
@@ -33,15 +36,23 @@ def load(
         join: the column of ids that pairs the files' rows, or `position`. By default any ids that
             they share.
         **sources: for any other argument, a key of `file`, a file of its own, or `FILE:KEY`. The
-            `subject` is by default a repeated id or a column such as `patient`, unless `none`.
+            `subject` is by default a repeated id or a column such as `patient`, and the `split`
+            a column of train, val and test. `none` turns either off.
 
     Returns:
         Arrays by the name of their argument, for `audit(**load(file))`.
+
+    Examples:
+      >>> z = np.random.default_rng(0).normal(size=(200, 16))
+      >>> np.savez("pair.npz", query=z, candidate=z + 1)
+      >>> sorted(jr.audit.load("pair.npz"))
+      ['candidate', 'query']
     """
     for role in sources:
         require_choice("A source's name", role, ROLES)
     given = {role: str(source) for role, source in sources.items() if source is not None}
-    ungrouped = given.get("subject") == NONE and given.pop("subject")
+    turned_off = {role for role in _FOUND if given.get(role) == NONE}
+    given = {role: source for role, source in given.items() if role not in turned_off}
     if control is not None:
         given["control"] = str(control)
     arrays: dict[str, Any] = {}
@@ -86,14 +97,15 @@ def load(
             arrays["label"] = _fitting(main.read(own_label), shape)
         except InputError as error:  # Nobody asked for it, so it stops nothing.
             warn(f"Not used from {main.path}: {own_label}. {error}")
-    if (
-        "label" in arrays
-        and main
-        and (copies := main.copies_of({_label_name(given): arrays["label"]}))
-    ):
+    if "label" not in arrays:
+        return arrays
+    copies = main.copies_of({_label_name(given): arrays["label"]}) if main else None
+    if main and copies:
         arrays |= {r: main.without_columns(copies).read(own[r]) for r in _PAIR if r in own}
-    if "label" in arrays and "subject" not in arrays and not ungrouped:
+    if "subject" not in {*arrays, *turned_off}:
         arrays |= _subject(opened.values(), arrays)
+    if "split" not in {*arrays, *turned_off}:
+        arrays |= _split(opened.values(), len(arrays["label"]))
     return arrays
 
 
@@ -118,9 +130,16 @@ def _subject(files: Iterable[ArrayFile], arrays: dict[str, Any]) -> dict[str, np
         return {}
     warn(
         f"Rows with the same {list_names(list(columns))} stay on one side of the probe's split. "
-        f"--subject names another column, or {NONE}."
+        f"{option('subject')} names another column, or {NONE}."
     )
     return {"subject": linked(list(columns.values()))}
+
+
+def _split(files: Iterable[ArrayFile], rows: int) -> dict[str, np.ndarray]:
+    """The split that one of the files' other columns gives, if any."""
+    found = {k: x for saved in files for k, x in saved.columns(may_split, rows).items()}
+    name, sides = split_column("", found, "")
+    return {} if sides is None else {"split": found[name]}
 
 
 def _fitting(label: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -162,20 +181,30 @@ def _own_keys(saved: ArrayFile, key: str | None, given: dict[str, str]) -> dict[
             require(
                 len(missing) == 1 and (not spare or len(free) == 1),
                 f"{saved.path} lacks {' and '.join(missing)}. It holds {saved.listing()}. Choose "
-                "with --query=KEY and --candidate=KEY, or with just one to audit one matrix."
+                f"with {option('query', 'KEY')} and {option('candidate', 'KEY')}, or with just one "
+                "to audit one matrix."
                 f"{saved.advice()}",
             )
     if not set(_PAIR) <= {*own, *given}:  # These only shape retrieval.
         own = {role: name for role, name in own.items() if role not in ("group", "reference")}
-    own.pop("mask", None)
-    own.pop("subject", None)
+    own = {role: name for role, name in own.items() if role not in ("mask", *_FOUND)}
     mask = None if "mask" in given else saved.mask_of([*own.values(), *chosen, *again])
     if mask and mask not in (*chosen, *again):
         own["mask"] = mask
     used = {*chosen, *(name for listed in (*own.values(), *again) for name in saved.keys(listed))}
-    if unused := saved.names(without={*used, *saved.ids(), *filter(may_group, saved.entries)}):
+    if unused := saved.names(
+        without={
+            *used,
+            *saved.ids(),
+            *filter(may_group, saved.entries),
+            *filter(may_split, saved.entries),
+        }
+    ):
         names = saved.listing(unused)
-        warn(f"Not used from {saved.path}: {names}. Flags such as --category=KEY give one a role.")
+        warn(
+            f"Not used from {saved.path}: {names}. "
+            f"Options such as {option('category', 'KEY')} give one a role."
+        )
     return own
 
 
@@ -186,7 +215,7 @@ def key_for(role: str, saved: ArrayFile) -> str:
             return key
     if role not in (*_NAMES, "mask"):
         others = [name for name in ROLES if name not in _PAIR] + list(MASKS)
-        return saved.choose(saved.matrices(without=others), role, f"--{role}=")
+        return saved.choose(saved.matrices(without=others), role, role)
     keys: list[str] = []
     for key in saved.names(without={*ROLES, *saved.ids()}):
         entry = saved.entries[key]
@@ -198,4 +227,4 @@ def key_for(role: str, saved: ArrayFile) -> str:
         keys = only  # Such as multi-hot labels saved as floats.
     if role == "label":
         keys = [key for key in keys if not may_group(key)] or keys
-    return saved.choose(keys, role, f"--{role}=")
+    return saved.choose(keys, role, role)

@@ -1,19 +1,25 @@
-"""The usual checks on held-out instances: a linear probe, and the nearest neighbours' vote."""
+"""The usual checks, on the split and the probes that `score` uses: a linear probe, and kNN."""
 
 import warnings
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jepa_readability.audit.linalg import encode, sample_rows, spans, unit
-from jepa_readability.data.splits import find_groups, rounded_hashes
-from jepa_readability.data.statistics import nearest_neighbours, vote
+from jepa_readability.audit.linalg import encode, spans
+from jepa_readability.data.factors import Factors, is_known
+from jepa_readability.data.source import ProbeSet
+from jepa_readability.data.splits import MOST_ROWS, Grouping, divide, rounded_hashes
+from jepa_readability.data.statistics import Splits
+from jepa_readability.encoders.tokens import UNPOOLED, as_float32
+from jepa_readability.probes.features import Outcome
+from jepa_readability.probes.metrics import Prediction, auc, merits
+from jepa_readability.probes.neighbours import NearestNeighbours
+from jepa_readability.probes.per_image import ImageProbe, constant_guess
+from jepa_readability.runtime.errors import InputError
 
 MOST_CLASSES = 1024
-MOST_ROWS = 10_000
-NEIGHBOURS = 20
-_HELD_OUT = 0.3
+_MOST_FITTED = 7000  # Rows, since logistic regression iterates over them.
 
 
 class ProbeResult(NamedTuple):
@@ -41,133 +47,168 @@ class KnnResult(NamedTuple):
     class_rows: float  # The training rows of the median class, or multi-hot label.
 
 
-def held_out(instance: np.ndarray, seed: int = 0) -> np.ndarray:
-    """A mask of the rows of a seeded 30% of the instances, which are numbered from 0."""
-    count = instance.max() + 1
-    return (np.random.default_rng(seed).permutation(count) < _HELD_OUT * count)[instance]
-
-
-class _LabelledRows(NamedTuple):
-    """The rows that both probes use."""
-
-    x: np.ndarray
-    y: np.ndarray  # Classes, or multi-hot labels.
-    test: np.ndarray  # A mask.
-
-
-def _labelled_rows(
+def labelled_examples(
     features: np.ndarray,
     label: ArrayLike,
     *,
     instance: ArrayLike | None = None,
     subject: ArrayLike | None = None,
-    labelled: np.ndarray | None = None,
+    split: np.ndarray | None = None,
     sets: np.ndarray | None = None,
     seed: int = 0,
     copies: bool = False,
-) -> _LabelledRows | None:
-    """At most 10,000 of the rows under the mask `labelled`, split 70/30.
+) -> ProbeSet | None:
+    """The labelled rows, divided as `score` would, or None if no probe could be judged on them.
 
-    The rows of one `instance` or `subject` stay on one side, as do equal rows, unless `copies` may
-    be parted. The result is None if a side has only one class, or there are over 1,024. For
-    multi-hot labels, `label` indexes the rows of the boolean `sets`, whose columns that vary on
-    both sides are kept.
+    Args:
+      features: (rows, width).
+      label: each row's class as a code from 0, or −1 for none.
+      instance: the rows of one stay in one split, as do those of one `subject`.
+      split: each row's side, if the user says.
+      sets: for multi-hot labels, the boolean rows that `label` indexes. Each column is a factor.
+      seed: of the split.
+      copies: whether equal rows may be parted.
     """
-    label = np.asarray(label)
-    rows = np.arange(len(label)) if labelled is None else np.flatnonzero(labelled)
-    rows = rows[sample_rows(len(rows), MOST_ROWS, seed)]
-    if not len(rows):
+    codes = np.asarray(label).astype(int)
+    if copies:
+        hashes = np.arange(len(codes))
+    else:
+        hashes = rounded_hashes(as_float32(features[span]) for span in spans(len(codes)))
+    named = {"instance": instance, "subject": subject}
+    grouping = Grouping({k: np.asarray(x) for k, x in named.items() if x is not None}, split)
+    try:
+        splits, groups, _ = divide(hashes, grouping, {"label": codes}, MOST_ROWS, seed)
+    except InputError:  # The rest of an audit stands without probes, and says why it has none.
         return None
-    x = features[rows]
-    hashes = rounded_hashes(x[span] for span in spans(len(x)))
-    if copies or np.ptp(hashes) == 0:  # Constant rows can't leak.
-        hashes = np.arange(len(x))
-    groups = [np.asarray(names)[rows] for names in (instance, subject) if names is not None]
-    test = held_out(find_groups(groups, hashes), seed)
-    kept = test | ~np.isin(hashes, hashes[test])
-    rows, x, test = rows[kept], x[kept], test[kept]
+
+    splits = Splits(*(rows[is_known(codes[rows])] for rows in splits))
+    examples = ProbeSet.of_rows(features, {"label": codes}, splits, groups, {})
+    codes = examples.factors["label"]
     if sets is None:
-        y = encode(label[rows], rows)
-        usable = min(len(np.unique(y[s])) for s in (test, ~test)) > 1 and y.max() < MOST_CLASSES
+        factors = {"label": encode(codes, codes)}
     else:
-        y = sets[label[rows]]
-        y = y[:, np.all([y[s].any(0) & ~y[s].all(0) for s in (test, ~test)], 0)].astype(np.int8)
-        usable = 0 < y.shape[1] <= MOST_CLASSES
-    return _LabelledRows(x, y, test) if usable else None
+        factors = {str(i): column.astype(np.int8) for i, column in enumerate(sets[codes].T)}
+    train, _, test = examples.splits
+    factors = {k: y for k, y in factors.items() if _has_several(y[train]) and _has_several(y[test])}
+    usable = all(map(len, splits)) and 0 < _classes(factors) <= MOST_CLASSES
+    return examples._replace(factors=factors) if usable else None
 
 
-def linear_probe(
-    features: np.ndarray, label: ArrayLike, *, seed: int = 0, **split: Any
-) -> ProbeResult | None:
-    """Logistic regression on standardised features. Each multi-hot label gets its own."""
-    if not (rows := _labelled_rows(features, label, seed=seed, **split)):
+def _has_several(codes: np.ndarray) -> bool:
+    return len(np.unique(codes)) > 1
+
+
+def _classes(factors: Any) -> int:
+    """The number of classes, or of multi-hot labels."""
+    return int(factors["label"].max()) + 1 if "label" in factors else len(factors)
+
+
+def linear_probe(examples: ProbeSet | None, seed: int = 0) -> ProbeResult | None:
+    """Logistic regression, and the same on shuffled labels as a control."""
+    if examples is None:
         return None
-    x, y, test = rows.x.astype(np.float64), rows.y, rows.test
-    x -= x[~test].mean(0)
-    spread = x[~test].std(0)
-    x = (x / np.where(spread > 0, spread, 1)).astype(np.float32)
+    examples = _with_training_rows(examples, _MOST_FITTED)
+    features = _features(examples)
+    order = np.arange(examples.splits.test.stop)
+    np.random.default_rng([seed, 1]).shuffle(order[examples.splits.train])
+    shuffled = examples._replace(factors={k: y[order] for k, y in examples.factors.items()})
 
-    shuffled = np.random.default_rng([seed, 1]).permutation(y[~test])
-    real, control = (_scores(x[~test], taught, x[test], y[test]) for taught in (y[~test], shuffled))
-    classes = y.shape[1] if y.ndim == 2 else int(y.max() + 1)
-    return ProbeResult(*real, _majority(y, test), *control, classes, int(test.sum()))
+    real, control = (_Logistic().outcomes(features, x) for x in (examples, shuffled))
+    return ProbeResult(
+        *_accuracies(real),
+        _mean_auc(real),
+        _majority(examples),
+        *_accuracies(control),
+        _mean_auc(control),
+        classes=_classes(examples.factors),
+        test_rows=len(real[0].truth),
+    )  # type: ignore[misc]
 
 
-def knn_probe(features: np.ndarray, label: ArrayLike, **split: Any) -> KnnResult | None:
-    """The weighted vote of the 20 nearest training rows by cosine."""
-    if not (rows := _labelled_rows(features, label, **split)):
+def knn_probe(examples: ProbeSet | None) -> KnnResult | None:
+    if examples is None:
         return None
-    x, y, test = rows
-    neighbours, known = min(NEIGHBOURS, int(np.sum(~test))), y[~test]
-    near, weights = nearest_neighbours(unit(x), ~test, test, neighbours)
-    if y.ndim == 2:
-        shares, sizes = np.einsum("qn,qnl->ql", weights, known[near]), known.sum(0)
+    train = examples.splits.train
+    probe = NearestNeighbours(neighbours=min(NearestNeighbours.neighbours, train.stop))
+    outcomes = probe.outcomes(_features(examples), examples)
+    if "label" in examples.factors:
+        sizes = np.bincount(examples.factors["label"][train], minlength=_classes(examples.factors))
     else:
-        shares, sizes = (
-            vote(near, weights, known, y.max() + 1),
-            np.bincount(known, minlength=y.max() + 1),
-        )
-    scores, median = _accuracies(y[test], shares, known), float(np.median(sizes))
-    return KnnResult(*scores, _majority(y, test), neighbours, int(test.sum()), median)
+        sizes = np.array([y[train].sum(dtype=int) for y in examples.factors.values()])
+    return KnnResult(
+        *_accuracies(outcomes),
+        _majority(examples),
+        probe.neighbours,
+        test_rows=len(outcomes[0].truth),
+        class_rows=float(np.median(sizes)),
+    )  # type: ignore[misc]
 
 
-def _majority(y: np.ndarray, test: np.ndarray) -> float:
-    commonest = np.bincount(y[~test]).argmax() if y.ndim == 1 else y[~test].mean(0) > 0.5
-    return float(np.mean(y[test] == commonest))
+def _features(examples: ProbeSet) -> dict[str, np.ndarray]:
+    return {UNPOOLED: as_float32(examples.inputs[:])}
 
 
-def _accuracies(truth: np.ndarray, chances: np.ndarray, known: np.ndarray) -> tuple[float, float]:
-    """The accuracy, and the mean recall of the classes, or of each label's yes and no.
-
-    Recall is of the choice that would be best if the `known` classes were equally common.
-    """
-    if truth.ndim == 2:
-        plain, balanced = chances > 0.5, chances > known.mean(0)
-    else:
-        sizes = np.bincount(known, minlength=chances.shape[1]).clip(1)
-        plain, balanced = chances.argmax(1), (chances / sizes).argmax(1)
-    right = truth == balanced
-    recalls = [(right & (truth == k)).sum(0) / (truth == k).sum(0) for k in np.unique(truth)]
-    return float(np.mean(truth == plain)), float(np.mean(recalls))
+def _with_training_rows(examples: ProbeSet, most: int) -> ProbeSet:
+    """Those of the train split are in random order, so the first are a fair sample."""
+    places = np.arange(examples.splits.test.stop)
+    train, validation, test = (places[split] for split in examples.splits)
+    splits = Splits(train[:most], validation, test)
+    return ProbeSet.of_rows(examples.inputs, dict(examples.factors), splits, places, {})
 
 
-def _scores(
-    x: np.ndarray, y: np.ndarray, x_test: np.ndarray, y_test: np.ndarray
-) -> tuple[float, float, float]:
-    # Imported late, since it takes a second and training never probes.
-    from sklearn.linear_model import LogisticRegression
-    from sklearn.metrics import roc_auc_score
-    from sklearn.neural_network import MLPClassifier
+def _accuracies(outcomes: list[Outcome]) -> tuple[float, float]:
+    """The accuracy and the balanced accuracy, each as a mean over the factors."""
+    plain, balanced = (
+        np.mean([merits(x.truth, x.prediction, uneven).mean() for x in outcomes])
+        for uneven in (False, True)
+    )
+    return float(plain), float(balanced)
 
-    # With no hidden layer, this is one such logistic regression per label, all fitted at once.
-    each = MLPClassifier((), solver="lbfgs", alpha=1, max_iter=100, random_state=0)
-    with warnings.catch_warnings(action="ignore"):  # Shuffled labels needn't converge.
-        model = (LogisticRegression() if y.ndim == 1 else each).fit(x, y)
-    given = model.predict_proba(x_test.astype(np.float64))
-    if y.ndim == 2:
-        chances = given[:, -y.shape[1] :]  # A single label comes with its complement.
-        return *_accuracies(y_test, chances, y), float(roc_auc_score(y_test, chances))
-    chances = np.zeros((len(y_test), max(y.max(), y_test.max()) + 1))
-    chances[:, model.classes_] = given
-    area = np.mean([roc_auc_score(y_test == k, chances[:, k]) for k in np.unique(y_test)])
-    return *_accuracies(y_test, chances, y), float(area)
+
+def _mean_auc(outcomes: list[Outcome]) -> float:
+    areas = []
+    for outcome in outcomes:
+        shares = outcome.prediction.balanced
+        assert shares is not None
+        areas += [auc(outcome.truth == k, shares[:, k]) for k in np.unique(outcome.truth)]
+    return float(np.mean(areas))
+
+
+def _majority(examples: ProbeSet) -> float:
+    factors, splits = dict(examples.factors), examples.splits
+    guesses = constant_guess(factors, splits)
+    return float(np.mean([guesses[name].plain == y[splits.test] for name, y in factors.items()]))
+
+
+class _Logistic(ImageProbe):
+    """Logistic regression on standardised features. Several factors must all be binary."""
+
+    name: ClassVar[str] = "logistic"
+
+    def predict(
+        self, features: np.ndarray, factors: Factors, splits: Splits
+    ) -> dict[str, Prediction]:
+        # Imported late, since it takes a second and training never probes.
+        from sklearn.linear_model import LogisticRegression
+        from sklearn.neural_network import MLPClassifier
+        from sklearn.preprocessing import StandardScaler
+
+        x = features.astype(np.float64)
+        x = StandardScaler().fit(x[splits.train]).transform(x).astype(np.float32)
+        train, test = x[splits.train], x[splits.test].astype(np.float64)
+        y = np.column_stack(list(factors.values()))
+
+        with warnings.catch_warnings(action="ignore"):  # Shuffled labels needn't converge.
+            if len(factors) == 1:
+                model = LogisticRegression().fit(train, y[splits.train, 0])
+                shares = np.zeros((1, len(test), y.max() + 1))
+                shares[0][:, model.classes_] = model.predict_proba(test)
+            else:
+                # With no hidden layer, this is one regression for each factor, all fitted at once.
+                model = MLPClassifier((), solver="lbfgs", alpha=1, max_iter=100, random_state=0)
+                chances = model.fit(train, y[splits.train]).predict_proba(test).T
+                shares = np.stack([1 - chances, chances], -1)
+        return {
+            name: Prediction.of_shares(own, known[splits.train])
+            for (name, known), own in zip(factors.items(), shares, strict=True)
+        }

@@ -133,7 +133,12 @@ def paired_bootstrap(first: Ranks, second: Ranks, *, seed: int = 0) -> Interval:
 
 
 class SelfTestError(RuntimeError):
-    """An estimator gave a wrong answer to a known case, so no measurement can be trusted."""
+    """An estimator gave a wrong answer to a known case, so no measurement can be trusted.
+
+    Examples:
+      >>> issubclass(jr.audit.SelfTestError, jr.InputError)  # No input can cause it.
+      False
+    """
 
 
 @functools.cache

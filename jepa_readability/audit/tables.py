@@ -53,6 +53,11 @@ def describe(result: _Result) -> str:
 
     Returns:
         The verdict, the figures that led to it, what to try, and then every measure.
+
+    Examples:
+      >>> z = np.random.default_rng(0).normal(size=(200, 16))
+      >>> print(jr.audit.describe(jr.audit.audit(z)))
+      NO COLLAPSE FOUND...
     """
     blocks = [textwrap.fill(f"{headline(result).upper()}. {result['finding']}", 100)]
     for key, title in NOTES.items():

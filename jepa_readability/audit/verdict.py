@@ -87,6 +87,11 @@ def collapse_figures(embeddings: Any, label: Any = None) -> dict[str, Any]:
 
     Raises:
         InputError: for NaN, infinity or a shape that can't be audited.
+
+    Examples:
+      >>> z = np.random.default_rng(0).normal(size=(200, 16))
+      >>> jr.audit.collapse_figures(z)["collapse"]
+      []
     """
     data = make_embeddings(None, embeddings, {"label": label})
     rows = data.candidate

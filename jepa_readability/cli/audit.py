@@ -32,6 +32,7 @@ _SOURCES = {
     "reference": "The matrix in which hard pools are nearest, if not the control.",
     "group": "Per row. Hard pools are drawn from the gold item's group first.",
     "subject": "Per row, such as a patient, whose rows the probe's split keeps together; or none.",
+    "split": "Per row: train, val or test, for the probe and kNN; or none.",
     "context": "What the queries were predicted from; a linear map tests it for identity.",
     "mask": "Per token or row: 1 where it is real, 0 for padding.",
 }

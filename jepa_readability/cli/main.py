@@ -1,15 +1,18 @@
 """Finds the command, parses its flags, and turns a user's mistake into one line."""
 
+import contextlib
 import gc
 import importlib
 import io
+import logging
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from absl import flags
 
-from jepa_readability.runtime.errors import InputError, require
+from jepa_readability.runtime.errors import LOGGER, InputError, require
+from jepa_readability.runtime.options import LISTING, spelt
 
 # Each is a module with a docstring, `FLAGS` and `execute(flags, arguments, overrides)`.
 # It may set `ARGUMENTS`, the most positional arguments that it takes, and `CONFIGURABLE`, to take
@@ -43,7 +46,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every encoding has σ or ₁.
     try:
-        _dispatch(words)
+        with spelt(as_flag), _showing_notes():
+            _dispatch(words)
         sys.stdout.flush()  # Here, where a full disk still gets its one line.
     except (InputError, flags.Error) as error:
         sys.exit("error: " + " ".join(str(error).splitlines()))
@@ -62,6 +66,40 @@ def main(argv: Sequence[str] | None = None) -> None:
             "Interrupted. A study goes on from where it was if you run it again.", file=sys.stderr
         )
         sys.exit(130)
+
+
+def as_flag(name: str, value: object) -> str:
+    """How the library's messages name an argument or a config key, for a command's user."""
+    if name == LISTING:
+        return f"`{value} --list`"
+    is_key = "." in name or name == "objective"  # The one key of `run` that has no section.
+    flag = f"--config.{name}" if is_key else f"--{name}"
+    if isinstance(value, dict):
+        value = ",".join(f"{key}={item}" for key, item in value.items())
+    return flag if value is None or value is True else f"{flag}={value}"
+
+
+@contextlib.contextmanager
+def _showing_notes() -> Iterator[None]:
+    """Sends each of the library's notes to standard error, once."""
+    shown = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        new = record.msg not in shown
+        shown.add(record.msg)
+        return new
+
+    handler = logging.StreamHandler()
+    handler.addFilter(is_new)
+    LOGGER.addHandler(handler)
+    LOGGER.setLevel(logging.INFO)
+    LOGGER.propagate = False
+    try:
+        yield
+    finally:
+        LOGGER.removeHandler(handler)
+        LOGGER.setLevel(logging.NOTSET)
+        LOGGER.propagate = True
 
 
 def show_warning(message: Warning | str, *_: object, **__: object) -> None:

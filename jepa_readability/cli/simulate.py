@@ -29,9 +29,10 @@ def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -
     from jepa_readability.runtime.config import nest, refuse_unused
     from jepa_readability.showers.setting import EVENT_KEYS, ShowerSetting
     from jepa_readability.showers.source import simulate, write_events
+    from jepa_readability.study.resolving import resolve
 
     devices.set_up()
-    setting = ShowerSetting("events", nest(ShowerSetting.resolve(values.preset, {}, overrides)))
+    setting = ShowerSetting("events", nest(resolve(ShowerSetting, values.preset, {}, overrides)))
     refuse_unused([f"--config.{key}" for key in overrides if key not in EVENT_KEYS], "these events")
     world = setting.world
     devices.announce(f"renderer={setting.plan.renderer}")

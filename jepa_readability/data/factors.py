@@ -11,6 +11,7 @@ import pandas as pd
 
 from jepa_readability.formats.names import BLANKS, ID_NAME, is_named
 from jepa_readability.runtime.errors import InputError, list_names, require
+from jepa_readability.runtime.options import option
 
 MOST_FACTORS = 256
 MOST_CLASSES = 1000
@@ -40,6 +41,13 @@ def is_uneven(values: np.ndarray) -> bool:
     return is_class(values) and bool(counts.max() > 2 * counts.min())
 
 
+def class_names(column: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """By code, each class as the user's `column` has it."""
+    found, first_rows = np.unique(codes, return_index=True)
+    names = column[first_rows[found >= 0]]
+    return np.strings.decode(names, errors="backslashreplace") if names.dtype.kind == "S" else names
+
+
 def names_column(name: str, column: str) -> bool:
     """Whether `name` is that of `column`, or of the array that it is a part of."""
     array, _, index = column.rpartition("_")
@@ -51,7 +59,10 @@ def select(key: str, names: Iterable[str], columns: Collection[str]) -> list[str
     chosen = []
     for name in names:
         matches = [name] if name in columns else [c for c in columns if names_column(name, c)]
-        require(matches, f"{key} names {name!r}, but there are only {list_names(list(columns))}.")
+        require(
+            matches,
+            f"{option(key)} names {name!r}, but there are only {list_names(list(columns))}.",
+        )
         chosen += matches
     return list(dict.fromkeys(chosen))
 
@@ -84,17 +95,17 @@ def _require_one_spelling(classes: list[str], what: str) -> None:
         require(
             first == name,
             f"{what} has both {first!r} and {name!r}. Spell a class one way or, if they differ, "
-            "name the factor in --config.data.classes.",
+            f"name the factor in {option('data.classes')}.",
         )
 
 
 def missing_levels(
-    levels: np.ndarray, marks: Collection[str], what: str, flag: str, strict: bool = True
+    levels: np.ndarray, marks: Collection[str], what: str, key: str, strict: bool = True
 ) -> np.ndarray:
     """Which of a column's distinct values stand for none. This is the one rule for that.
 
     NaN and empty text always do. The user's `marks` replace the usual others: words such as NA,
-    and −1, −100, −999 or −9999 where nothing else is negative.
+    and −1, −100, −999 or −9999 where nothing else is negative. `key` is the option that gives them.
     """
     numbers, text = _as_numbers(levels), levels.dtype.kind not in "biuf"
     words = np.strings.lower(np.strings.strip(levels)) if text else None
@@ -105,15 +116,17 @@ def missing_levels(
     if words is not None:
         dashes = np.isin(words, _NO_NUMBER)
         missing |= dashes & (not np.isnan(numbers[~missing & ~dashes]).any())
-    values = set(numbers[~missing][:4].tolist())
+    values = set(numbers[~missing][:4].tolist())  # Four show whether there are just three.
     require(
         values != {-1, 0, 1} or not strict,
-        f"{what} holds -1, 0 and 1. Give {flag}=-1 if -1 means unlabelled, or {flag}=none if it "
-        "is a class.",
+        f"{what} holds -1, 0 and 1. Give {option(key, -1)} if -1 means unlabelled, or "
+        f"{option(key, 'none')} if it is a class.",
     )
+    minus_one_is_a_class = values in ({-1, 0}, {-1, 1}, {-1, 0, 1})
     negative = numbers < 0
-    marked = np.isin(numbers[negative], _MARKS).all() and not {-1} < values <= {-1, 0, 1}
-    return missing | (negative & marked)
+    if minus_one_is_a_class or not np.isin(numbers[negative], _MARKS).all():
+        return missing
+    return missing | negative
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,7 +160,7 @@ class FactorChoice:
         require(
             len(chosen) <= MOST_FACTORS,
             f"{origin} has {len(chosen):,} factors, and the limit is {MOST_FACTORS}. Choose among "
-            f"{list_names(list(arrays))} with --config.data.factors.",
+            f"{list_names(list(arrays))} with {option('data.factors')}.",
         )
         return {name: columns[name] for name in chosen}
 
@@ -155,7 +168,10 @@ class FactorChoice:
         """For each column whose type the user gave, whether it is a class."""
         classes = select("data.classes", self.classes, columns)
         numbers = select("data.numbers", self.numbers, columns)
-        require(not set(classes) & set(numbers), "data.classes and data.numbers overlap.")
+        require(
+            not set(classes) & set(numbers),
+            f"{option('data.classes')} and {option('data.numbers')} overlap.",
+        )
         return dict.fromkeys(classes, True) | dict.fromkeys(numbers, False)
 
     def read(
@@ -176,7 +192,7 @@ class FactorChoice:
                 notes.append(f"{what} is constant, and is left out.")
             elif is_class(values) and levels > min(MOST_CLASSES, known.sum() / 2):
                 many = f"{what} has {levels:,} classes, too many to probe"
-                remedy = "If it is a quantity, name it in --config.data.numbers."
+                remedy = f"If it is a quantity, name it in {option('data.numbers')}."
                 require(not asked, f"{many}. {remedy}")
                 notes.append(f"{many}, and is left out. {remedy}")
             else:
@@ -193,7 +209,7 @@ class FactorChoice:
         levels, codes = np.unique(column, return_inverse=True)
         if levels.dtype.kind == "S":
             levels = np.strings.decode(levels, errors="backslashreplace")
-        known = ~missing_levels(levels, self.missing, what, "--config.data.missing", self.strict)
+        known = ~missing_levels(levels, self.missing, what, "data.missing", self.strict)
         numbers = np.where(known, _as_numbers(levels), np.nan)
         require(not np.isinf(numbers).any(), f"{what} holds infinity. Fix it, or make it NaN.")
         words = levels[known & np.isnan(numbers)]
@@ -206,8 +222,8 @@ class FactorChoice:
         if len(words):
             raise InputError(
                 f"{what} is {str(words[0])[:40]!r} in row {np.argmax(column == words[0]) + 1}, "
-                "which "
-                "is no number. Fix it, or give --config.data.missing or --config.data.classes."
+                f"which is no number. Fix it, or give {option('data.missing')} or "
+                f"{option('data.classes')}."
             )
         return numbers[codes]
 
@@ -231,8 +247,7 @@ class FactorChoice:
         require(
             is_named(_TARGET_NAME, name) or not self.strict,
             f"{what} counts from {numbers[0]:g} to {numbers[-1]:g}, as classes or a quantity "
-            "might. "
-            "Name it in --config.data.classes or --config.data.numbers.",
+            f"might. Name it in {option('data.classes')} or {option('data.numbers')}.",
         )
         return True
 

@@ -1,15 +1,18 @@
-"""What is done to a user's images before an encoder sees them: scaling, and augmentations."""
+"""A user's pixels: their shape, their marks of missing data, and their scale."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jepa_readability.runtime.errors import blaming, require
+from jepa_readability.data.arrays import FIRST, LAST, shown_channel_axis
+from jepa_readability.runtime.errors import blaming, require, warn
+from jepa_readability.runtime.options import option
 
 SIDES = (4, 1024)
 MOST_CHANNELS = 64
+_SHOWN_SIDE = 128
+_COLOURS = 4  # The most channels of a picture: RGBA.
 _NODATA = (-999, -9999, -32767, -32768, 9999, 32767, 65535)
 
 
@@ -28,26 +31,34 @@ def image_shape(shape: tuple[int, ...], what: str) -> tuple[int, int, int]:
 
 def has_channels_first(shape: tuple[int, ...], axis: int, strict: bool, what: str) -> bool:
     """Whether one image of this shape is (channels, height, width). `axis` is the user's word."""
-    require(axis in (0, 1, -1, 3), "data.channel_axis must be 1 or -1.")
-    if axis or len(shape) != 3:
-        return len(shape) == 3 and axis == 1
-    a, b, c = shape
-    if c <= 4 or not strict:
-        return a in (1, 3, 4) and min(b, c) > 4
-    first, last = a <= 4 or a != b == c, a == b != c
+    require(axis in (0, FIRST, LAST, 3), f"{option('data.channel_axis')} must be 1 or -1.")
+    if len(shape) != 3:
+        return False
+    if axis:
+        return axis == FIRST
+    # Unlike a feature map, a picture has few channels, so a short axis at either end is theirs.
+    leading, _, trailing = shape
+    if trailing <= _COLOURS:
+        return False
+    if not strict:
+        return leading in (1, 3, 4) and shape[1] > _COLOURS
+    if leading <= _COLOURS:
+        return True
+    shown = shown_channel_axis((1, *shape))
+    too_many = min(leading, trailing) > MOST_CHANNELS  # `image_shape` refuses it either way.
     require(
-        first or last or min(a, c) > MOST_CHANNELS,
+        shown or too_many,
         f"An image of {what} has the shape {shape}, which doesn't show where its channels are. "
-        "Give --config.data.channel_axis=1 if they come first, or -1 if last.",
+        f"Give {option('data.channel_axis', FIRST)} if they come first, or {LAST} if last.",
     )
-    return first
+    return shown == FIRST
 
 
 def filled(images: np.ndarray, nodata: str) -> np.ndarray:
     """Pixels of the value `nodata` take the mean of the rest of their image and channel."""
     if nodata in ("", "none"):
         return images
-    with blaming(f"data.nodata must be a number, nan or none, not {nodata!r}"):
+    with blaming(f"{option('data.nodata')} must be a number, nan or none, not {nodata!r}"):
         value = float(nodata)
     valid = ~np.isclose(images, value, rtol=1e-7, atol=0, equal_nan=True)
     sums, counts = images.sum((1, 2), float, where=valid), valid.sum((1, 2))
@@ -59,17 +70,41 @@ def refuse_nodata(sample: np.ndarray, span: tuple[float, float], what: str) -> N
     """Refuses a least or greatest pixel that lies so far from the rest that it must be a mark."""
     for value in span:
         rest = sample[sample != value]
-        low, high = (float(rest.min()), float(rest.max())) if rest.size else (0, 0)
-        gap, usual = max(low - value, value - high), value in _NODATA or abs(value) > 1e19
+        if value == 0 or not rest.size or rest.min() == rest.max():
+            continue
+        low, high = float(rest.min()), float(rest.max())
+        is_usual_mark = value in _NODATA or abs(value) > 1e19
+        widest_gap = (high - low) * (0.5 if is_usual_mark else 100)
         require(
-            low == high or not value or gap <= (high - low) * (0.5 if usual else 100),
+            max(low - value, value - high) <= widest_gap,
             f"{what} has pixels of {value:g}, and others from {low:g} to {high:g}. If that marks "
-            f"missing data, give --config.data.nodata={value:.9g}, and otherwise =none.",
+            f"missing data, give {option('data.nodata', f'{value:.9g}')}, and otherwise "
+            f"{option('data.nodata', 'none')}.",
         )
 
 
+def suggest_logarithm(sample: np.ndarray, span: tuple[float, float], what: str) -> None:
+    lit = sample[sample > 0]
+    if span[0] < 0 or not lit.size:
+        return
+    median = float(np.median(lit))
+    if lit.max() > 1000 * median:
+        warn(
+            f"The pixels of {what} reach {span[1]:.3g}, but half of those above 0 are under "
+            f"{median:.2g}. Try their logarithm: {option('data.log', float(f'{median:.2g}'))}."
+        )
+
+
+def as_shown(images: np.ndarray, span: tuple[float, float]) -> np.ndarray:
+    """(..., height, width, channels) as small 8-bit RGB. Without three channels, their mean."""
+    step = -(-max(images.shape[-3:-1]) // _SHOWN_SIDE)
+    x = (np.asarray(images, float)[..., ::step, ::step, :] - span[0]) / (span[1] - span[0])
+    x = x if x.shape[-1] == 3 else x.mean(-1, keepdims=True).repeat(3, -1)
+    return (255 * x.clip(0, 1)).round().astype(np.uint8)
+
+
 class Scale(NamedTuple):
-    """Each channel's mean and standard deviation."""
+    """Each channel's mean and standard deviation. Calling it standardises images."""
 
     mean: tuple[float, ...]
     std: tuple[float, ...]
@@ -95,14 +130,3 @@ class Scale(NamedTuple):
     def sized(self, channels: int) -> "Scale":
         """For this many channels. Those that it gains are like its first."""
         return Scale(*((*x, *x[:1] * channels)[:channels] for x in self))
-
-    def for_shape(self, shape: tuple[int, ...]) -> Callable[[np.ndarray], np.ndarray]:
-        """This scaling, for images as the user has them, which must be of `shape`."""
-
-        def scale(images: np.ndarray) -> np.ndarray:
-            images = np.asarray(images)[..., None] if np.ndim(images) == 3 else np.asarray(images)
-            same = images.shape[1:] == tuple(shape)
-            require(same, f"This encoder is for images of {tuple(shape)}, not {images.shape[1:]}.")
-            return self(images)
-
-        return scale

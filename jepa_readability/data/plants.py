@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jepa_readability.data.pixels import Scale, image_shape
-from jepa_readability.data.simulated import example_keys, require_pure
+from jepa_readability.data.pixels import Scale, as_shown, image_shape
+from jepa_readability.data.simulated import behaviour_of, example_keys, require_pure
 from jepa_readability.data.source import (
     BatchFunction,
+    ImageSource,
     Labelled,
     ProbeSet,
-    Source,
     Stream,
     Views,
     as_argument,
@@ -24,12 +24,20 @@ from jepa_readability.data.source import (
 from jepa_readability.data.stored import StoredImages
 from jepa_readability.runtime.config import coerce
 from jepa_readability.runtime.devices import WHOLE, Share
-from jepa_readability.runtime.errors import blaming, require, require_choice, require_range
+from jepa_readability.runtime.errors import (
+    blaming,
+    require,
+    require_choice,
+    require_range,
+    type_name,
+)
+from jepa_readability.runtime.options import option
 from jepa_readability.runtime.plan import Plan
 from jepa_readability.runtime.user_code import is_custom, load_class
 
 PLANTED = "planted"  # The factor's name.
 _VALUES, _NOISE, _REDRAWN = 3, 4, 5  # Purposes of keys, after a simulator's.
+_MOST_AMPLITUDES = 32
 _BANDWIDTH = 0.25  # Of the texture, as a share of its frequency.
 
 
@@ -40,7 +48,22 @@ def _frequency(shape: tuple[int, ...]) -> float:
 
 @dataclasses.dataclass(frozen=True)
 class Plant:
-    """Two pure functions on one example. A subclass defines `render`."""
+    """A known number, the factor `planted`, that is written into each image.
+
+    A subclass defines `render(key, image, value)` in pure JAX, on one standardised image, and
+    perhaps `sample(key)`. The value is otherwise uniform in ±1.
+
+    Attributes:
+      amplitude: how strongly, in standard deviations of the pixels.
+
+    Examples:
+      >>> class Brighter(jr.Plant):
+      ...     def render(self, key, image, value):
+      ...         return image + self.amplitude * value
+      >>> images = np.random.default_rng(0).random((120, 8, 8))
+      >>> print(jr.evaluate("raw", images, plants=[Brighter(3.0)]).table.score[0].round(1))
+      1.0
+    """
 
     amplitude: float
 
@@ -54,7 +77,13 @@ class Plant:
 
 
 class Pattern(Plant):
-    """The value scales fixed diagonal stripes, so a linear probe of the pixels can read it."""
+    """The value scales fixed diagonal stripes, so a linear probe of the pixels can read it.
+
+    Examples:
+      >>> image = jr.Pattern(0.1).render(jax.random.key(0), jnp.zeros((32, 32, 1)), value=1.0)
+      >>> print(f"{image.std():.2f}")
+      0.10
+    """
 
     @staticmethod
     def stripes(shape: tuple[int, ...]) -> np.ndarray:
@@ -68,7 +97,13 @@ class Pattern(Plant):
 
 
 class Texture(Plant):
-    """The value turns a streaky noise from 0° to 90°. Only the pixels' covariance shows it."""
+    """The value turns a streaky noise from 0° to 90°. Only the pixels' covariance shows it.
+
+    Examples:
+      >>> image = jr.Texture(0.5).render(jax.random.key(0), jnp.zeros((256, 256, 1)), value=0.0)
+      >>> image.shape
+      (256, 256, 1)
+    """
 
     def render(self, key: jax.Array, image: jax.Array, value: jax.Array) -> jax.Array:
         sides, angle = image.shape[:2], (value + 1) * jnp.pi / 4
@@ -81,7 +116,13 @@ class Texture(Plant):
 
 
 class Bits(Plant):
-    """The value's first binary digits, as channels of ±1 (Chen, Luo and Li, 2021)."""
+    """The value's first binary digits, as channels of ±1 (Chen, Luo and Li, 2021).
+
+    Examples:
+      >>> image = jr.Bits(2).render(jax.random.key(0), jnp.zeros((4, 4, 1)), value=0.25)
+      >>> print(image[0, 0])  # The value lies in the third quarter of ±1.
+      [ 0.  1. -1.]
+    """
 
     def render(self, key: jax.Array, image: jax.Array, value: jax.Array) -> jax.Array:
         digits = jnp.floor((value + 1) * 2.0 ** np.arange(int(self.amplitude))) % 2
@@ -94,17 +135,59 @@ PLANTS: dict[str, type[Plant]] = {"pattern": Pattern, "texture": Texture, "bits"
 
 
 def parse_plant(text: str) -> tuple[str, tuple[float, ...]]:
-    """The kind in `--plant`, and its amplitudes from the greatest down."""
+    """From `KIND:AMPLITUDE[,AMPLITUDE...]`, the kind, and its amplitudes from the greatest down."""
     kind, _, numbers = text.rpartition(":")
     require(
         kind.strip() and numbers.strip() and not kind.endswith(".py"),
-        f"--plant must be KIND:AMPLITUDE[,AMPLITUDE...], such as pattern:0.03,0.1, not {text!r}.",
+        f"{option('plant')} must be KIND:AMPLITUDE[,AMPLITUDE...], such as pattern:0.03,0.1, not "
+        f"{text!r}.",
     )
-    amplitudes = set(coerce("An amplitude of --plant", numbers, (0.0,)))
-    require_range("The number of amplitudes", len(amplitudes), 1, 32)
+    amplitudes = set(coerce(f"An amplitude of {option('plant')}", numbers, (0.0,)))
+    require_range("The number of amplitudes", len(amplitudes), 1, _MOST_AMPLITUDES)
     for amplitude in amplitudes:
         _check_amplitude(kind.strip(), amplitude)
     return kind.strip(), tuple(sorted(amplitudes, reverse=True))
+
+
+def named_plant(kind: str, amplitude: float) -> Plant:
+    """A built-in plant, or the user's `FILE.py:Class`."""
+    if not is_custom(kind):
+        require_choice("The kind of plant", kind, (*PLANTS, "FILE.py:Class"))
+    _check_amplitude(kind, amplitude)
+    cls: type = PLANTS.get(kind) or load_class(kind, Plant)
+    with blaming(f"{cls.__name__}({amplitude:g}) failed"):
+        return cls(amplitude)
+
+
+def as_plants(given: Any) -> list[Plant]:
+    """From text, a plant, or a list of one kind of plant, to plants from the faintest up."""
+    if isinstance(given, str):
+        kind, amplitudes = parse_plant(given)
+        return [named_plant(kind, amplitude) for amplitude in reversed(amplitudes)]
+    plants = list(given) if isinstance(given, list | tuple) else [given]
+    for plant in plants:
+        is_plant = isinstance(plant, Plant)
+        require(is_plant, f"A plant must be such as Pattern(0.1), not {type_name(plant)}.")
+        _check_amplitude(kind_of_plant(plant), plant.amplitude)
+    require_range("The number of plants", len(plants), 1, _MOST_AMPLITUDES)
+    one_kind = len(set(map(type, plants))) == 1
+    distinct = len({plant.amplitude for plant in plants}) == len(plants)
+    require(one_kind and distinct, "The plants must be of one kind, and differ in amplitude.")
+    return sorted(plants, key=lambda plant: plant.amplitude)
+
+
+def require_no_planted(factors: Mapping[str, Any]) -> None:
+    require(
+        PLANTED not in factors,
+        f"These data have a factor named {PLANTED}. Rename it, or leave it out of "
+        f"{option('data.factors')}.",
+    )
+
+
+def kind_of_plant(plant: Plant) -> str:
+    """A built-in plant's name, or else its class's."""
+    names = {cls: name for name, cls in PLANTS.items()}
+    return names.get(type(plant), type(plant).__name__)
 
 
 def _check_amplitude(kind: str, amplitude: float) -> None:
@@ -118,6 +201,7 @@ class CheckedPlant:
 
     plant: Plant
     scale: Scale  # Of the images, whose deviation is the amplitude's unit.
+    clean_shape: tuple[int, ...]
     shape: tuple[int, ...]  # Of a planted image.
 
     def sample(self, keys: jax.Array) -> jax.Array:
@@ -126,6 +210,17 @@ class CheckedPlant:
     def render(self, keys: jax.Array, images: jax.Array, values: jax.Array) -> jax.Array:
         planted = jax.vmap(self.plant.render)(keys, self.scale(images), values)
         return self.scale.sized(self.shape[-1]).undo(planted)
+
+    @functools.cached_property
+    def behaviour(self) -> str:
+        def examples(keys: jax.Array) -> tuple:
+            images = jax.random.normal(keys[0], (len(keys), *self.clean_shape))
+            values = self.sample(keys)
+            planted = jax.vmap(self.plant.render)(keys, images, values)
+            # The change alone, since the images would drown a faint one.
+            return values, planted.at[..., : images.shape[-1]].subtract(images)
+
+        return behaviour_of(examples)
 
     @functools.cached_property
     def median(self) -> np.ndarray:
@@ -147,31 +242,21 @@ class CheckedPlant:
         return jax.jit(lambda x, n, values: self.render(example_keys(_NOISE, n), x, values))
 
 
-def make_plant(kind: str, amplitude: float, scale: Scale, shape: tuple[int, ...]) -> CheckedPlant:
-    """A built-in plant or the user's `FILE.py:Class`, for images of this scale and shape."""
-    if not is_custom(kind):
-        require_choice("The kind of plant", kind, (*PLANTS, "FILE.py:Class"))
-    _check_amplitude(kind, amplitude)
-    cls: type = PLANTS.get(kind) or load_class(kind, Plant)
-    return _checked(cls, amplitude, scale, shape)
-
-
-@functools.lru_cache(maxsize=64)
-def _checked(cls: type, amplitude: float, scale: Scale, shape: tuple[int, ...]) -> CheckedPlant:
-    with blaming(f"{cls.__name__}({amplitude:g}) failed"):
-        plant = cls(amplitude)
+def checked_plant(plant: Plant, scale: Scale, shape: tuple[int, ...]) -> CheckedPlant:
+    """The plant for images of this scale and shape, once it has been seen to compile."""
+    name = type(plant).__name__
 
     def example(key: jax.Array) -> tuple:
         value = jnp.asarray(plant.sample(key), jnp.float32)
         return value, plant.render(key, jnp.zeros(shape), value)
 
-    value, image = require_pure(example, cls.__name__)
-    require(not value.shape, f"{cls.__name__}.sample must return one number, not {value.shape}.")
+    value, image = require_pure(example, name)
+    require(not value.shape, f"{name}.sample must return one number, not {value.shape}.")
     require(
         len(image.shape) == 3 and image.shape[:2] == shape[:2] and image.shape[2] >= shape[2],
-        f"{cls.__name__}.render must return an image of {shape}, or with more channels.",
+        f"{name}.render must return an image of {shape}, or with more channels.",
     )
-    return CheckedPlant(plant, scale, image_shape(image.shape, cls.__name__))
+    return CheckedPlant(plant, scale, shape, image_shape(image.shape, name))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -190,7 +275,7 @@ class PlantedRows:
 
 
 @dataclasses.dataclass(frozen=True)
-class Planted(Source):
+class Planted(ImageSource):
     """Another source, with a factor planted after its augmentations.
 
     Attributes:
@@ -199,7 +284,7 @@ class Planted(Source):
       labelled: whether batches also hold that value, for the supervised reference.
     """
 
-    base: Any  # A source that has a `scale`, and says whether its view is `single`.
+    base: ImageSource
     plant: CheckedPlant
     scale: Scale
     condition: str = "shared"
@@ -215,7 +300,30 @@ class Planted(Source):
 
     @property
     def probe_key(self) -> str:
-        return f"{self.base.probe_key} {id(self.plant)}"
+        plant = self.plant.plant
+        return f"{self.base.probe_key} {id(type(plant))} {plant.amplitude}"
+
+    @property
+    def image_shape(self) -> tuple[int, ...]:
+        return self.plant.shape
+
+    @property
+    def pixel_scale(self) -> Scale:
+        return self.base.pixel_scale
+
+    def pixel_range(self, plan: Plan) -> tuple[float, float]:
+        return self.base.pixel_range(plan)
+
+    @property
+    def clean(self) -> ImageSource:
+        return self.base
+
+    def example(self, events: int, plan: Plan) -> np.ndarray:
+        """A test image as it is and with a large value planted, for a figure."""
+        clean = self.base.probe_set(events, plan).inputs[-1:]
+        value = self.plant.values(np.arange(100)).max(keepdims=True)
+        pair = clean, self.plant.into(clean, np.arange(1), value)
+        return np.concatenate([as_shown(image, self.pixel_range(plan)) for image in pair])
 
     def stream(self, size: int, plan: Plan) -> Stream | None:
         return self.base.stream(size, plan)
@@ -247,6 +355,7 @@ class Planted(Source):
 
     def make_probe_set(self, size: int, plan: Plan) -> ProbeSet:
         clean = self.base.probe_set(size, plan)
+        require_no_planted(clean.factors)
         values = self.plant.values(np.arange(len(clean.inputs)))
         factors = {PLANTED: values.astype(float), **clean.factors}
         return clean._replace(inputs=PlantedRows(clean.inputs, self.plant, values), factors=factors)

@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 
 from jepa_readability.data.factors import FactorChoice, is_class, names_column
 from jepa_readability.data.pixels import Scale, image_shape
-from jepa_readability.data.source import BatchFunction, ProbeSet, Source, Views, evaluation_key
+from jepa_readability.data.source import BatchFunction, ImageSource, ProbeSet, Views, evaluation_key
 from jepa_readability.data.splits import NONE
 from jepa_readability.data.statistics import Splits
 from jepa_readability.runtime.devices import WHOLE, Share
@@ -22,6 +22,7 @@ from jepa_readability.runtime.plan import Plan
 
 _CHUNK = 128
 _PILOT = 2048
+_BEHAVIOUR_EXAMPLES = 64
 _PILOT_VALUES = 2**25
 _MOST_VALUES = 2**32
 
@@ -36,10 +37,18 @@ class Simulator(Protocol):
         """An image (height, width) or (height, width, channels)."""
 
 
+def is_simulator(thing: object) -> bool:
+    return all(callable(getattr(thing, method, None)) for method in ("sample", "render"))
+
+
 class CheckedSimulator:
     """A simulator that has been seen to work, on batches, with what a pilot sample shows of it."""
 
     def __init__(self, simulator: Simulator, name: str, choice: FactorChoice) -> None:
+        require(
+            is_simulator(simulator),
+            f"{name} needs the methods sample(key) and render(key, factors).",
+        )
         self.simulator, self.name, self.choice = simulator, name, choice
         self._check_tracing()
         pilot = jax.device_get(jax.jit(self.sample)(example_keys(0, np.arange(_PILOT))))
@@ -64,6 +73,14 @@ class CheckedSimulator:
             return {k: jnp.asarray(v) for k, v in factors.items()}, jnp.asarray(image)
 
         self.image_shape = image_shape(require_pure(example, self.name)[-1].shape, self.name)
+
+    @functools.cached_property
+    def behaviour(self) -> str:
+        def examples(keys: jax.Array) -> tuple:
+            factors = self.sample(keys)
+            return factors, self.render(keys, factors)
+
+        return behaviour_of(examples)
 
     def sample(self, keys: jax.Array) -> dict[str, jax.Array]:
         return dict(jax.vmap(self.simulator.sample)(keys))
@@ -118,6 +135,22 @@ def require_pure(example: Callable, name: str) -> list:
     return first.out_avals
 
 
+def behaviour_of(examples: Callable[[jax.Array], Any]) -> str:
+    """A few numbers that change with what `examples(keys)` gives, but not with its rounding.
+
+    A folder knows a user's object by these, since it has no file whose source could be kept.
+    """
+    with jax.default_matmul_precision("highest"):
+        outputs = jax.jit(examples)(example_keys(0, np.arange(_BEHAVIOUR_EXAMPLES)))
+    parts = []
+    for output in jax.tree.leaves(outputs):
+        values = np.asarray(output, float).ravel()
+        length = np.linalg.norm(values) or 1
+        direction = np.random.default_rng(0).standard_normal(values.size)
+        parts.append(f"{length:.4g}/{values @ direction / length:z.3f}")
+    return " ".join(parts)
+
+
 def _typical(values: np.ndarray) -> np.ndarray:
     """The draw nearest the median, which for a vector need not be a possible value itself."""
     rows = values.reshape(len(values), -1).astype(float)
@@ -143,7 +176,7 @@ def _program(traced: Any) -> tuple:
 
 
 @dataclasses.dataclass(frozen=True)
-class Simulated(Source):
+class Simulated(ImageSource):
     """Two renderings that share every factor, but for those `redrawn` in the second.
 
     Attributes:
@@ -156,6 +189,17 @@ class Simulated(Source):
     redrawn: tuple[str, ...] = ()
     constant: tuple[str, ...] = ()
     single: bool = False
+
+    @property
+    def image_shape(self) -> tuple[int, ...]:
+        return self.data.image_shape
+
+    @property
+    def pixel_scale(self) -> Scale:
+        return self.data.scale
+
+    def pixel_range(self, plan: Plan) -> tuple[float, float]:
+        return self.data.span
 
     @property
     def identity(self) -> Mapping[str, Any]:
@@ -190,13 +234,13 @@ class Simulated(Source):
         self.check_size(size)
         factors, images = self.data.draw(np.arange(size))
         columns = self.data.choice.columns(factors, self.data.name)
-        typed = {
-            name: np.unique(columns[name], return_inverse=True)[1]
-            if is_class(y)
-            else columns[name].astype(float)
-            for name, y in self.data.factors.items()
-        }
-        return ProbeSet(images, typed, Splits.in_order(size, size // 6))
+        typed, classes = {}, {}
+        for name, pilot in self.data.factors.items():
+            if is_class(pilot):
+                classes[name], typed[name] = np.unique(columns[name], return_inverse=True)
+            else:
+                typed[name] = columns[name].astype(float)
+        return ProbeSet(images, typed, Splits.in_order(size, size // 6), classes=classes)
 
     def replicas(self, events: int, replicas: int, plan: Plan) -> Iterator[tuple[str, np.ndarray]]:
         numbers, probed = np.arange(events).repeat(replicas), self.data.choice.factors

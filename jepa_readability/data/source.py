@@ -1,24 +1,22 @@
 """What a study needs from its data."""
 
 import abc
-import math
-import os
-import tempfile
+import functools
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
 
+from jepa_readability.data.factors import Factors
+from jepa_readability.data.pixels import Scale
+from jepa_readability.data.rows import RowStore, RowSubset
 from jepa_readability.data.statistics import Splits
 from jepa_readability.runtime.errors import InputError
-from jepa_readability.runtime.files import naming
 from jepa_readability.runtime.plan import Plan
 
 MAX_SEED = 2**31 - 1
 CONDITIONS = ("shared", "redrawn", "constant", "singleview")  # How two views relate to a factor.
-_IN_MEMORY_BYTES = 2**28
 _PURPOSE = 1000  # Apart from the trainer's purposes, so that no probe meets a training example.
 
 # From a key to a batch. Where devices split the batch, it also gets their `share`: it then makes
@@ -37,7 +35,13 @@ def evaluation_key(seed: int | jax.Array = 0) -> jax.Array:
 
 
 class Views(NamedTuple):
-    """Two images of each example, (examples, height, width, channels)."""
+    """Two images of each example, (examples, height, width, channels).
+
+    Examples:
+      >>> images = jnp.zeros((4, 8, 8, 1))
+      >>> jr.objectives.Views(images, images[:, :, ::-1]).second.shape
+      (4, 8, 8, 1)
+    """
 
     first: jax.Array
     second: jax.Array
@@ -64,42 +68,31 @@ class Labels(NamedTuple):
 
 
 class ProbeSet(NamedTuple):
-    """The fixed examples on which every encoder of a study is evaluated."""
+    """The fixed examples on which every encoder is evaluated, one split after another."""
 
     inputs: Any
     factors: Mapping[str, np.ndarray]  # Per example: a float, or an integer from 0 for a class.
     splits: Splits
     objects: Labels | None = None
     groups: np.ndarray | None = None  # Codes, equal for examples that are not independent.
+    rows: np.ndarray | None = None  # Each one's place in the user's data, if it comes from there.
+    classes: Mapping[str, np.ndarray] = {}  # By factor, the classes' names by code.
 
-
-class RowStore:
-    """Rows to read in any order: in memory if they are few, and else from a temporary file.
-
-    That file is read and not mapped, since mapped pages would count as this process's memory.
-    """
-
-    def __init__(self, shape: tuple[int, ...], dtype: np.dtype, blocks: Iterable[np.ndarray]):
-        self.shape, self.dtype = shape, dtype
-        self.nbytes = math.prod(shape) * dtype.itemsize
-        self._rows = np.concatenate(list(blocks)) if self.nbytes <= _IN_MEMORY_BYTES else None
-        if self._rows is None:
-            self._file = tempfile.TemporaryFile()  # noqa: SIM115
-            for block in blocks:
-                with naming(Path(tempfile.gettempdir())):
-                    self._file.write(block.data)
-                    self._file.flush()
-
-    def __getitem__(self, index: Any) -> np.ndarray:
-        """The rows at an array of indices, of any shape."""
-        index = np.asarray(index)
-        if self._rows is not None:
-            return self._rows[index]
-        rows = np.empty((index.size, *self.shape[1:]), self.dtype)
-        size = self.nbytes // self.shape[0]
-        for row, at in zip(rows, index.ravel().tolist(), strict=True):
-            os.preadv(self._file.fileno(), [row.data], at * size)
-        return rows.reshape(*index.shape, *self.shape[1:])
+    @classmethod
+    def of_rows(
+        cls, store: Any, factors: Factors, splits: Splits, groups: np.ndarray, classes: Mapping
+    ) -> "ProbeSet":
+        """Some of the user's rows, given each split's row numbers."""
+        rows = np.concatenate(splits)
+        ends = np.cumsum([0, *map(len, splits)]).tolist()
+        return cls(
+            inputs=RowSubset(store, rows),
+            factors={name: values[rows] for name, values in factors.items()},
+            splits=Splits(*map(slice, ends, ends[1:])),
+            groups=groups[rows],
+            rows=rows,
+            classes=classes,
+        )
 
 
 class Stream(NamedTuple):
@@ -107,9 +100,6 @@ class Stream(NamedTuple):
 
     rows: jax.tree_util.Partial  # From a batch's key to the numbers (examples, ...) of its rows.
     store: RowStore
-
-
-LATEST_PROBE_SET: dict[tuple, tuple["Source", ProbeSet]] = {}
 
 
 class Source(abc.ABC):
@@ -132,11 +122,14 @@ class Source(abc.ABC):
 
     def probe_set(self, size: int, plan: Plan) -> ProbeSet:
         """The same examples at every call. They are kept until others are asked for."""
-        key = self.probe_key, size, plan
-        if key not in LATEST_PROBE_SET:
-            LATEST_PROBE_SET.clear()
-            LATEST_PROBE_SET[key] = self, self.make_probe_set(size, plan)
-        return LATEST_PROBE_SET[key][1]
+        if (size, plan) not in self._latest:
+            self._latest.clear()
+            self._latest[size, plan] = self.make_probe_set(size, plan)
+        return self._latest[size, plan]
+
+    @functools.cached_property
+    def _latest(self) -> dict[tuple[int, Plan], ProbeSet]:
+        return {}
 
     def make_probe_set(self, size: int, plan: Plan) -> ProbeSet:
         """At most `size` examples, for a source that has factors."""
@@ -153,3 +146,34 @@ class Source(abc.ABC):
         A source's only factor needs no name.
         """
         raise InputError("Movement needs a simulator, which can redraw one factor.")
+
+
+class ImageSource(Source):
+    """A source of images, with what an encoder or a plant must know about them.
+
+    Attributes:
+      scale: standardises an image for the encoders that we train.
+      single: whether the second view is the first.
+      croppable: whether a model may crop them. It mustn't if a factor has a known place.
+    """
+
+    scale: Scale
+    single: bool
+    croppable: ClassVar[bool] = False
+
+    @property
+    @abc.abstractmethod
+    def image_shape(self) -> tuple[int, ...]: ...
+
+    @property
+    @abc.abstractmethod
+    def pixel_scale(self) -> Scale:
+        """As measured on the images. It is the unit of a plant's amplitude."""
+
+    @abc.abstractmethod
+    def pixel_range(self, plan: Plan) -> tuple[float, float]: ...
+
+    @property
+    def clean(self) -> "ImageSource":
+        """The same images with nothing planted in them."""
+        return self

@@ -45,6 +45,13 @@ def bootstrap(
     return np.nanquantile(np.array(draws), [ALPHA / 2, 1 - ALPHA / 2], axis=0)
 
 
+def holm(p: np.ndarray) -> np.ndarray:
+    """p-values, corrected for their number by Holm's method."""
+    order = np.argsort(p)
+    corrected = np.maximum.accumulate(p[order] * np.arange(len(p), 0, -1))
+    return np.minimum(corrected, 1)[np.argsort(order)]
+
+
 def nearest_neighbours(
     features: np.ndarray, train: Any, test: Any, count: int
 ) -> tuple[np.ndarray, np.ndarray]:

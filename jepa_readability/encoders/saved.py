@@ -1,5 +1,6 @@
 """Trained encoders on disk: in a run's folder, or exported as one file with a checksum."""
 
+import functools
 import hashlib
 import json
 import os
@@ -16,7 +17,7 @@ import safetensors.numpy
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jepa_readability.data.pixels import Scale
-from jepa_readability.encoders.model import Model, frozen
+from jepa_readability.encoders.flax_modules import FlaxEncoder, unchanged
 from jepa_readability.encoders.torch_checkpoint import read_checkpoint
 from jepa_readability.models import Encoder
 from jepa_readability.models.adapter import BUILT_IN, own_encoder
@@ -24,8 +25,10 @@ from jepa_readability.objectives.protocol import TARGET_STATS
 from jepa_readability.runtime.config import Keys, section
 from jepa_readability.runtime.errors import InputError, require, require_choice
 from jepa_readability.runtime.files import local_path, write_bytes
+from jepa_readability.runtime.options import option
 from jepa_readability.runtime.user_code import is_custom, kept_source
-from jepa_readability.training import RunFolder, migrate
+from jepa_readability.training import migrate
+from jepa_readability.training.run_folder import RunFolder
 from jepa_readability.training.workdir import Workdir
 
 COPIES = ("default", "ema", "online")
@@ -50,7 +53,7 @@ class SavedEncoder(NamedTuple):
     step: int | None = None
     origin: Path = Path()
     source: bytes = b""
-    prepare: Callable[[np.ndarray], np.ndarray] = np.asarray
+    prepare: Callable = unchanged
 
     @classmethod
     def read(
@@ -69,7 +72,8 @@ class SavedEncoder(NamedTuple):
         if kind == "showers":
             return saved._replace(config=config)
         scale = Scale(config["data.mean"], config["data.std"])
-        return saved._replace(config=config, prepare=scale.for_shape(config["data.shape"]))
+        prepare = functools.partial(_scaled, scale, config["data.shape"])
+        return saved._replace(config=config, prepare=prepare)
 
     @property
     def image_shape(self) -> tuple[int, ...]:
@@ -77,7 +81,13 @@ class SavedEncoder(NamedTuple):
         sides = (self.config.get(f"world.{key}") for key in ("cells", "cells", "layers"))
         return self.config.get("data.shape") or tuple(filter(None, sides))
 
-    def module(self, trust_code: bool) -> nn.Module:
+    def build(self, trust_code: bool) -> FlaxEncoder:
+        module = self._module(trust_code)
+        return FlaxEncoder(
+            module, self.variables, self.prepare, self.image_shape, self.copy, self.step
+        )
+
+    def _module(self, trust_code: bool) -> nn.Module:
         keys = section(self.config, "encoder")
         if "module" not in keys:
             return Encoder(**keys)
@@ -86,7 +96,8 @@ class SavedEncoder(NamedTuple):
         require(self.source, f"{self.origin}, which defines this encoder, is missing. Restore it.")
         require(
             trust_code,
-            f"This encoder is defined by code in {self.origin}. To run that, pass --trust_code.",
+            f"This encoder is defined by code in {self.origin}. To run that, pass "
+            f"{option('trust_code', True)}.",
         )
         name = keys["module"].rpartition(":")[2]
         if self.origin.suffix == ".py":
@@ -94,6 +105,14 @@ class SavedEncoder(NamedTuple):
         with tempfile.TemporaryDirectory() as folder:
             (file := Path(folder, "encoder.py")).write_bytes(self.source)
             return own_encoder(f"{file}:{name}", keys, self.image_shape)
+
+
+def _scaled(scale: Scale, shape: tuple[int, ...], images: Any) -> Any:
+    images = images[..., None] if images.ndim == 3 else images
+    require(
+        images.shape[1:] == shape, f"This encoder is for images of {shape}, not {images.shape[1:]}."
+    )
+    return scale(images)
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -141,9 +160,16 @@ def export_encoder(
 
     Returns:
       The path of `out`.
+
+    Examples:
+      >>> images = np.random.default_rng(0).random((120, 8, 8))
+      >>> short = {"settings": ["simclr"], "seeds": [1], "train.steps": 2}
+      >>> _ = jr.run("study", data=images, config=short, stages=["train"])
+      >>> print(jr.export_encoder("study/settings/simclr/seed1", "simclr.safetensors"))
+      simclr.safetensors
     """
     path = local_path(out)
-    require(path.suffix.lower() == SUFFIX, f"--out must end in {SUFFIX}, unlike {path}.")
+    require(path.suffix.lower() == SUFFIX, f"{option('out')} must end in {SUFFIX}, unlike {path}.")
     require(not path.exists(), f"{path} exists. Delete it, or name a new file.")
     saved = SavedEncoder.read(local_path(run), step, copy)
     require(saved.step is not None, f"{run} is not a run. Name WORKDIR/settings/NAME/seedN.")
@@ -161,10 +187,11 @@ def load_encoder(
     copy: str = "default",
     trust_code: bool = False,
     heads: int | None = None,
-) -> Model:
+) -> FlaxEncoder:
     """A trained encoder, as a function from images (images, height, width, channels) to tokens.
 
-    It takes images in the units that it was trained on, and scales them as training did.
+    It takes images in the units that it was trained on, and scales them as training did. It works
+    under `jax.jit` and `jax.grad`, and `evaluate` reads its layers.
 
     Args:
       path: a run's folder, `WORKDIR/settings/NAME/seedN`, a file from `export_encoder`, or one of
@@ -175,12 +202,21 @@ def load_encoder(
       heads: of attention in a PyTorch checkpoint, if its width is no standard ViT's.
 
     Returns:
-      A function from NumPy images to NumPy tokens (images, tokens, width).
+      A function that gives tokens (images, tokens, width): NumPy's, unless JAX is tracing it. Its
+      `module` and `variables` are the Flax module and its weights.
+
+    Examples:
+      >>> images = np.random.default_rng(0).random((120, 8, 8))
+      >>> short = {"settings": ["simclr"], "seeds": [1], "train.steps": 2}
+      >>> _ = jr.run("study", data=images, config=short, stages=["train"])
+      >>> encoder = jr.load_encoder("study/settings/simclr/seed1")
+      >>> jax.jit(lambda x: encoder(x).mean(1))(images).shape
+      (120, 64)
     """
     saved = SavedEncoder.read(local_path(path), step, copy, heads)
     own = saved.config.get("encoder.heads")
     require(heads in (None, own), f"{path} has {own} heads. Leave out `heads`.")
-    return frozen(saved.module(trust_code), saved.variables).after(saved.prepare)
+    return saved.build(trust_code)
 
 
 def encoder_weights(run: RunFolder, step: int | None, copy: str) -> tuple[dict, str]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jepa_readability.runtime.errors import require
+from jepa_readability.runtime.options import option
 
 MAX_WIDTH = 2048
 LARGEST_VALUE = 1e15  # Its square must fit in float32.
@@ -19,6 +20,10 @@ GRID_SIDES = {"grid2": 2, "grid": 4}
 MOST_FEATURES = 16_384
 
 
+def is_square(count: int) -> bool:
+    return math.isqrt(count) ** 2 == count
+
+
 def check_shape(shape: tuple[int, ...], events: int) -> int:
     """The side of the token grid, if `shape` is that of usable tokens for this many events."""
     remedy = " For one vector in each row, use ridge or knn." if len(shape) == 2 else ""
@@ -28,7 +33,7 @@ def check_shape(shape: tuple[int, ...], events: int) -> int:
     grid = math.isqrt(shape[1])
     extra = shape[1] - grid**2
     remedy = (
-        f"If the first {extra} are class or register tokens, pass --drop_tokens={extra}."
+        f"If the first {extra} are class or register tokens, pass {option('drop_tokens', extra)}."
         if extra in (1, 2, 4, 5, 8, 9, 16, 17)
         else "They must be one per patch, in row-major order."
     )
@@ -105,8 +110,8 @@ def pool(tokens: np.ndarray, pooling: str, prefix: int = 0) -> np.ndarray:
     if pooling == "class":
         require(
             prefix,
-            "This encoder has no class token. Give --drop_tokens if it does, or change "
-            "probe.pooling.",
+            f"This encoder has no class token. Give {option('drop_tokens')} if it does, or change "
+            f"{option('probe.pooling')}.",
         )
         return tokens[:, 0]
     if tokens.ndim < 4:
@@ -114,7 +119,8 @@ def pool(tokens: np.ndarray, pooling: str, prefix: int = 0) -> np.ndarray:
         side = math.isqrt(tokens.shape[1]) if pooling in GRID_SIDES else tokens.shape[1]
         require(
             side and (pooling not in GRID_SIDES or side**2 == tokens.shape[1]),
-            f"{tokens.shape[1]} tokens are no square grid. Check --drop_tokens or probe.pooling.",
+            f"{tokens.shape[1]} tokens are no square grid. Check {option('drop_tokens')} or "
+            f"{option('probe.pooling')}.",
         )
         tokens = tokens.reshape(len(tokens), side, -1, tokens.shape[-1])
     return average_to(tokens, *[GRID_SIDES.get(pooling, 1)] * 2)

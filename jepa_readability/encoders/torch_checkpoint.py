@@ -11,6 +11,7 @@ from jepa_readability.formats.pytorch import load_weights
 from jepa_readability.models import Encoder
 from jepa_readability.models.transformer import positions
 from jepa_readability.runtime.errors import InputError, list_names, require, require_choice, warn
+from jepa_readability.runtime.options import option
 
 _ENTRIES = {
     "default": ("target_encoder", "encoder", "model"),
@@ -19,7 +20,7 @@ _ENTRIES = {
 }
 _ROUNDING = 4e-3  # Of fixed positions, by bfloat16 or by the EMA's many steps.
 _HEADS = {384: 6, 768: 12, 1024: 16, 1280: 16, 1408: 16}  # By width, in I-JEPA. Up to 192, 3.
-_REMEDY = "For another model, save its tokens and use --tokens."
+_REMEDY = "For another model, save its tokens and probe those."
 Weights = Mapping[str, np.ndarray]
 
 
@@ -49,7 +50,9 @@ def read_checkpoint(
     if heads is None:
         heads = 3 if width <= 192 and width % 3 == 0 else _HEADS.get(width)
     if heads is None:
-        raise InputError(f"{path} doesn't show its number of heads. Give --config.encoder.heads.")
+        raise InputError(
+            f"{path} doesn't show its number of heads. Give {option('encoder.heads')}."
+        )
     encoder = Encoder(patch, width, depth, heads, ratio)
     example = np.zeros((1, 2 * patch, 2 * patch, layers), np.float32)
     expected = jax.eval_shape(encoder.init, jax.random.key(0), example)["params"]
@@ -63,7 +66,8 @@ def read_checkpoint(
         side = encoder.grid(images.shape[1])
         require(
             images.shape[1:] == (side * patch, side * patch, layers) and grid in (None, side),
-            f"{path} was trained on another image size than {images.shape[1:]}. Check --preset.",
+            f"{path} was trained on another image size than {images.shape[1:]}. Check the "
+            f"images, or {option('preset')}.",
         )
         return images
 
@@ -75,7 +79,7 @@ def _grid(path: Path, stored: np.ndarray | None, width: int) -> int | None:
     if stored is None:
         warn(
             f"{path} has no pos_embed, so it is given the paper's fixed positions. If it was "
-            "trained with others, save its tokens and use --tokens."
+            "trained with others, save its tokens and probe those."
         )
         return None
     grid = math.isqrt(stored.size // width)

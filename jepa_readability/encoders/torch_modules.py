@@ -17,9 +17,12 @@ import torch
 from torch import nn
 
 from jepa_readability.encoders import hub
-from jepa_readability.encoders.model import NO_TOKENS, Model, Output, as_map, states
+from jepa_readability.encoders.layers import Output, check_prefix
+from jepa_readability.encoders.model import Model, as_map, states
+from jepa_readability.encoders.tokens import is_square
 from jepa_readability.encoders.torch_inputs import Preprocessing, Span, black_and_white, has_alpha
-from jepa_readability.runtime.errors import InputError, blaming, cause, require
+from jepa_readability.runtime.errors import InputError, blaming, cause, note, require
+from jepa_readability.runtime.options import option
 
 _BATCH = 16
 _EXTRA_TOKENS = re.compile(r"(?!mask|det)\w*tokens?|cls|class_embedding|registers?")
@@ -55,7 +58,7 @@ class TorchModel:
         if side or (crops and (steps.processor or steps.transform)):
             changes["size"] = (side, side) if side else None
         steps = dataclasses.replace(steps, **changes)
-        print(steps.describe(images.shape[1:]), file=sys.stderr)
+        note(steps.describe(images.shape[1:]))
         return steps
 
     def blocks(self) -> dict[str, nn.Module]:
@@ -88,9 +91,9 @@ class TorchModel:
             if _EXTRA_TOKENS.fullmatch(k.rpartition(".")[2])
         )
         # Some models add their class token only in a later stage.
-        only_patches = extra >= tokens or (
-            square and math.sqrt(tokens) % 1 == 0 < math.sqrt(tokens - extra) % 1
-        )
+        if extra >= tokens:
+            return 0
+        only_patches = square and is_square(tokens) and not is_square(tokens - extra)
         return 0 if only_patches else extra
 
     def new_module(self) -> nn.Module:
@@ -141,10 +144,10 @@ class TorchModel:
             except Exception as error:  # The user's own code may raise anything.
                 raise InputError(
                     f"{type(self.module).__name__} fails on images of {tuple(x.shape)} "
-                    f"({cause(error)}). Check their channels, and --image_size."
+                    f"({cause(error)}). Check their channels, and {option('image_size')}."
                 ) from error
             square = x.shape[2] == x.shape[3]
-            require(not self.drop_tokens or any(y.values.ndim == 3 for y in layers), NO_TOKENS)
+            check_prefix(self.drop_tokens, [y.values for y in layers])
             return [
                 y._replace(prefix=self.prefix(y.values.shape[1], square))
                 if y.values.ndim == 3
@@ -207,7 +210,7 @@ class TransformersModel(TorchModel):
                 return part
         raise InputError(
             f"{type(self.module).__name__} takes no images. Save its embeddings, and give "
-            "--embeddings."
+            f"{option('embeddings')}."
         )
 
     def preprocessing(self) -> Preprocessing:
@@ -237,10 +240,8 @@ class TransformersModel(TorchModel):
             options["interpolate_pos_encoding"] = True
         if "noise" in takes and hasattr(config, "mask_ratio"):
             # A masked autoencoder hides and shuffles patches even in evaluation mode.
-            config.mask_ratio, patches = (
-                0.0,
-                np.prod(np.floor_divide(x.shape[2:], config.patch_size)),
-            )
+            config.mask_ratio = 0.0
+            patches = np.prod(np.floor_divide(x.shape[2:], config.patch_size))
             options["noise"] = torch.arange(patches, device=x.device).float().expand(len(x), -1)
         result = model(output_hidden_states=True, return_dict=True, **options)
         # Most models list their embedding before their layers, but not all.

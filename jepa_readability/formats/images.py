@@ -25,6 +25,7 @@ from jepa_readability.formats.names import SPLIT_NAMES, column_key
 from jepa_readability.formats.reading import open_arrays
 from jepa_readability.formats.tables import open_parquet, parquet_entries
 from jepa_readability.runtime.errors import blaming, list_names, require, warn
+from jepa_readability.runtime.options import option
 
 IMAGES = "images"  # The key of the decoded images.
 _SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
@@ -104,7 +105,7 @@ def _common_size(headers: Counter, most: int) -> tuple[int, int]:
         size = (int(np.median([min(size) for size in sizes.elements()])),) * 2
     height, width = (round(side * min(most / min(size), 1)) for side in size)
     if sizes.keys() != {(height, width)}:
-        warn(f"Images are resized and cropped to {height} × {width}. See --config.data.size.")
+        warn(f"Images are resized and cropped to {height} × {width}. See {option('data.size')}.")
     return height, width
 
 
@@ -230,7 +231,7 @@ def _parquet(shards: list[Path], key: str) -> ImageFiles:
     require(
         key in columns if key else len(columns) == 1,
         f"{shards[0]} has encoded images in {list_names(columns)}. It needs one such column, or "
-        "--config.data.images=COLUMN.",
+        f"{option('data.images', 'COLUMN')}.",
     )
     key, frames = key or columns[0], []
     for shard in shards:

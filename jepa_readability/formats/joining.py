@@ -9,6 +9,7 @@ import pandas as pd
 from jepa_readability.formats.arrays import Entries, Entry
 from jepa_readability.formats.names import ID_NAME, INDEX_NAME, column_key, is_named
 from jepa_readability.runtime.errors import InputError, require
+from jepa_readability.runtime.options import option
 
 BY_POSITION = "position"
 
@@ -17,7 +18,9 @@ def joined(main: Entries, other: Entries, files: str, key: str | None = None) ->
     """`other`, with its rows in the order of `main`. `key` names the column of ids, if given."""
     if key == BY_POSITION:
         return other
-    remedy = f"Name their ids with --join=COLUMN, or give --join={BY_POSITION}."
+    remedy = (
+        f"Name their ids with {option('join', 'COLUMN')}, or give {option('join', BY_POSITION)}."
+    )
     faults, agree = [], False
     for name, ours, theirs, named in _shared_columns(main, other, key):
         distinct, same_set = theirs.is_unique, set(ours) == set(theirs)

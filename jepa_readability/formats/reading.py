@@ -21,6 +21,7 @@ from jepa_readability.formats.pytorch import torch_entries
 from jepa_readability.formats.shards import folder_entries
 from jepa_readability.runtime.errors import InputError, list_names, require, warn
 from jepa_readability.runtime.files import local_path
+from jepa_readability.runtime.options import option
 
 Location = str | os.PathLike  # `PATH` or `PATH:KEY`.
 
@@ -37,13 +38,18 @@ def read_matrix(source: Location, flag: str = "") -> np.ndarray:
 
     Args:
       source: `PATH:KEY`, or `PATH` if it holds one plausible matrix. A warning names the choice.
-      flag: how the user gave `source`, such as `--embeddings=`, for messages.
+      flag: the name of the argument that gave `source`, such as `embeddings`, for messages.
 
     Returns:
       An array of (rows, ...). It may be memory-mapped, and so read-only.
 
     Raises:
       InputError: if the file is damaged, or holds several matrices, which are then listed.
+
+    Examples:
+      >>> np.savez("saved.npz", z=np.ones((5, 3)), label=np.arange(5))
+      >>> jr.formats.read_matrix("saved.npz:z").shape
+      (5, 3)
     """
     path, key = split_source(source)
     saved = open_arrays(path)
@@ -64,6 +70,11 @@ def read_columns(
 
     Returns:
       Numbers, booleans or strings. In a table, a missing number is NaN and missing text is empty.
+
+    Examples:
+      >>> np.savez("saved.npz", z=np.ones((5, 3)), label=np.arange(5))
+      >>> jr.formats.read_columns("saved.npz", beside="saved.npz:z")
+      {'label': array([0, 1, 2, 3, 4])}
     """
     path, listed = split_source(source)
     saved = open_arrays(path, rows)
@@ -180,7 +191,7 @@ class ArrayFile(NamedTuple):
         require(
             usual or key == "attention_mask",
             f"`{key}` in {self.path} may be true on padding or on hidden tokens. If it is true on "
-            f"the tokens to use, give --mask={key}. Otherwise invert it, or rename it.",
+            f"the tokens to use, give {option('mask', key)}. Otherwise invert it, or rename it.",
         )
         warn(f"Using {key} of {self.path} to leave out the tokens where it is 0.")
         return key
@@ -210,13 +221,15 @@ class ArrayFile(NamedTuple):
         keys = [key for key in self.names(without) if self.entries[key].is_matrix]
         return [key for key in keys if self.entries[key].is_float] or keys
 
-    def choose(self, keys: Sequence[str], what: str, flag: str = "") -> str:
+    def choose(self, keys: Sequence[str], what: str, argument: str = "") -> str:
         """The only one of `keys`, or else the file's only array. Otherwise lists the choices."""
         keys = list(self.entries) if len(self.entries) == 1 else keys
+        source = f"{self.path}:KEY"
+        remedy = option(argument, source) if argument else source
         require(
             len(keys) == 1,
             f"{self.path} has {'more than one' if keys else 'no'} plausible {what}. It holds "
-            f"{self.listing(keys or None)}. Choose with {flag}{self.path}:KEY.{self.advice()}",
+            f"{self.listing(keys or None)}. Choose with {remedy}.{self.advice()}",
         )
         if len(self.entries) > 1:
             shape = " × ".join(f"{size:,}" for size in self.entries[keys[0]].shape)

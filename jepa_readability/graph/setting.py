@@ -11,8 +11,7 @@ from jepa_readability.audit.summaries import mean_interval
 from jepa_readability.probes.protocol import Evaluator
 from jepa_readability.runtime.files import read_json
 from jepa_readability.study.setting import Job, Setting
-from jepa_readability.training import RunFolder
-from jepa_readability.training.run_folder import MEASURED
+from jepa_readability.training.run_folder import MEASURED, RunFolder
 from jepa_readability.training.workdir import Workdir
 
 STAGES = ("untrained", "trained")

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 
 from jepa_readability.models.cnn import CNN
 from jepa_readability.runtime.errors import InputError, blaming, require
+from jepa_readability.runtime.options import option
 from jepa_readability.runtime.user_code import is_custom, load_class
 
 BUILT_IN = "cnn"
@@ -86,8 +87,8 @@ class Adapter(nn.Module):
         require(
             {"index", "valid"} <= self._arguments(),
             f"{name} can't take a subset of tokens (it lacks the arguments `index` and `valid`), "
-            "which an objective that masks needs. Choose --settings among simclr_shared, "
-            "byol_shared, lejepa_shared and dino_shared.",
+            f"which an objective that masks needs. Choose {option('settings')} among "
+            "simclr_shared, byol_shared, lejepa_shared and dino_shared.",
         )
         square = side**2 == self.tokens and not self.oblong
         require(square, f"To be masked, {name} must give a square grid of tokens.")

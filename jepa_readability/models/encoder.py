@@ -53,6 +53,11 @@ class Encoder(nn.Module):
       heads: of attention.
       mlp_ratio: an MLP's hidden width over `width`.
       embed_gain: the size of a standardised patch's first token. At 0 its weights start at 0.02.
+
+    Examples:
+      >>> encoder, images = jr.models.Encoder(width=12, depth=1), jnp.ones((2, 8, 8, 1))
+      >>> encoder.apply(encoder.init(jax.random.key(0), images), images).shape
+      (2, 4, 12)
     """
 
     patch: int = 4

@@ -10,7 +10,12 @@ from jepa_readability.models.transformer import Transformer, gelu, linear, posit
 
 
 class Head(nn.Module):
-    """A two-layer MLP that keeps its input's width, in float32 under every plan."""
+    """A two-layer MLP that keeps its input's width, in float32 under every plan.
+
+    Examples:
+      >>> jr.models.Head(32).init_with_output(jax.random.key(0), jnp.ones((2, 8)))[0].shape
+      (2, 8)
+    """
 
     hidden: int
     batch_norm: bool = False  # With a ReLU, as in SimCLR's and BYOL's own heads.
@@ -31,6 +36,12 @@ class Predictor(nn.Module):
     Takes `context` (batch, c, encoder width) at `context_index` (batch, c), and `target_index`
     (batch, blocks, t). Each block is predicted on its own. `valid` (c + t,) is false on padding.
     Returns (batch, blocks, t, `outputs`).
+
+    Examples:
+      >>> predictor = jr.models.Predictor(width=8, depth=1, heads=2, outputs=12)
+      >>> context, seen, hidden = jnp.ones((1, 2, 12)), jnp.array([[0, 1]]), jnp.array([[[2, 3]]])
+      >>> predictor.init_with_output(jax.random.key(0), context, seen, hidden, 2)[0].shape
+      (1, 1, 2, 12)
     """
 
     width: int

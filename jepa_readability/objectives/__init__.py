@@ -1,5 +1,6 @@
 """Self-supervised objectives, as Flax modules over one encoder."""
 
+from jepa_readability.data.source import Views
 from jepa_readability.objectives.byol import BYOL
 from jepa_readability.objectives.dino import DINO
 from jepa_readability.objectives.ijepa import IJEPA
@@ -8,5 +9,19 @@ from jepa_readability.objectives.mae import MAE
 from jepa_readability.objectives.masks import Masking
 from jepa_readability.objectives.protocol import Objective, Pairs
 from jepa_readability.objectives.simclr import SimCLR
+from jepa_readability.objectives.standalone import init_objective, objective_loss
 
-__all__ = ["BYOL", "DINO", "IJEPA", "MAE", "LeJEPA", "Masking", "Objective", "Pairs", "SimCLR"]
+__all__ = [
+    "BYOL",
+    "DINO",
+    "IJEPA",
+    "MAE",
+    "LeJEPA",
+    "Masking",
+    "Objective",
+    "Pairs",
+    "SimCLR",
+    "Views",
+    "init_objective",
+    "objective_loss",
+]

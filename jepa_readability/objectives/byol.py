@@ -20,6 +20,14 @@ class BYOL(Objective):
       projector_width: the projector's hidden width.
       predictor_width: the predictor's hidden width.
       batch_norm: in both heads, as its authors have it. A batch is then never split.
+
+    Examples:
+      >>> encoder = jr.models.Encoder(width=12, depth=1)
+      >>> objective = jr.objectives.BYOL(encoder)
+      >>> views = jr.objectives.Views(*jnp.ones((2, 4, 32, 32, 1)))
+      >>> params, _ = jr.objectives.init_objective(objective, jax.random.key(0), views)
+      >>> sorted(params), objective.ema
+      (['encoder', 'predictor', 'projector'], ('encoder', 'projector'))
     """
 
     encoder: Encoder

@@ -51,6 +51,14 @@ class DINO(Objective):
       center_momentum: the decay of the centre, a moving average of the teacher's scores.
       local_crops: how many crops of half the side the student also sees.
       frozen_steps: for how long the prototypes take no gradient at first.
+
+    Examples:
+      >>> encoder = jr.models.Encoder(width=12, depth=1)
+      >>> objective = jr.objectives.DINO(encoder, prototypes=16)
+      >>> views = jr.objectives.Views(*jnp.ones((2, 4, 32, 32, 1)))
+      >>> params, _ = jr.objectives.init_objective(objective, jax.random.key(0), views)
+      >>> sorted(params), objective.ema
+      (['encoder', 'head'], ('encoder', 'head'))
     """
 
     encoder: nn.Module

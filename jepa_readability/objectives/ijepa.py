@@ -38,6 +38,14 @@ class IJEPA(Objective):
       predictor_width: of the predictor's tokens.
       predictor_depth: the predictor's number of blocks.
       masking: how the context and target blocks are drawn.
+
+    Examples:
+      >>> encoder = jr.models.Encoder(width=12, depth=1)
+      >>> objective = jr.objectives.IJEPA(encoder, predictor_depth=1)
+      >>> views = jr.objectives.Views(*jnp.ones((2, 4, 32, 32, 1)))
+      >>> params, _ = jr.objectives.init_objective(objective, jax.random.key(0), views)
+      >>> sorted(params), objective.ema
+      (['encoder', 'predictor'], ('encoder',))
     """
 
     encoder: Encoder

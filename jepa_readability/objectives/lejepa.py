@@ -39,6 +39,14 @@ class LeJEPA(Objective):
       dimensions: of an embedding.
       sigreg_weight: λ.
       directions: how many projections are drawn at each step.
+
+    Examples:
+      >>> encoder = jr.models.Encoder(width=12, depth=1)
+      >>> objective = jr.objectives.LeJEPA(encoder)
+      >>> views = jr.objectives.Views(*jnp.ones((2, 4, 32, 32, 1)))
+      >>> params, _ = jr.objectives.init_objective(objective, jax.random.key(0), views)
+      >>> "encoder" in params, objective.ema
+      (True, ())
     """
 
     encoder: nn.Module

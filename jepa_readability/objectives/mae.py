@@ -27,6 +27,14 @@ class MAE(Objective):
       decoder_width: of the decoder's tokens.
       decoder_depth: the decoder's number of blocks.
       mask_ratio: the share of patches that are hidden.
+
+    Examples:
+      >>> encoder = jr.models.Encoder(width=12, depth=1)
+      >>> objective = jr.objectives.MAE(encoder, decoder_depth=1)
+      >>> views = jr.objectives.Views(*jnp.ones((2, 4, 32, 32, 1)))
+      >>> params, _ = jr.objectives.init_objective(objective, jax.random.key(0), views)
+      >>> sorted(params), objective.ema
+      (['decoder', 'encoder'], ())
     """
 
     encoder: Encoder

@@ -31,6 +31,13 @@ class Masking:
       target_aspect: the range of its height over its width.
       context_area: the range of the square context block's area, before the targets are cut out.
       context_min: the fewest tokens that a context may keep.
+
+    Examples:
+      >>> masking = jr.objectives.Masking("unbiased", targets=2)
+      >>> objective = jr.objectives.IJEPA(jr.models.Encoder(), masking=masking)
+      >>> views = jr.objectives.Views(*jnp.ones((2, 4, 32, 32, 1)))
+      >>> objective.prepare(jax.random.key(0), views).masks.targets.shape[:2]  # Images, blocks.
+      (4, 2)
     """
 
     sampler: str = "original"

@@ -25,7 +25,13 @@ RESERVED = re.compile(
 
 
 class Pairs(NamedTuple):
-    """Rows to audit: each query should pick out its own candidate among those of its category."""
+    """Rows to audit: each query should pick out its own candidate among those of its category.
+
+    Examples:
+      >>> tokens, positions = jnp.ones((2, 3, 8)), jnp.array([[0, 1, 2], [4, 5, 6]])
+      >>> print(jr.objectives.Pairs.of_tokens(tokens, tokens, positions).instance)
+      [0 0 0 1 1 1]
+    """
 
     query: jax.Array  # (rows, width)
     candidate: jax.Array  # (rows, width)
@@ -68,6 +74,19 @@ class Objective(nn.Module):
         each example alone. The default is `"off"`, as it is for a user's objective or encoder that
         has state. A subclass that replaces a part of the loss must make the claim again, which the
         trainer checks against an unsplit batch.
+
+    Examples:
+      >>> class Agreement(jr.objectives.Objective):
+      ...     encoder: jr.models.Encoder
+      ...     ema = ("encoder",)
+      ...     def __call__(self, batch, target):
+      ...         return jnp.square(self.encoder(batch.first) - target.encoder(batch.second)).mean()
+      >>> objective = Agreement(jr.models.Encoder(width=12, depth=1))
+      >>> key, views = jax.random.key(0), jr.objectives.Views(*jnp.ones((2, 4, 8, 8, 1)))
+      >>> params, state = jr.objectives.init_objective(objective, key, views)
+      >>> loss, _ = jr.objectives.objective_loss(objective, params, params, state, key, views)
+      >>> print(f"{loss:.3f}")
+      0.000
     """
 
     ema: ClassVar[tuple[str, ...]] = ()

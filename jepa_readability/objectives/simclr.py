@@ -24,6 +24,14 @@ class SimCLR(Objective):
       projector_width: the projector's hidden width.
       temperature: τ.
       batch_norm: in the projector, as its authors have it.
+
+    Examples:
+      >>> encoder = jr.models.Encoder(width=12, depth=1)
+      >>> objective = jr.objectives.SimCLR(encoder, temperature=0.1)
+      >>> views = jr.objectives.Views(*jnp.ones((2, 4, 32, 32, 1)))
+      >>> params, _ = jr.objectives.init_objective(objective, jax.random.key(0), views)
+      >>> sorted(params), objective.ema
+      (['encoder', 'projector'], ())
     """
 
     encoder: Encoder

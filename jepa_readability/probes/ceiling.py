@@ -8,10 +8,10 @@ import numpy as np
 from jepa_readability.data.plants import PLANTED, Bits, Pattern, Planted
 from jepa_readability.data.source import Source
 from jepa_readability.data.statistics import Score, bootstrap
-from jepa_readability.encoders.model import raw_model
+from jepa_readability.encoders.flax_modules import raw_model
 from jepa_readability.encoders.tokens import pixels
-from jepa_readability.probes.per_image import Ridge
 from jepa_readability.probes.protocol import Evaluator
+from jepa_readability.probes.ridge import Ridge
 
 WITH_CEILING = ("pattern", "bits")
 _VARIANCE = 1 / 3  # Of a value that is uniform in ±1.
@@ -44,10 +44,11 @@ class Ceiling(Evaluator):
         return [{"target": PLANTED, **score._asdict(), "metric": "r2", "pooling": "none"}]
 
     def _residuals(self, source: Planted) -> np.ndarray:
-        inputs, _, splits, *_ = source.base.probe_set(self.events, self.plan)
+        examples = source.base.probe_set(self.events, self.plan)
+        splits = examples.splits
         shape = source.plant.shape
         w = pixels(Pattern.stripes(shape)[None] * np.array(source.plant.scale.std, np.float32))[0]
-        x = raw_model(1).features(inputs)
+        x = raw_model(1).features(examples.inputs)
         along = x @ w / (w @ w)
         rest = Ridge().predict(x - np.outer(along, w), {PLANTED: along.astype(float)}, splits)
         return along[splits.test] - rest[PLANTED].plain

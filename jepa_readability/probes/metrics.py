@@ -14,10 +14,17 @@ Statistic = Callable[[np.ndarray], float]  # Of how often each row is counted.
 
 
 class Prediction(NamedTuple):
-    """For each row a number or a class, and each class's score if all were equally common."""
+    """What a probe says of each row.
+
+    Attributes:
+      plain: a number or a class.
+      balanced: (rows, classes), each class's score if all were equally common.
+      ranking: of two classes, a score that is higher for the second, if `balanced` doesn't say.
+    """
 
     plain: np.ndarray
     balanced: np.ndarray | None = None
+    ranking: np.ndarray | None = None
 
     @classmethod
     def of_shares(cls, shares: np.ndarray, train: np.ndarray) -> "Prediction":
@@ -26,20 +33,32 @@ class Prediction(NamedTuple):
         return cls(shares.argmax(1), balanced / balanced.sum(1)[:, None])
 
     def take(self, rows: slice) -> "Prediction":
-        return Prediction(self.plain[rows], None if self.balanced is None else self.balanced[rows])
+        return Prediction._make(None if part is None else part[rows] for part in self)
+
+    @property
+    def binary_ranking(self) -> np.ndarray | None:
+        if self.balanced is not None and self.balanced.shape[1] == 2:
+            return self.balanced[:, 1] - self.balanced[:, 0]
+        return self.ranking
 
     @property
     def balanced_class(self) -> np.ndarray:
         return self.plain if self.balanced is None else self.balanced.argmax(1)
 
 
-def merit(truth: np.ndarray, prediction: Prediction, uneven: bool) -> float:
-    """What the validation split maximises: the leading metric, or one in the same order."""
+def leading_metric(truth: np.ndarray, uneven: bool) -> str:
     if not is_class(truth):
-        return -float(np.square(prediction.plain - truth).mean())
+        return "r2"
+    return "balanced_accuracy" if uneven else "accuracy"
+
+
+def merits(truth: np.ndarray, prediction: Prediction, uneven: bool) -> np.ndarray:
+    """Each row's part in the `leading_metric`, which is their mean."""
+    if not is_class(truth):
+        return 1 - np.square(prediction.plain - truth) / (truth.var() or 1)
     if uneven:
-        return float(np.mean(class_weights(truth) * (prediction.balanced_class == truth)))
-    return float(np.mean(prediction.plain == truth))
+        return class_weights(truth) * (prediction.balanced_class == truth)
+    return (prediction.plain == truth).astype(float)
 
 
 def scores(
@@ -49,16 +68,22 @@ def scores(
     groups = np.arange(len(truth)) if groups is None else np.unique(groups, return_inverse=True)[1]
     if not is_class(truth):
         return {"r2": _r2(truth, prediction.plain, groups)}
-    right, even = prediction.plain == truth, np.ones(len(truth))
-    found = {"accuracy": _share(lambda n: n @ right / n.sum(), even, groups)}
-    several, weights = np.ptp(truth) > 0, class_weights(truth)
+
+    right = prediction.plain == truth
+    found = {"accuracy": _share(lambda n: n @ right / n.sum(), np.ones(len(truth)), groups)}
+    has_several = np.ptp(truth) > 0
+    weights = class_weights(truth)
     recall = _mean_recall(truth, prediction.balanced_class == truth)
-    found["balanced_accuracy"] = _share(recall, weights, groups) if several else Score(None)
-    if prediction.balanced is not None and prediction.balanced.shape[1] == 2:
-        area = _area(truth == 1, np.diff(prediction.balanced)[:, 0])
+    found["balanced_accuracy"] = _share(recall, weights, groups) if has_several else Score(None)
+    if (ranking := prediction.binary_ranking) is not None:
+        area = _area(truth == 1, ranking)
         # By chance its variance is (1/n₀ + 1/n₁) / 12, and balanced accuracy's a sixteenth.
-        found["auc"] = _share(area, weights, groups, 12 / 16) if several else Score(None)
+        found["auc"] = _share(area, weights, groups, 12 / 16) if has_several else Score(None)
     return found
+
+
+def auc(positive: np.ndarray, score: np.ndarray) -> float:
+    return _area(positive, score)(np.ones(len(score)))
 
 
 def _mean_recall(truth: np.ndarray, right: np.ndarray) -> Statistic:
@@ -112,10 +137,8 @@ def _r2(truth: np.ndarray, prediction: np.ndarray, groups: np.ndarray) -> Score:
     """1 − Σ (ŷ − y)² / Σ (y − ȳ)². Its interval is symmetric in the logarithm of that ratio."""
     if not np.ptp(truth):
         return Score(None)
-    y, errors = (
-        (truth - truth.mean()) / np.ptp(truth),
-        np.square((prediction - truth) / np.ptp(truth)),
-    )
+    y = (truth - truth.mean()) / np.ptp(truth)
+    errors = np.square((prediction - truth) / np.ptp(truth))
 
     def log_ratio(counts: np.ndarray) -> float:
         spread = counts @ y**2 - (counts @ y) ** 2 / counts.sum()

@@ -9,14 +9,18 @@ import jax
 import numpy as np
 
 from jepa_readability.data.factors import Factors, is_class
-from jepa_readability.data.source import Labels, Source
+from jepa_readability.data.source import Labels, ProbeSet
 from jepa_readability.data.statistics import Score, Splits
+from jepa_readability.encoders.layers import Pooled
 from jepa_readability.encoders.model import Model
+from jepa_readability.encoders.tokens import UNPOOLED
 from jepa_readability.models.transformer import normalise
 from jepa_readability.probes.attention import ProbeConfig, best_fits, scaled
+from jepa_readability.probes.features import Scores
 from jepa_readability.probes.metrics import Prediction
 from jepa_readability.probes.networks import AttentionNetwork
-from jepa_readability.probes.per_image import ImageProbe, Ridge
+from jepa_readability.probes.per_image import ImageProbe
+from jepa_readability.probes.ridge import Ridge
 from jepa_readability.runtime.errors import require_range
 
 NOISE = (0.0, 0.01, 0.03, 0.1, 0.3)
@@ -35,9 +39,9 @@ class TokenProbe(ImageProbe):
     def config(self) -> dict[str, Any]:
         return {key: value for key, value in super().config.items() if key != "pooling"}
 
-    def rows(self, model: Model, source: Source) -> list[dict]:
-        inputs, factors, splits, _, groups = source.probe_set(self.events, self.plan)
-        return self.score(model.tokens(inputs), dict(factors), splits, groups)
+    @property
+    def reads(self) -> None:
+        return None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,21 +57,22 @@ class NoiseCurve(TokenProbe, Ridge):
     def __post_init__(self) -> None:
         check_noise(self.noise)
 
-    def rows(self, model: Model, source: Source) -> list[dict]:
-        inputs, factors, splits, _, groups = source.probe_set(self.events, self.plan)
-        tokens, rows = model.tokens(inputs), []
+    def score(self, features: Pooled, examples: ProbeSet) -> Scores:
+        """Its outcomes are those of the tokens as they are."""
 
-        def read(change: Callable) -> list[dict]:
-            pooled = Model.of(change).pooled(tokens, "auto")
-            return self.score(pooled, dict(factors), splits, groups)
+        def read(change: Callable) -> Scores:
+            pooled = Model.of(change).pooled(features[UNPOOLED], "auto")
+            return Ridge.score(self, pooled, examples)
 
         plain = read(np.asarray)
-        for level in (0.0,) if plain[0]["collapsed"] else self.noise:
-            noisy = read(functools.partial(_noisy, level, np.random.default_rng(0)))
-            for row, found in zip(noisy if level else plain, noisy, strict=True):
-                curve = {f"normalised_{key}": found[key] for key in Score._fields}
+        levels = (0.0,) if plain.rows[0]["collapsed"] else self.noise
+        rows = []
+        for level in levels:
+            noisy = read(functools.partial(_noisy, level, np.random.default_rng(0))).rows
+            for row, normalised in zip(noisy if level else plain.rows, noisy, strict=True):
+                curve = {f"normalised_{key}": normalised[key] for key in Score._fields}
                 rows.append(row | curve | {"noise": level})
-        return rows
+        return Scores(rows, plain.outcomes)
 
 
 def _noisy(level: float, rng: np.random.Generator, tokens: np.ndarray) -> np.ndarray:

@@ -5,37 +5,26 @@ from typing import Any
 
 import numpy as np
 
+from jepa_readability.data.pixels import as_shown
 from jepa_readability.data.statistics import Splits, nearest_neighbours
 from jepa_readability.encoders.model import Model
-from jepa_readability.encoders.tokens import as_float32
+from jepa_readability.encoders.tokens import as_float32, is_square
 
-_QUERIES, _NEIGHBOURS, _SIDE = 6, 6, 128
-
-
-def as_shown(images: np.ndarray, span: tuple[float, float]) -> np.ndarray:
-    """(..., height, width, channels) as small 8-bit RGB. Without three channels, their mean."""
-    step = -(-max(images.shape[-3:-1]) // _SIDE)
-    x = (np.asarray(images, float)[..., ::step, ::step, :] - span[0]) / (span[1] - span[0])
-    x = x if x.shape[-1] == 3 else x.mean(-1, keepdims=True).repeat(3, -1)
-    return (255 * x.clip(0, 1)).round().astype(np.uint8)
+_QUERIES = _NEIGHBOURS = 6
 
 
 def look_inside(
     model: Model, images: Any, vectors: np.ndarray, splits: Splits, span: tuple[float, float]
 ) -> dict[str, np.ndarray]:
     """For the first test images: each before its nearest training images, and its `components`."""
-    queries, count = (
-        np.arange(len(vectors))[splits.test][:_QUERIES],
-        min(_NEIGHBOURS, splits.train.stop),
-    )
+    queries = np.arange(len(vectors))[splits.test][:_QUERIES]
+    count = min(_NEIGHBOURS, splits.train.stop)
     near, _ = nearest_neighbours(np.asarray(vectors), splits.train, queries, count)
     arrays = {"neighbours": as_shown(np.stack([images[row] for row in np.c_[queries, near]]), span)}
     last = model.outputs(images[queries])[-1]
     maps = as_float32(last.values)
-    if (
-        maps.ndim == 3
-        and (side := math.isqrt(maps.shape[1] - last.prefix)) ** 2 == maps.shape[1] - last.prefix
-    ):
+    if maps.ndim == 3 and is_square(maps.shape[1] - last.prefix):
+        side = math.isqrt(maps.shape[1] - last.prefix)
         maps = maps[:, last.prefix :].reshape(len(maps), side, side, -1)
     return arrays | ({"components": _components(maps)} if maps.ndim == 4 else {})
 

@@ -59,12 +59,27 @@ class Evaluator(abc.ABC):
       plan: how to execute it.
       checkpoint: where a long fit may save its progress.
       fingerprint: of the source, if it is a user's.
+
+    Examples:
+      >>> class Width(jr.probes.Evaluator):
+      ...     name = "width"
+      ...     def rows(self, model, source):
+      ...         images = source.probe_set(120, self.plan).inputs
+      ...         return [{"target": "width", "score": model.features(images).shape[1]}]
+      >>> images = np.random.default_rng(0).random((120, 8, 8))
+      >>> jr.evaluate(lambda x: x[:, 0, :, 0], images, probe=Width()).table.score.tolist()
+      [8.0]
     """
 
     name: ClassVar[str]
     plan: Plan = dataclasses.field(default_factory=default_plan)
     checkpoint: ProbeCheckpoint | None = None
     fingerprint: str = ""
+
+    @property
+    def title(self) -> str:
+        """Its `name`, which only a class that is passed as an object may lack."""
+        return getattr(self, "name", type(self).__name__)
 
     @property
     def config(self) -> dict[str, Any]:
@@ -76,15 +91,11 @@ class Evaluator(abc.ABC):
     def rows(self, model: Any, source: Source) -> list[dict]:
         """Rows of the results table, with `target` and `score`, or none if the model diverged."""
 
-    def constant_rows(self, source: Source) -> list[dict]:
-        """The rows of a guess that sees no image, if that has a score."""
-        return []
-
     def complete(self, rows: list[dict]) -> list[dict]:
         """`rows` as plain values, with the columns that a probe may leave out."""
         whole = all({"target", "score"} <= row.keys() for row in rows)
-        require(whole, f"Each row of the {self.name} probe needs a `target` and a `score`.")
-        first = {"probe": self.name, "probe_seed": 0, "noise": 0.0}
+        require(whole, f"Each row of the {self.title} probe needs a `target` and a `score`.")
+        first = {"probe": self.title, "probe_seed": 0, "noise": 0.0}
         last = {"metric": "score", "collapsed": False}
         rows = [first | row | {k: v for k, v in last.items() if k not in row} for row in rows]
         return [{key: np.asarray(value).item() for key, value in row.items()} for row in rows]

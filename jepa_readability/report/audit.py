@@ -35,6 +35,12 @@ def write_audit_page(
 
     Returns:
         The page's path.
+
+    Examples:
+      >>> from jepa_readability.report.audit import write_audit_page
+      >>> z = np.random.default_rng(0).normal(size=(200, 16))
+      >>> print(write_audit_page(jr.audit.audit(z), "audit.html"))
+      audit.html
     """
     colours = category_colours(result["scatter_categories"])
     report = drawing.render(

@@ -25,6 +25,7 @@ from jepa_readability.report.scores import (
 from jepa_readability.report.summary import against_references, comparisons, contrast, summary
 from jepa_readability.runtime.config import Keys
 from jepa_readability.runtime.errors import require, warn
+from jepa_readability.runtime.options import option
 from jepa_readability.training import migrate
 from jepa_readability.training.workdir import Workdir
 
@@ -103,7 +104,7 @@ def write(reports: Sequence[Report], out: Path, implied: Keys) -> Comparison:
     values = comparison._asdict() | {"warnings": warnings, "studies": studies}
     page = drawing.render("report/compare.html", figures, **values)
     files = {"report.html": page.page.encode(), "results.csv": as_csv(pd.concat(rows)).encode()}
-    write_own(out, files | page.files(), "Choose another --out.")
+    write_own(out, files | page.files(), f"Choose another {option('out')}.")
     warn(*warnings)
     return comparison
 
@@ -135,9 +136,12 @@ def _check_outside(out: Path, studies: Sequence[Study]) -> None:
         require(
             not place.resolve().is_relative_to(study.folder.path.resolve()),
             f"{place} lies in {study.folder.path}, which a comparison only reads. "
-            "Choose another --out.",
+            f"Choose another {option('out')}.",
         )
-    require(not (out / "format.json").exists(), f"{out} is a study's folder. Choose another --out.")
+    require(
+        not (out / "format.json").exists(),
+        f"{out} is a study's folder. Choose another {option('out')}.",
+    )
 
 
 def _can_lead(group: Group) -> bool:

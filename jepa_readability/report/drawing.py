@@ -62,13 +62,22 @@ class Rendered(NamedTuple):
         return {f"{kind}/{name}": data for kind in kinds for name, data in kinds[kind].items()}
 
 
+class _ShownFigure(Figure):
+    """A notebook shows a plain `Figure` only once pyplot has been used."""
+
+    def _repr_png_(self) -> bytes:
+        file = io.BytesIO()
+        self.savefig(file, format="png")
+        return file.getvalue()
+
+
 def panels(
     count: int, columns: int = 3, size: tuple[float, float] = (3.6, 2.8), **shared: bool
 ) -> tuple[Figure, list[Axes]]:
     """A figure with `count` axes of this size, in rows of at most `columns`."""
     columns = min(count, columns)
     rows = -(-count // columns)
-    figure = Figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
+    figure = _ShownFigure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
     axes = list(figure.subplots(rows, columns, squeeze=False, **shared).flat)  # type: ignore[call-overload]
     for spare in axes[count:]:
         spare.remove()
@@ -131,7 +140,7 @@ def _wrap_name(name: str) -> str:
     return "\n".join(textwrap.fill(part, _LONGEST_NAME) for part in parts)
 
 
-def _set_text(figure: Figure) -> None:
+def set_text(figure: Figure) -> None:
     """Wraps long names, and keeps any text from being read as maths."""
     for ax in figure.axes:
         rows, columns = ax.get_gridspec().get_geometry()  # type: ignore[union-attr]
@@ -176,7 +185,7 @@ def _fit_column(figure: Figure) -> None:
 
 def save(figure: Figure, path: Path) -> None:
     """One figure, in the format that the file's name gives."""
-    _set_text(figure)
+    set_text(figure)
     with replacing(path) as file, mpl.rc_context(_TRUETYPE):
         figure.savefig(file, format=path.suffix[1:].lower(), dpi=110)
 
@@ -184,10 +193,10 @@ def save(figure: Figure, path: Path) -> None:
 def embed(plot: Plot, files: dict[str, bytes]) -> str:
     """The figure as a data URL. Its PNG, and its PDF for a column, are added to `files`."""
     png, pdf = io.BytesIO(), io.BytesIO()
-    _set_text(plot.figure)
+    set_text(plot.figure)
     plot.figure.savefig(png, format="png", dpi=130)
     _fit_column(plot.figure)
-    _set_text(plot.figure)
+    set_text(plot.figure)
     with mpl.rc_context(_TRUETYPE):
         plot.figure.savefig(pdf, format="pdf", dpi=300, metadata={"CreationDate": None})
     files |= {f"{plot.name}.png": png.getvalue(), f"{plot.name}.pdf": pdf.getvalue()}

@@ -10,7 +10,8 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from jepa_readability.runtime import devices
-from jepa_readability.runtime.errors import InputError, require
+from jepa_readability.runtime.errors import InputError, require, type_name
+from jepa_readability.runtime.options import LISTING, option
 
 Keys = dict[str, Any]  # Config values by dotted key, as flags name them.
 
@@ -28,6 +29,9 @@ def flatten(nested: Any, prefix: str = "") -> Keys:
 
 def set_up(*chosen: Any) -> None:
     """Sets up the devices, with whatever in the user's own configs must come before JAX starts."""
+    for config in chosen:
+        is_mapping = config is None or hasattr(config, "items")
+        require(is_mapping, f"Config keys must come as a dict, not as {type_name(config)}.")
     devices.set_up()
     for key, value in (item for config in chosen for item in flatten(config or {}).items()):
         if key.endswith("plan.deterministic") and any(coerce(key, value, (False,))):
@@ -65,14 +69,14 @@ def require_known(kind: str, name: str, known: Collection[str], hint: str) -> No
 def typed(chosen: Mapping[str, Any], defaults: Keys, command: str = "run") -> Keys:
     """A user's values, each in the type of its key's default. Unknown keys are refused."""
     for key in chosen:
-        require_known("config key", key, defaults, f"See `{command} --list`.")
+        require_known("config key", key, defaults, f"See {option(LISTING, command)}.")
     return {key: coerce(key, value, defaults[key]) for key, value in chosen.items()}
 
 
-def refuse_unused(flags: Collection[str], work: str) -> None:
-    """Refuses flags that `work` would ignore."""
-    remedy = "Leave them out." if len(flags) > 1 else "Leave it out."
-    require(not flags, f"{', '.join(flags)} would have no effect on {work}. {remedy}")
+def refuse_unused(options: Collection[str], work: str) -> None:
+    """Refuses options that `work` would ignore."""
+    remedy = "Leave them out." if len(options) > 1 else "Leave it out."
+    require(not options, f"{', '.join(options)} would have no effect on {work}. {remedy}")
 
 
 def coerce(name: str, value: Any, example: Any) -> Any:

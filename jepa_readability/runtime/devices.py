@@ -2,11 +2,9 @@
 
 import contextlib
 import dataclasses
-import functools
 import importlib.metadata
 import importlib.util
 import os
-import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +15,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jepa_readability.runtime.errors import require, warn
+from jepa_readability.runtime.errors import note, require, warn
+from jepa_readability.runtime.options import option
 
 AXIS = "devices"  # The name of the axis that `across_devices` maps.
 # Compiler options for a program whose compiling would take far longer than its running.
@@ -28,11 +27,6 @@ _DETERMINISTIC = "--xla_gpu_deterministic_ops=true --xla_gpu_autotune_level=0"
 _CUBLAS = "--xla_gpu_enable_triton_gemm=false"
 _MOST_THREADS = 4
 _ROOT = Path("/")
-_SLICE = (
-    "On a TPU slice, give `run` --hosts=auto on every host. Or let each work alone: give it its "
-    "own --shard, and set TPU_PROCESS_BOUNDS=1,1,1 and TPU_CHIPS_PER_PROCESS_BOUNDS to one host's "
-    "chips, such as 2,2,1."
-)
 Tree = TypeVar("Tree")
 
 
@@ -61,8 +55,13 @@ def _check_slice() -> None:
     bounds = {"TPU_PROCESS_BOUNDS", "TPU_CHIPS_PER_PROCESS_BOUNDS"}
     if wanted and importlib.util.find_spec("libtpu") and not bounds <= os.environ.keys():
         several = "," in os.environ.get("TPU_WORKER_HOSTNAMES", "")
-        require(not several, f"This host is one of several. {_SLICE}")
-        _say_once(f"Starting the TPU. If nothing follows, it is waiting for other hosts. {_SLICE}")
+        remedy = (
+            f"On a TPU slice, give `run` {option('hosts', 'auto')} on every host. Or let each work "
+            f"alone: give it its own {option('shard')}, and set TPU_PROCESS_BOUNDS=1,1,1 and "
+            "TPU_CHIPS_PER_PROCESS_BOUNDS to one host's chips, such as 2,2,1."
+        )
+        require(not several, f"This host is one of several. {remedy}")
+        note(f"Starting the TPU. If nothing follows, it is waiting for other hosts. {remedy}")
 
 
 def make_deterministic() -> None:
@@ -99,7 +98,7 @@ def describe() -> str:
 def announce(plan: object, hosts: int = 1) -> None:
     """Says where and how the work runs, and warns if that leaves a GPU idle."""
     each = f", on each of {hosts} hosts" if hosts > 1 else ""
-    print(f"Device: {describe()}{each}. Plan: {plan}.", file=sys.stderr)
+    note(f"Device: {describe()}{each}. Plan: {plan}.")
     if jax.default_backend() == "cpu" and (kind := _gpu()):
         extra = '".[cuda]"' if kind == "NVIDIA GPU" else "JAX's ROCm plugin"
         warn(
@@ -115,11 +114,6 @@ def announce(plan: object, hosts: int = 1) -> None:
 
 def _installed(*names: str) -> bool:
     return all(list(importlib.metadata.distributions(name=name)) for name in names)
-
-
-@functools.cache
-def _say_once(text: str) -> None:
-    print(text, file=sys.stderr)
 
 
 def _gpu() -> str | None:

@@ -13,11 +13,13 @@ from typing import IO, Any
 
 import filelock
 
-from jepa_readability.runtime.errors import InputError, require
+from jepa_readability.runtime.errors import InputError, require, type_name
 
 
 def local_path(path: str | os.PathLike) -> Path:
     """`path` with `~` expanded. URLs are refused, since `Path` would make a folder named `gs:`."""
+    is_path = isinstance(path, str | os.PathLike)
+    require(is_path, f"A path must be text or a Path, not {type_name(path)}.")
     require(
         "://" not in str(path),
         f"{path} is a URL, and only local paths work. Mount the bucket, or copy the files.",

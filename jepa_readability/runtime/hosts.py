@@ -14,6 +14,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jepa_readability.runtime.errors import InputError, require
+from jepa_readability.runtime.options import option
 
 Tree = TypeVar("Tree")
 
@@ -100,10 +101,11 @@ ALONE = Hosts()
 
 def parse(hosts: str) -> tuple[str, int, int] | None:
     """The first host's address, the number of hosts and this one's index; or None for `auto`."""
-    match = re.fullmatch(r"(\d{1,6})/(\d{1,6})@(\S+:\d{1,5})", hosts)
+    match = re.fullmatch(r"(\d{1,6})/(\d{1,6})@(\S+:\d{1,5})", str(hosts))
     require(
         hosts == "auto" or (match and int(match[1]) < int(match[2])),
-        f"--hosts must be auto, or I/N@ADDRESS:PORT with I from 0 to N − 1, not {hosts!r}.",
+        f"{option('hosts')} must be auto, or I/N@ADDRESS:PORT with I from 0 to N − 1, not "
+        f"{hosts!r}.",
     )
     return match and (match[3], int(match[2]), int(match[1]))
 
@@ -140,8 +142,8 @@ def _connect(hosts: str) -> None:
         )
     except ValueError as error:
         raise InputError(
-            "--hosts=auto found no Slurm step, Open MPI job or TPU slice. Start it with srun, or "
-            "give each host --hosts=I/N@ADDRESS:PORT."
+            f"{option('hosts', 'auto')} found no Slurm step, Open MPI job or TPU slice. Start it "
+            f"with srun, or give each host {option('hosts', 'I/N@ADDRESS:PORT')}."
         ) from error
     except RuntimeError as error:
         raise InputError(f"Can't join the other hosts: {str(error).splitlines()[0]}") from error

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import flax.linen as nn
 import jax
@@ -64,7 +64,9 @@ def attention_probe(
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AttentionProbe(ProbeConfig, ParticleProbe):
-    """A subclass's `name` chooses its network."""
+    """Its `name` chooses its network."""
+
+    name: ClassVar[str] = "attention"
 
     def __post_init__(self) -> None:
         ProbeConfig.__post_init__(self)
@@ -74,6 +76,18 @@ class AttentionProbe(ProbeConfig, ParticleProbe):
         fits = attention_probe(tokens, labels, self.name, self, self.checkpoint, self.plan)
         for seed, fit in fits.items():
             yield from score_rows(fit.scores, probe_seed=seed, best_step=fit.best_step)
+
+
+class SingleProbe(AttentionProbe):
+    name = "single"
+
+
+class StandardisedProbe(AttentionProbe):
+    name = "standardised"
+
+
+class SmallProbe(AttentionProbe):
+    name = "small"
 
 
 class SupervisedShowers(Supervised):

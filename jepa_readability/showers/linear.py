@@ -18,7 +18,7 @@ from jepa_readability.data.statistics import Score
 from jepa_readability.encoders.tokens import LARGEST_VALUE, check_shape, event_spans, usable_block
 from jepa_readability.models.transformer import normalise
 from jepa_readability.probes.on_tokens import NOISE, check_noise
-from jepa_readability.probes.per_image import solve, split_by_axes, strongest_axes
+from jepa_readability.probes.ridge import solve, split_by_axes, strongest_axes
 from jepa_readability.runtime.devices import on_threads
 from jepa_readability.showers.score import ParticleProbe, median_error, score_rows, scores_by_target
 from jepa_readability.showers.source import TARGETS

@@ -5,11 +5,12 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from jepa_readability.data.source import Labels, Source
+from jepa_readability.data.source import Labels, ProbeSet
 from jepa_readability.data.statistics import Score, bootstrap
-from jepa_readability.encoders.model import Model
+from jepa_readability.encoders.layers import Pooled
+from jepa_readability.encoders.tokens import UNPOOLED
+from jepa_readability.probes.features import FeatureProbe, Scores
 from jepa_readability.probes.movement import collapse_columns
-from jepa_readability.probes.protocol import Evaluator
 from jepa_readability.runtime.errors import require_range
 from jepa_readability.showers.source import MIN_EVENTS, TARGETS
 
@@ -62,10 +63,8 @@ def median_error(predictions: np.ndarray, labels: Labels, split: slice) -> np.nd
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ParticleProbe(Evaluator):
+class ParticleProbe(FeatureProbe):
     """Reads the factors of each particle in an image from the tokens."""
-
-    events: int = 12_000
 
     def __post_init__(self) -> None:
         require_range("probe.events", self.events, MIN_EVENTS, 10**6)
@@ -73,20 +72,20 @@ class ParticleProbe(Evaluator):
     def fit(self, tokens: np.ndarray, labels: Labels) -> Iterable[dict]:
         raise NotImplementedError
 
-    def rows(self, model: Model, source: Source) -> list[dict]:
-        inputs, _, _, labels, _ = source.probe_set(self.events, self.plan)
-        assert labels is not None
-        tokens = model.tokens(inputs)
-        fits, collapse = list(self.fit(tokens, labels)), collapse_columns(tokens)
-        return [row | collapse for row in fits]
+    def score(self, features: Pooled, examples: ProbeSet) -> Scores:
+        assert examples.objects is not None
+        tokens = features[UNPOOLED]
+        fits = list(self.fit(tokens, examples.objects))
+        collapse = collapse_columns(tokens)
+        return Scores([row | collapse for row in fits])
 
-    def constant_rows(self, source: Source) -> list[dict]:
-        labels = source.probe_set(self.events, self.plan).objects
+    def constant(self, examples: ProbeSet) -> Scores:
+        labels = examples.objects
         assert labels is not None
         train, _, test = labels.splits
         median = np.median(labels.targets[train][labels.mask[train]], axis=0)
         guess = np.broadcast_to(median, labels.targets[test].shape)
-        return score_rows(scores_by_target(guess, labels, test))
+        return Scores(score_rows(scores_by_target(guess, labels, test)))
 
 
 def score_rows(scores: Mapping[str, Score], **columns: float) -> list[dict]:

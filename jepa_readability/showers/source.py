@@ -16,16 +16,16 @@ from jepa_readability.data.pixels import Scale
 from jepa_readability.data.source import (
     MAX_SEED,
     BatchFunction,
+    ImageSource,
     Labelled,
     Labels,
     ProbeSet,
-    Source,
     evaluation_key,
 )
 from jepa_readability.data.statistics import Splits
 from jepa_readability.formats.arrays import read_npz
 from jepa_readability.runtime.devices import WHOLE, Share, across_devices
-from jepa_readability.runtime.errors import require, require_range
+from jepa_readability.runtime.errors import require, require_range, require_whole, type_name
 from jepa_readability.runtime.plan import Plan, default_plan
 from jepa_readability.simulator import Events, Viewing, World, sample_events, sample_views, streams
 from jepa_readability.simulator.render import MAX_SPOTS
@@ -41,7 +41,7 @@ _SCALARS = {"face": "world.face", "spots": "measure.spots"}
 
 
 @dataclasses.dataclass(frozen=True)
-class Showers(Source):
+class Showers(ImageSource):
     """`spots` is the graininess of the probed events. `stored` ones take their place.
 
     If `labelled`, a batch is one view of each event, with its particles' shapes.
@@ -57,8 +57,21 @@ class Showers(Source):
     scale = Scale((0.0,), (1.0,))  # An encoder takes the images as they are.
 
     @property
-    def single(self) -> bool:
+    def single(self) -> bool:  # type: ignore[override]
         return self.viewing.condition == "singleview"
+
+    @property
+    def image_shape(self) -> tuple[int, ...]:
+        return self.stored.inputs.shape[1:] if self.stored else self.world.image_shape
+
+    @property
+    def pixel_scale(self) -> Scale:
+        return _pixel_scale(self.world)
+
+    def pixel_range(self, plan: Plan) -> tuple[float, float]:
+        """Of the first events, so that it doesn't depend on their number."""
+        some = (self.stored or self.make_probe_set(MIN_EVENTS, plan)).inputs[:MIN_EVENTS]
+        return float(some.min()), float(some.max())
 
     def __post_init__(self) -> None:
         require_range("The number of spots", self.spots, 1, MAX_SPOTS)
@@ -97,13 +110,25 @@ class Showers(Source):
         return probe_set_of(events._asdict(), self.world.face)
 
     def replicas(self, events: int, replicas: int, plan: Plan) -> list[tuple[str, np.ndarray]]:
-        return [("", _replicas(self.world, self.spots, events, replicas, plan))]
+        key = events, replicas, plan
+        if key not in self._drawn_replicas:  # Every encoder of a study asks for the same.
+            self._drawn_replicas[key] = _replicas(self.world, self.spots, *key)
+        return [("", self._drawn_replicas[key])]
+
+    @functools.cached_property
+    def _drawn_replicas(self) -> dict[tuple, np.ndarray]:
+        return {}
+
+
+@functools.cache
+def _pixel_scale(world: World) -> Scale:
+    return Scale.of(np.asarray(simulate(MIN_EVENTS, world=world).image))
 
 
 def check_size(events: int, spots: int, world: World) -> None:
     require_range("The number of spots", spots, 1, MAX_SPOTS)
     most = min(_MAX_BYTES // (4 * int(np.prod(world.image_shape))), 10**6)
-    require_range("The number of events, at this image size,", events, 1, most)
+    require_whole("The number of events, at this image size,", events, 1, most)
 
 
 @functools.cache
@@ -133,9 +158,14 @@ def simulate(
 
     Returns:
       `Events` of NumPy arrays, with images (events, cells, cells, layers).
+
+    Examples:
+      >>> jr.simulate(3, spots=30, world=jr.World(cells=16)).image.shape
+      (3, 16, 16, 4)
     """
+    require(isinstance(world, World), f"`world` must be a World, not {type_name(world)}.")
     check_size(events, spots, world)
-    require_range("The seed", seed, 0, MAX_SEED)
+    require_whole("The seed", seed, 0, MAX_SEED)
     plan = plan or default_plan()
     draw = simulator(world, plan.render_chunk, plan.renderer)
     numbers = np.arange(jax.local_device_count() * CHUNK).reshape(-1, CHUNK)
@@ -148,7 +178,6 @@ def simulate(
     return Events(*out)  # type: ignore[arg-type]
 
 
-@functools.lru_cache(maxsize=1)
 def _replicas(world: World, spots: int, events: int, replicas: int, plan: Plan) -> np.ndarray:
     def images() -> jax.Array:
         numbers = jax.numpy.arange(events * replicas)

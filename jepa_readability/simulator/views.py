@@ -25,6 +25,10 @@ class Viewing:
         for all particles. Under `singleview`, one image is both views.
       spots: how many spots carry each particle's energy in each layer. Fewer are grainier.
       spots_max: unless 0, each batch draws its spots log-uniformly from `spots` to this.
+
+    Examples:
+      >>> jr.simulator.Viewing("redrawn", spots=100)
+      Viewing(condition='redrawn', spots=100, spots_max=0)
     """
 
     condition: str = "shared"
@@ -42,7 +46,13 @@ class Viewing:
 
 
 class Streams(NamedTuple):
-    """One key per event for each source of randomness. Replace one to redraw only that."""
+    """One key per event for each source of randomness. Replace one to redraw only that.
+
+    Examples:
+      >>> first, other = (jr.simulator.streams(jax.random.key(i), jnp.arange(4)) for i in (0, 1))
+      >>> first._replace(shape=other.shape).event.shape  # The same jets, with new shapes.
+      (4,)
+    """
 
     event: jax.Array
     shape: jax.Array
@@ -60,6 +70,11 @@ class Events(NamedTuple):
       z: (events, slots, 2), the standard normal shape factors z₁ and z₂.
       alpha: (events, slots), the shape parameter of its gamma profile in depth.
       t_max: (events, slots), the depth of that profile's maximum.
+
+    Examples:
+      >>> events = jr.simulate(2, spots=30, world=jr.World(cells=16))
+      >>> events.z[events.mask].shape[1:]  # Each particle's two shape factors.
+      (2,)
     """
 
     image: jax.Array
@@ -80,6 +95,11 @@ def streams(key: jax.Array, numbers: jax.Array) -> Streams:
 
     Returns:
       `Streams` of (events,) keys.
+
+    Examples:
+      >>> few, more = (jr.simulator.streams(jax.random.key(0), jnp.arange(n)) for n in (2, 5))
+      >>> bool(few.event[1] == more.event[1])
+      True
     """
     keys = jax.vmap(lambda number: jax.random.split(jax.random.fold_in(key, number), 3))(numbers)
     return Streams(keys[:, 0], keys[:, 1], keys[:, 2])
@@ -113,6 +133,11 @@ def sample_events(
 
     Returns:
       `Events`, with images (events, cells, cells, layers).
+
+    Examples:
+      >>> keys = jr.simulator.streams(jax.random.key(0), jnp.arange(2))
+      >>> jr.simulator.sample_events(keys, 30, jr.World(cells=16)).image.shape
+      (2, 16, 16, 4)
     """
     jets, shapes = jax.vmap(lambda k: sample_truth(k, world, constant))(keys)
     return render_events(keys.spots, jets, shapes, spots, world, chunk, renderer)
@@ -173,6 +198,12 @@ def sample_views(
 
     Returns:
       `Views` of two arrays (events, cells, cells, layers).
+
+    Examples:
+      >>> viewing, world = jr.simulator.Viewing(spots=30), jr.World(cells=16)
+      >>> draw = jax.jit(lambda key: jr.simulator.sample_views(key, 2, viewing, world))
+      >>> draw(jax.random.key(0)).second.shape
+      (2, 16, 16, 4)
     """
     events_key, grain_key = jax.random.split(key)
     spots = sample_graininess(grain_key, viewing)

@@ -10,6 +10,11 @@ class Material:
     """Lead, and the shower fits of Grindhammer and Peters (hep-ex/0001020).
 
     Each tuple holds the coefficients of one formula in `profiles.py`, in order of use.
+
+    Examples:
+      >>> world = jr.World(material=jr.simulator.Material(critical_energy=8.0))
+      >>> world.material.atomic_number
+      82.0
     """
 
     atomic_number: float = 82.0
@@ -55,6 +60,10 @@ class World:
       constant_alpha: every particle's `Events.alpha` under the `constant` condition.
       constant_t_max: its `Events.t_max` there.
       material: what the block is made of.
+
+    Examples:
+      >>> jr.World(cells=32, layers=8).image_shape
+      (32, 32, 8)
     """
 
     face: float = 10.0

@@ -1,22 +1,13 @@
-"""Saved embeddings and their factors, as a probe set."""
+"""Finds embeddings, their mask and their factors in a user's files. Any may be an array instead."""
 
-import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-import pandas as pd
-
-from jepa_readability.audit.inputs import channels_last, kept_rows, to_numpy
 from jepa_readability.audit.loading import key_for
+from jepa_readability.data.arrays import to_numpy
 from jepa_readability.data.factors import FactorChoice
-from jepa_readability.data.source import BatchFunction, ProbeSet, Source
-from jepa_readability.data.splits import Annotations, rounded_hashes
-from jepa_readability.data.stored import FEWEST_IMAGES, RowSubset, subset
-from jepa_readability.encoders.tokens import as_float32, event_spans
-from jepa_readability.formats.arrays import UNNAMED, entry_of
+from jepa_readability.data.roles import Annotations, as_columns
+from jepa_readability.formats.arrays import entry_of
 from jepa_readability.formats.reading import (
     MASKS,
     ArrayFile,
@@ -25,180 +16,109 @@ from jepa_readability.formats.reading import (
     open_arrays,
     split_source,
 )
-from jepa_readability.runtime.config import Keys
-from jepa_readability.runtime.errors import require, require_range, warn
-from jepa_readability.runtime.plan import Plan
-
-MOST_ROWS = 100_000  # The most that are probed, unless the user says otherwise.
+from jepa_readability.runtime.errors import require
+from jepa_readability.runtime.files import local_path
+from jepa_readability.scoring.embeddings import Embeddings
 
 
 class SavedRows(NamedTuple):
-    """As the user gave them: arrays, or their sources."""
+    """As the user gave them: arrays, or `FILE[:KEY]`."""
 
     embeddings: Any
     factors: Any
     mask: Any
-    channel_axis: int | None
     join: str | None
+    drop_tokens: int
+    channel_axis: int | None
 
 
-def embeddings_probe_set(
-    inputs: SavedRows, choice: FactorChoice, most: int, prefix: int
-) -> ProbeSet:
-    """At most `most` rows, which are split as stored images are."""
-    name = str(inputs.embeddings) if isinstance(inputs.embeddings, Location) else "`embeddings`"
-    origin = str(inputs.factors) if isinstance(inputs.factors, Location) else "`factors`"
-    array, mask, arrays, beside = _read(inputs, choice, name)
-    require(np.can_cast(array.dtype, np.float64), f"{name} holds {array.dtype}, not real numbers.")
-    array = channels_last(name, array, inputs.channel_axis)
-    count = len(array)
-    require(array.size, f"{name} has the shape {array.shape}, and so is empty. Save it again.")
+class _Matrix(NamedTuple):
+    """The embeddings' place in a file."""
 
-    store: Any = array
-    kept = np.arange(count)
-    if mask is not None:
-        store = _Unpadded.of(array, mask, prefix if array.ndim == 3 else 0)
-        kept = np.flatnonzero(store.real.any(1))
-        if empty := count - len(kept):
-            warn(f"The mask keeps nothing of {empty:,} of {count:,} rows, which are left out.")
-    count = len(kept)
-    require(count >= FEWEST_IMAGES, f"{name} has {count} rows; a probe needs {FEWEST_IMAGES}.")
-
-    def blocks() -> Iterator[np.ndarray]:
-        for span in event_spans(array):
-            block = as_float32(store[span])
-            finite = np.isfinite(block).all(tuple(range(1, array.ndim)))
-            row = span.start + finite.argmin()
-            require(finite.all(), f"Row {row} of {name} holds NaN or infinity. Fix it.")
-            yield block
-
-    columns, beside = (
-        {k: x[kept] for k, x in d.items()} for d in (choice.columns(arrays, origin), beside)
-    )
-    annotations = Annotations.read(choice, columns, beside, origin)
-    require(annotations.factors, f"{origin} has no factor to probe: only constants, ids or groups.")
-    splits, groups = annotations.divide(rounded_hashes(blocks())[kept], most)
-    if count > most:
-        warn(f"Probing {most:,} of {count:,} rows, chosen at random. --events changes that.")
-    return subset(RowSubset(store, kept), annotations.factors, splits, groups)
-
-
-@dataclasses.dataclass(frozen=True)
-class FixedSource(Source):
-    """Saved rows, which can be probed but not trained on."""
-
-    rows: ProbeSet
+    file: ArrayFile
+    key: str
 
     @property
-    def identity(self) -> Keys:
-        return {}
-
-    def batches(self, size: int, plan: Plan) -> BatchFunction:
-        raise NotImplementedError
-
-    def probe_set(self, size: int, plan: Plan) -> ProbeSet:
-        return self.rows
+    def rows(self) -> int:
+        return self.file.entries[self.file.keys(self.key)[0]].shape[0]
 
 
-def _read(inputs: SavedRows, choice: FactorChoice, name: str) -> tuple[np.ndarray, Any, dict, dict]:
-    """The embeddings, their mask or None, their factors, and other columns that bear on splits."""
-    embeddings, factors, mask, _, join = inputs
+def read_embeddings(saved: SavedRows, choice: FactorChoice) -> tuple[Embeddings, Annotations]:
+    embeddings, factors, mask, join, prefix, channel_axis = saved
     if isinstance(embeddings, Location):
-        path, key = split_source(embeddings)
-        main = open_arrays(path)
-        if isinstance(mask, str) and main.has(mask):
-            mask = f"{path}:{mask}"
-        taken = main.named_by(s for s in (factors, mask) if isinstance(s, Location))
-        main = main.without_columns(taken | {choice.group, choice.split})
-        if key is None:
-            key = main.choose(main.matrices({*taken, *MASKS}), "matrix", "--embeddings=")
-        if mask is None and (own := main.mask_of(main.keys(key))):
-            mask = f"{path}:{own}"
-        main.require_keys(key)
-        shape = main.entries[main.keys(key)[0]].shape
+        name = str(embeddings)
+        matrix, mask = _find_matrix(saved, choice)
+        main, count = matrix.file, matrix.rows
     else:
-        main, key = ArrayFile(Path(name), {UNNAMED: entry_of(to_numpy(name, embeddings))}), UNNAMED
-        shape = main.entries[UNNAMED].shape
-    require(
-        len(shape) > 1 or main.keys(key)[1:],
-        f"{name} has the shape {shape}. Give a row for each example.",
-    )
-    count, needed = shape[0], functools.partial(Annotations.needs, choice)
+        name = "`embeddings`"
+        matrix, main = None, None
+        embeddings = to_numpy(name, embeddings)
+        require(
+            embeddings.ndim > 1,
+            f"{name} has the shape {embeddings.shape}. Give a row for each example.",
+        )
+        count = len(embeddings)
 
     def paired(source: Location) -> tuple[ArrayFile, str | None]:
+        """Another file, with its rows in the embeddings' order, and the key that `source` names."""
         path, key = split_source(source)
-        return main if path == main.path else open_arrays(path, count).paired_with(main, join), key
+        if main and path == main.path:
+            return main, key
+        return open_arrays(path, count).paired_with(
+            main or ArrayFile(local_path(name), {}), join
+        ), key
 
-    beside, mask_place = main.columns(needed, count), None
+    mask_place = None
     if isinstance(mask, Location):
-        require(
-            split_source(mask)[0].exists(),
-            f"The mask {mask} is neither a file nor a key of {name}.",
-        )
-        saved, listed = paired(mask)
-        mask_place = saved.path, key_for("mask", saved) if listed is None else listed
-        mask = saved.read(mask_place[1])
+        exists = split_source(mask)[0].exists()
+        require(exists, f"The mask {mask} is neither a file nor a key of {name}.")
+        file, key = paired(mask)
+        key = key_for("mask", file) if key is None else key
+        mask_place, mask = (file.path, key), file.read(key)
+
+    needed = functools.partial(Annotations.needs, choice)
+    beside = main.columns(needed, count) if main else {}
     if isinstance(factors, Location):
-        saved, listed = paired(factors)
-        own = f"{main.path}:{key}" if saved is main else None
-        columns, beside = (
-            columns_in(saved, listed, count, own),
-            beside | saved.columns(needed, count),
-        )
-        if mask_place and (saved.path, listed) == (mask_place[0], None):
+        origin = str(factors)
+        file, listed = paired(factors)
+        own = f"{file.path}:{matrix.key}" if matrix and file is main else None
+        columns = columns_in(file, listed, count, own)
+        beside |= file.columns(needed, count)
+        if mask_place and mask_place[0] == file.path and listed is None:
             columns.pop(mask_place[1], None)
     else:
-        given = ArrayFile(
-            Path("`factors`"), {k: entry_of(x) for k, x in _columns(factors, count).items()}
-        )
-        columns = {k: x.read() for k, x in given.paired_with(main, join).entries.items()}
-    targets = {k: x for k, x in columns.items() if not choice.factors or k in choice.factors}
-    return main.without_columns(main.copies_of(targets)).read(key), mask, columns, beside
+        origin = "`factors`"
+        columns = as_columns(factors, count)
+        if main:  # A table of factors may share ids with the file.
+            table = ArrayFile(local_path(origin), {k: entry_of(x) for k, x in columns.items()})
+            columns = {k: x.read() for k, x in table.paired_with(main, join).entries.items()}
+
+    if matrix:
+        targets = {k: x for k, x in columns.items() if not choice.factors or k in choice.factors}
+        embeddings = matrix.file.without_columns(matrix.file.copies_of(targets)).read(matrix.key)
+    checked = Embeddings.of(name, embeddings, mask, prefix, channel_axis)
+    annotations = Annotations.read(choice, choice.columns(columns, origin), beside, origin)
+    require(annotations.factors, f"{origin} has no factor to probe: only constants, ids or groups.")
+    return checked, annotations
 
 
-@dataclasses.dataclass(frozen=True)
-class _Unpadded:
-    """Rows whose padding holds the mean of their real tokens, which is then the mean of all."""
-
-    array: np.ndarray
-    real: np.ndarray  # (rows, tokens), after the class and register tokens.
-
-    @classmethod
-    def of(cls, array: np.ndarray, mask: Any, prefix: int) -> "_Unpadded":
-        real = np.zeros(array.shape[:-1], bool).reshape(len(array), -1)
-        real.reshape(-1)[kept_rows(mask, array.shape[:-1])] = True
-        require_range("--drop_tokens", prefix, 0, real.shape[1] - 1)
-        leading = real[real.any(1), :prefix]
-        require(
-            (leading == leading[0]).all(),
-            "--drop_tokens counts from the start, but some rows begin with padding. Pad the end.",
-        )
-        return cls(array, real[:, prefix:])
-
-    def __getitem__(self, rows: Any) -> np.ndarray:
-        block = np.array(as_float32(self.array[rows]), order="C")
-        real = self.real[rows, :, None]
-        tokens = block.reshape(len(block), -1, block.shape[-1])[:, -real.shape[1] :]
-        total = tokens.sum(1, np.float64, keepdims=True, where=real)
-        np.copyto(tokens, total / real.sum(1, keepdims=True).clip(1), where=~real)
-        return block
-
-
-def without_frames(rows: np.ndarray) -> np.ndarray:
-    """A clip's maps, averaged over its frames."""
-    return as_float32(rows).mean(1) if rows.ndim == 5 else rows
-
-
-def _columns(factors: Any, count: int) -> dict[str, np.ndarray]:
-    named = isinstance(factors, Mapping | pd.DataFrame)
-    columns = {}
-    for key, values in (factors if named else {"factor": factors}).items():
-        column = to_numpy(str(key), values)
-        require(
-            column.shape[:1] == (count,),
-            f"The factor {key} has the shape {column.shape}. Give one value for each of the "
-            f"{count:,} rows.",
-        )
-        text = column.dtype == object
-        columns[str(key)] = np.where(pd.isna(column), "", column).astype(str) if text else column
-    return columns
+def _find_matrix(saved: SavedRows, choice: FactorChoice) -> tuple[_Matrix, Any]:
+    """The embeddings, and the mask: as it was given, or as the `FILE:KEY` that it stands for."""
+    path, key = split_source(saved.embeddings)
+    file, mask = open_arrays(path), saved.mask
+    if isinstance(mask, str) and file.has(mask):
+        mask = f"{path}:{mask}"
+    taken = file.named_by(x for x in (saved.factors, mask) if isinstance(x, Location))
+    file = file.without_columns(taken | {choice.group, choice.split})
+    if key is None:
+        key = file.choose(file.matrices({*taken, *MASKS}), "matrix", "embeddings")
+    if mask is None and (own := file.mask_of(file.keys(key))):
+        mask = f"{path}:{own}"
+    file.require_keys(key)
+    keys = file.keys(key)
+    shape = file.entries[keys[0]].shape
+    require(
+        len(shape) > 1 or len(keys) > 1,
+        f"{saved.embeddings} has the shape {shape}. Give a row for each example.",
+    )
+    return _Matrix(file, key), mask

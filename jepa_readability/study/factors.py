@@ -1,58 +1,52 @@
-"""A setting of a study of known factors, and how layers of choices become its config."""
+"""A setting of a study of known factors: what its config builds, and what it measures."""
 
 import abc
 import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
 
-import flax.linen as nn
-import jax
 import numpy as np
 
 from jepa_readability.data.augmentation import Augmentation
+from jepa_readability.data.dataset import Reading
 from jepa_readability.data.factors import FactorChoice
 from jepa_readability.data.pixels import Scale
-from jepa_readability.data.plants import PLANTED, CheckedPlant, Planted, make_plant
-from jepa_readability.data.source import Source
-from jepa_readability.data.stored import Reading
-from jepa_readability.encoders.model import Model, constant_model, frozen, raw_model
+from jepa_readability.data.plants import PLANTED, PLANTS, CheckedPlant, Planted, checked_plant
+from jepa_readability.data.source import ImageSource, Source
+from jepa_readability.encoders.flax_modules import FlaxEncoder, raw_model, untrained_encoder
+from jepa_readability.encoders.model import Model, constant_model
 from jepa_readability.encoders.saved import COPIES, encoder_weights
 from jepa_readability.models import Encoder
-from jepa_readability.models.adapter import BUILT_IN, DEFAULT_HEADS, calibrated, own_encoder
-from jepa_readability.models.encoder import untrained
+from jepa_readability.models.adapter import own_encoder
 from jepa_readability.objectives import Masking, Objective
-from jepa_readability.objectives.ijepa import CollapsingIJEPA
 from jepa_readability.objectives.supervised import Supervised
 from jepa_readability.probes.ceiling import WITH_CEILING, Ceiling
-from jepa_readability.probes.movement import Movement
-from jepa_readability.probes.on_tokens import ImageAttention, NoiseCurve
-from jepa_readability.probes.per_image import ImageProbe, NearestNeighbours, Ridge
-from jepa_readability.probes.pictures import as_shown
+from jepa_readability.probes.choosing import PROBES, Named, as_probe, configured
+from jepa_readability.probes.per_image import ImageProbe
 from jepa_readability.probes.protocol import Evaluator
-from jepa_readability.runtime.config import Keys, coerce, flatten, nest, section, typed
+from jepa_readability.runtime.config import Keys, flatten, section
 from jepa_readability.runtime.errors import require, require_choice, require_range
 from jepa_readability.runtime.files import replacing
+from jepa_readability.runtime.options import option
 from jepa_readability.runtime.plan import default_plan
 from jepa_readability.runtime.user_code import (
     fingerprint,
     imports_digest,
     is_custom,
-    load_class,
     short_name,
 )
 from jepa_readability.study.custom import (
     OBJECTIVES,
-    declared,
-    encoder_keys,
-    field_value,
+    TRAINABLE,
+    family_of,
     fields_of,
+    objective_class,
     own_objective,
 )
-from jepa_readability.study.derived import derived, safeguards
-from jepa_readability.study.kinds import setting_class
+from jepa_readability.study.inputs import Inputs
 from jepa_readability.study.presets import (
     CEILING,
     CONSTANT,
@@ -63,40 +57,34 @@ from jepa_readability.study.presets import (
     SUPERVISED,
 )
 from jepa_readability.study.setting import Job, Setting
-from jepa_readability.training import OptimizerConfig, Recording, RunFolder, migrate
-from jepa_readability.training.run_folder import require_storable
+from jepa_readability.training import OptimizerConfig, migrate
+from jepa_readability.training.loop import Recording
+from jepa_readability.training.run_folder import RunFolder, require_storable
 from jepa_readability.training.workdir import Workdir
 
-if TYPE_CHECKING:
-    from jepa_readability.study.request import Request
-
-_CLASSES = OBJECTIVES | {"ijepa_collapsing": CollapsingIJEPA, SUPERVISED: Supervised}
 # Lists that are empty by default, which can't show the type of their items.
 _NAMES = ("factors", "classes", "numbers", "missing", "match", "studied", "redrawn")
-_LISTS = flatten(dict.fromkeys(_NAMES, ("",)) | dict.fromkeys(("mean", "std"), (0.0,)), "data.")
+LISTS = flatten(dict.fromkeys(_NAMES, ("",)) | dict.fromkeys(("mean", "std"), (0.0,)), "data.")
 # These may name a user's code.
 CLASS_KEYS = ("objective", "encoder.module", "augment.function", "plant.kind")
 
 
+@dataclasses.dataclass(frozen=True)
 class FactorSetting(Setting):
     """An objective to train on images, or one of the references."""
 
     named: ClassVar[dict[str, Keys]] = SETTINGS
     supervised: ClassVar[type[Supervised]] = Supervised
-    probes: ClassVar[dict[str, type[Evaluator]]] = {
-        "movement": Movement,
-        "ridge": Ridge,
-        "knn": NearestNeighbours,
-        "linear": NoiseCurve,
-        "attention": ImageAttention,
-    }
+    probes: ClassVar[Named] = PROBES
+
+    inputs: Inputs = Inputs()  # noqa: RUF009
 
     @classmethod
     def defaults(cls) -> Keys:
         """The classes' own, and this machine's plan."""
         sections = {
             "data": {"path": "", **fields_of(Reading), **fields_of(FactorChoice)}
-            | dict.fromkeys(section(_LISTS, "data"), ()),
+            | dict.fromkeys(section(LISTS, "data"), ()),
             "views": {"condition": "shared"},
             "augment": fields_of(Augmentation),
             "plant": {"kind": "", "amplitude": 0.0},
@@ -120,79 +108,26 @@ class FactorSetting(Setting):
         return PRESETS[preset].keys
 
     @classmethod
-    def defaults_for_data(cls, preset: str, config: Keys, chosen: Keys) -> Keys:
+    def defaults_for_data(
+        cls, preset: str, config: Mapping[str, Any], chosen: Keys, inputs: Inputs
+    ) -> Keys:
         """Values that suit the data, in place of a preset's. `config` is resolved without them."""
         return {}
 
     @classmethod
-    def resolve(cls, preset: str, setting: Keys, chosen: Keys, earlier: bool = False) -> Keys:
-        """One config from its layers, each of which beats those before it.
-
-        They are the defaults, the preset, what suits the data, the defaults of the user's own
-        objective, the named `setting`, and the user's `chosen` keys. In a folder that an
-        `earlier` release began, the defaults are that release's.
-        """
-        defaults, scale, chosen, encoder = cls.defaults(), cls.scale(preset), dict(chosen), {}
-        if module := chosen.pop("encoder.module", None):
-            fields = {key: chosen.pop(key) for key in list(chosen) if key.startswith("encoder.")}
-            encoder = encoder_keys(module, fields)
-            # Predictors take its number of heads, and its examples may depend on each other.
-            heads = coerce("encoder.heads", encoder.get("encoder.heads", DEFAULT_HEADS), 0)
-            scale = scale | {"encoder.heads": heads, "plan.microbatch": 0}
-            if defaults["plan.kernels"] == "cpu":  # Where convolutions are slow inside a loop.
-                scale["plan.steps_per_dispatch"] = 1
-        chosen = _typed(chosen, defaults)
-        if earlier:
-            then = {key: (defaults | scale)[key] for key in migrate.UNDERIVED}
-            chosen = migrate.EARLIER_DEFAULTS | then | chosen
-        objective = (defaults | setting | chosen)["objective"]
-        config = defaults | scale | PRESETS[preset].methods.get(objective, {}) | setting | chosen
-        if is_custom(module):  # It may need images of one size.
-            config["dino.local_crops"] = 0
-        if is_custom(name := config["objective"]):
-            own = {k: v for k, v in declared(name, defaults).items() if k not in setting}
-            chosen = _typed(own, defaults) | chosen
-        if kind := config["plant.kind"]:
-            config["measure.references"] = (
-                *REFERENCES,
-                CEILING if kind in WITH_CEILING else SUPERVISED,
-            )
-            config["measure.probes"] = ("ridge", "knn", "movement")
-        config |= cls.defaults_for_data(preset, config, chosen) | setting | chosen
-        config |= derived(config, defaults)
-        if preset != "paper":
-            config |= safeguards(config, family_of(config["objective"]))
-        config |= chosen
-        if config["objective"] == SUPERVISED:  # It predicts no view, so there is nothing to audit.
-            config["audit.every"] = 0
-        if module:
-            config = {key: value for key, value in config.items() if not key.startswith("encoder.")}
-        if module == BUILT_IN and "encoder.stem" not in fields:
-            encoder["encoder.stem"] = max(cls("", nest(config)).image_shape[0] // 32, 1)
-        return config | encoder
+    @abc.abstractmethod
+    def side(cls, config: Mapping[str, Any], inputs: Inputs) -> int:
+        """The height of an image."""
 
     @classmethod
-    def variants(cls, config: Keys) -> list[Keys]:
+    def variants(cls, config: Keys, inputs: Inputs) -> list[Keys]:
         """The changes that make each of the settings that `config` stands for."""
         return [{}]
 
-    @classmethod
-    @abc.abstractmethod
-    def for_probe(cls, request: "Request") -> Self:
-        """The setting whose source `probe` reads. It takes up the choices that it uses."""
-
     @property
     @abc.abstractmethod
-    def clean_shape(self) -> tuple[int, ...]:
-        """Of an image before anything is planted in it."""
-
-    @property
-    @abc.abstractmethod
-    def clean_source(self) -> Any: ...
-
-    @abc.abstractmethod
-    def pixel_scale(self) -> Scale:
-        """Measured on the clean images."""
+    def clean_source(self) -> ImageSource:
+        """Before anything is planted."""
 
     @property
     def input_scale(self) -> Scale:
@@ -201,18 +136,20 @@ class FactorSetting(Setting):
 
     @functools.cached_property
     def plant(self) -> CheckedPlant | None:
-        kind, amplitude = self.config.plant.kind, self.config.plant.amplitude
-        return make_plant(kind, amplitude, self.pixel_scale(), self.clean_shape) if kind else None
+        if self.inputs.plant is None:
+            return None
+        clean = self.clean_source
+        return checked_plant(self.inputs.plant, clean.pixel_scale, clean.image_shape)
 
     @property
     def image_shape(self) -> tuple[int, ...]:
-        return self.plant.shape if self.plant else self.clean_shape
+        return self.source.image_shape
 
     @property
-    def source(self) -> Source:
+    def source(self) -> ImageSource:
         return self.planted(self.clean_source)
 
-    def planted(self, source: Any) -> Source:
+    def planted(self, source: ImageSource) -> ImageSource:
         if not self.plant:
             return source
         # A condition is about the plant, unless it names factors of a simulator.
@@ -222,19 +159,11 @@ class FactorSetting(Setting):
 
     @property
     def plant_keys(self) -> Keys:
-        return flatten(self.config.plant, "plant.") if self.plant else {}
-
-    def planted_example(self) -> dict[str, Any]:
-        """A test image, clean and with a large value planted, if there is a plant."""
         if not self.plant:
             return {}
-        clean = self.clean_source.probe_set(self.config.probe.events, self.plan).inputs[-1:]
-        value = self.plant.values(np.arange(100)).max(keepdims=True)
-        pair = clean, self.plant.into(clean, np.arange(1), value)
-        return {PLANTED: np.concatenate([as_shown(x, self.pixel_range()) for x in pair])}
-
-    @abc.abstractmethod
-    def pixel_range(self) -> tuple[float, float]: ...
+        keys, kind = flatten(self.config.plant, "plant."), self.config.plant.kind
+        is_named = kind in PLANTS or is_custom(kind)
+        return keys if is_named else keys | {"plant.behaviour": self.plant.behaviour}
 
     @property
     @abc.abstractmethod
@@ -255,7 +184,7 @@ class FactorSetting(Setting):
 
     def prepare(self, images: np.ndarray) -> np.ndarray:
         """Does to a probe set's inputs whatever training does."""
-        return images
+        return self.input_scale(images)
 
     def published_as(self, probe: str) -> str | None:
         return None
@@ -284,11 +213,11 @@ class FactorSetting(Setting):
             return own_objective(name, self.encoder, {**fields, **self.config.get("custom", {})})
         if name == SUPERVISED:
             return (Supervised if self.plant else self.supervised)(self.encoder)
-        return _CLASSES[name](self.encoder, **fields)
+        return TRAINABLE[name](self.encoder, **fields)
 
     @property
     def family(self) -> str | None:
-        return family_of(self.config.objective)
+        return family_of(objective_class(self.config.objective))
 
     @property
     def optimizer(self) -> OptimizerConfig:
@@ -326,27 +255,8 @@ class FactorSetting(Setting):
         return keys | self.identity.keys()
 
     def evaluator(self, name: str) -> Evaluator:
-        keys = self.config.probe
-        if not is_custom(name):
-            require_choice("measure.probes", name, (*self.probes, "FILE.py:Class"))
-            probe = self.probes[name]
-            return probe(plan=self.plan, **{k: keys[k] for k in fields_of(probe) if k in keys})
-        own = load_class(name, Evaluator)
-        title = getattr(own, "name", "")
-        require(
-            re.fullmatch(r"\w{1,40}", title) and title not in (*self.probes, "config"),
-            f"{own.__name__} needs a `name` of its own, of letters and digits.",
-        )
-        # A user's probe shares only these keys, so that its own defaults stand.
-        shared = ("events", "pooling") if issubclass(own, ImageProbe) else ()
-        for key in shared:
-            same = getattr(own, key) == getattr(ImageProbe, key)
-            require(same, f"{own.__name__} declares `{key}`, a config key. Set probe.{key}.")
-        return own(
-            plan=self.plan,
-            fingerprint=fingerprint(name) + imports_digest(name),
-            **{k: keys[k] for k in shared},
-        )
+        probe = as_probe(name, self.probes, what="measure.probes")
+        return configured(probe, self.config.probe, plan=self.plan)
 
     @property
     def evaluators(self) -> list[Evaluator]:
@@ -372,23 +282,16 @@ class FactorSetting(Setting):
         if not self.trains:
             return self.reference(self.config.objective, seed)
         variables, _ = encoder_weights(run, step, copy)
-        return frozen(self.encoder, variables, self.plan).after(self.prepare)
+        return FlaxEncoder(self.encoder, variables, self.prepare).model(self.plan)
 
-    def reference(self, name: str, seed: int, all_layers: bool = False) -> Model:
+    def reference(self, name: str, seed: int) -> Model:
         if name in (CONSTANT, CEILING):
             return constant_model()
         if name == "raw":
             return raw_model(self.encoder.patch).after(self.prepare)
-        variables = self.untrained_variables(self.encoder, seed, self.prepare)
-        return frozen(self.encoder, variables, self.plan, all_layers).after(self.prepare)
-
-    def untrained_variables(self, encoder: nn.Module, seed: int, prepare: Callable) -> dict:
-        """New weights, with any batch norm set on the probes' training images."""
-        variables = untrained(encoder, jax.random.key(seed), self.image_shape)
-        if "batch_stats" not in variables:
-            return variables
-        inputs, _, splits, *_ = self.source.probe_set(self.config.probe.events, self.plan)
-        return calibrated(encoder, variables, prepare(inputs[: min(splits.train.stop, 256)]))
+        events = self.config.probe.events
+        twin = untrained_encoder(self.encoder, self.prepare, seed, self.source, events, self.plan)
+        return twin.model(self.plan)
 
     def record(self, job: Job, rows: list[dict]) -> list[dict]:
         columns: Keys = {"step": job.step, "copy": job.copy, "probe_spots": job.spots}
@@ -399,9 +302,13 @@ class FactorSetting(Setting):
         return [columns | row | fixed for row in job.evaluator.complete(rows)]
 
     def prepare_report(self, folder: Workdir) -> None:
-        if not (path := folder.path / "examples.npz").exists():
-            with replacing(path) as file:
-                np.savez_compressed(file, **self.examples(), **self.planted_example())
+        if (path := folder.path / "examples.npz").exists():
+            return
+        arrays = self.examples()
+        if isinstance(source := self.source, Planted):
+            arrays[PLANTED] = source.example(self.config.probe.events, self.plan)
+        with replacing(path) as file:
+            np.savez_compressed(file, **arrays)
 
     def check(self) -> None:
         """Refuses now whatever would fail once the work is under way."""
@@ -428,7 +335,7 @@ class FactorSetting(Setting):
         needy = (CEILING, SUPERVISED) if self.supervised is Supervised else (CEILING,)
         require(
             kind or objective not in needy,
-            f"{objective} is a reference for a planted factor. Give --plant.",
+            f"{objective} is a reference for a planted factor. Give {option('plant')}.",
         )
         require(
             objective != CEILING or kind in WITH_CEILING,
@@ -446,25 +353,3 @@ class FactorSetting(Setting):
                 "encoder" in shapes.params,
                 f"{self.config.objective} never calls self.encoder, which is what is probed.",
             )
-
-
-def _typed(chosen: Keys, defaults: Keys) -> Keys:
-    """A config may serve both kinds of study, so the other's keys are known, though never read."""
-    fields = ("custom.", "simulator.")
-    own = {key: field_value(key, x) for key, x in chosen.items() if key.startswith(fields)}
-    rest = {key: value for key, value in chosen.items() if key not in own}
-    rest |= {k: str(rest[k]) for k in rest.keys() & {"data.nodata", "data.missing"}}  # Or numbers.
-    known = defaults if rest.keys() <= defaults.keys() else setting_class("showers").defaults()
-    return typed(rest, known | _LISTS) | own
-
-
-def family_of(name: str) -> str | None:
-    """The built-in objective that this one is or extends, and whose config keys it takes."""
-    if name in NOT_TRAINED:
-        return None
-    require(
-        name in _CLASSES or is_custom(name),
-        f"objective must be one of {', '.join(_CLASSES)}, or FILE.py:Class, not {name!r}.",
-    )
-    cls = _CLASSES.get(name) or load_class(name, Objective)
-    return next((family for family, base in OBJECTIVES.items() if issubclass(cls, base)), None)

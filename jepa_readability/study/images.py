@@ -1,64 +1,42 @@
 """A setting on the user's own data: stored images, or a simulator."""
 
 import dataclasses
-import functools
-import sys
-from typing import Any, ClassVar, Self
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
 
 from jepa_readability.data.augmentation import NO_AUGMENTATION, Augmentation
-from jepa_readability.data.factors import FactorChoice
-from jepa_readability.data.pixels import Scale
-from jepa_readability.data.plants import PLANTED, make_plant
+from jepa_readability.data.dataset import Dataset
+from jepa_readability.data.pixels import Scale, as_shown
+from jepa_readability.data.plants import PLANTED, checked_plant, require_no_planted
 from jepa_readability.data.simulated import CheckedSimulator, Simulated
 from jepa_readability.data.source import CONDITIONS
-from jepa_readability.data.stored import Dataset, Reading, StoredImages, read_dataset, training_rows
-from jepa_readability.formats.images import holds_image_files
+from jepa_readability.data.stored import StoredImages, training_rows
 from jepa_readability.objectives.ijepa import MaskedViews
 from jepa_readability.probes.per_image import ImageProbe
-from jepa_readability.probes.pictures import as_shown, look_inside
-from jepa_readability.runtime.config import Keys, flatten, nest, require_known, section
-from jepa_readability.runtime.errors import blaming, require, require_choice
-from jepa_readability.runtime.files import local_path, replacing
-from jepa_readability.runtime.user_code import is_custom, load_class
-from jepa_readability.study.custom import fields_of
+from jepa_readability.probes.pictures import look_inside
+from jepa_readability.runtime.config import Keys, flatten, require_known
+from jepa_readability.runtime.errors import note, require, require_choice
+from jepa_readability.runtime.files import replacing
+from jepa_readability.runtime.options import option
+from jepa_readability.runtime.user_code import is_custom
+from jepa_readability.study.derived import patch_for
 from jepa_readability.study.factors import FactorSetting
+from jepa_readability.study.inputs import Data, Inputs, keys_read_by_data
 from jepa_readability.study.presets import (
     PLAIN_NAMES,
     PRESETS,
     SETTINGS,
 )
-from jepa_readability.study.request import Request
 from jepa_readability.study.setting import fixed_batch
 from jepa_readability.training.workdir import Workdir
 
 _VARIED = ("redrawn", "constant")
 _SHOWN = 6
 _SEARCHED = 3000  # The images among which the page finds neighbours.
-FACTOR_KEYS = [f"data.{key}" for key in fields_of(FactorChoice)]
-_READING_KEYS = [f"data.{key}" for key in fields_of(Reading)]
-_SIMULATOR_KEYS = ("data.factors", "data.classes", "data.numbers", "data.strict")
-
-
-def open_data(keys: Keys) -> Dataset | CheckedSimulator:
-    """What the resolved `data.*` keys name."""
-    path, choice = keys["data.path"], FactorChoice(*(keys[key] for key in FACTOR_KEYS))
-    require(not path.endswith(".py"), f"Name the simulator's class too, as {path}:Class.")
-    if is_custom(path):
-        fields = tuple(section(keys, "simulator").items())
-        return _simulator(load_class(path), path.rpartition(":")[2], choice, fields)
-    return read_dataset(local_path(path), Reading(*(keys[key] for key in _READING_KEYS)), choice)
-
-
-@functools.lru_cache(maxsize=8)
-def _simulator(cls: type, name: str, choice: FactorChoice, fields: tuple) -> CheckedSimulator:
-    methods = all(callable(getattr(cls, method, None)) for method in ("sample", "render"))
-    require(methods, f"{name} needs the methods sample(key) and render(key, factors).")
-    with blaming(f"{name}() failed"):
-        simulator = cls(**dict(fields))
-    return CheckedSimulator(simulator, name, choice)
 
 
 class ImageSetting(FactorSetting):
@@ -69,98 +47,70 @@ class ImageSetting(FactorSetting):
     }
 
     @classmethod
-    def defaults_for_data(cls, preset: str, config: Keys, chosen: Keys) -> Keys:
-        if not config["data.path"]:
-            return {}
-        data = open_data(config)
-        height, width, _ = data.image_shape
-        # The preset's number of tokens, but two pixels a side where there is room.
-        smallest = max(2 if height >= 8 else 1, height // max(width // 2, 4))
-        patch = min(max(-(-height // PRESETS[preset].grid), smallest), 64)
-        tokens = (-(-height // max(chosen.get("encoder.patch", patch), 1))) ** 2
-        keys = flatten(data.scale._asdict(), "data.") | {
+    def defaults_for_data(
+        cls, preset: str, config: Mapping[str, Any], chosen: Keys, inputs: Inputs
+    ) -> Keys:
+        data, plant = inputs.data, inputs.plant
+        assert data is not None
+        scale = data.scale
+        if plant:  # It may add channels.
+            scale = scale.sized(checked_plant(plant, scale, data.image_shape).shape[-1])
+        patch = patch_for(data.image_shape, PRESETS[preset].grid)
+        grid = math.ceil(data.image_shape[0] / max(chosen.get("encoder.patch", patch), 1))
+        keys = flatten(scale._asdict(), "data.") | {
             "encoder.patch": patch,
             "masks.sampler": "unbiased",
-            "masks.context_min": min(config["masks.context_min"], max(tokens // 6, 1)),
+            "masks.context_min": min(config["masks.context_min"], max(grid**2 // 6, 1)),
         }
-        if PRESETS[preset].methods:  # For the curve over training.
-            keys["measure.steps"] = tuple(
-                config["train.steps"] // part for part in (4, 2) if config["train.steps"] >= 400
-            )
-        if plant := config["plant.kind"]:
-            shape = make_plant(plant, config["plant.amplitude"], data.scale, data.image_shape).shape
-            keys |= flatten(data.scale.sized(shape[-1])._asdict(), "data.")
+        is_for_images = bool(PRESETS[preset].methods)
+        if is_for_images:  # For the curve over training.
+            steps = config["train.steps"]
+            keys["measure.steps"] = (steps // 4, steps // 2) if steps >= 400 else ()
         if isinstance(data, CheckedSimulator):
             return keys | {"measure.probes": ("ridge", "knn", "movement")}
+
         rows = len(training_rows(data, config["data.match"])[0])
         keys |= {key: min(config[key], rows) for key in ("train.batch", "audit.events")}
         if not data.factors and not plant:
             keys |= {"measure.probes": (), "measure.references": (), "measure.steps": ()}
         if data.image_shape[-1] != 3:
             keys |= {f"augment.{key}": 0.0 for key in ("saturation", "hue", "greyscale")}
-        single = config["views.condition"] == "singleview" and not PRESETS[preset].methods
-        if config["data.match"] or single:
+        is_plain_view = config["views.condition"] == "singleview" and not is_for_images
+        if config["data.match"] or is_plain_view:
             keys |= flatten(dataclasses.asdict(NO_AUGMENTATION), "augment.")
         return keys
 
     @classmethod
-    def variants(cls, config: Keys) -> list[Keys]:
-        """A condition that names no factor of a simulator stands for one setting for each."""
-        data, varied = open_data(config), config["views.condition"] in _VARIED
-        named = config["data.studied"] or config["plant.kind"]
-        if isinstance(data, CheckedSimulator) and varied and not named:
-            return [{"data.studied": (name,)} for name in data.typical]
-        return [{}]
+    def side(cls, config: Mapping[str, Any], inputs: Inputs) -> int:
+        assert inputs.data is not None
+        return inputs.data.image_shape[0]
 
     @classmethod
-    def for_probe(cls, request: Request) -> Self:
-        if holds_image_files(local_path(request.chosen["data.path"])):
-            request.default_preset = "images" if request.kind == "untrained" else "paper"
-            trained = request.saved and request.saved.image_shape
-            if trained or request.image_size:
-                request.fixed["data.size"] = (
-                    min(trained[:2]) if trained else max(request.image_size or 0, Reading.size)
-                )
-        setting = cls(request.kind, nest(request.resolve()))
-        request.use(*setting.data_keys())
-        setting.check_plant()
-        trained, shape = request.saved and request.saved.image_shape, setting.image_shape
-        require(
-            not trained or trained == shape,
-            f"{request.encoder} is for images of {trained}, not {shape}. Name its own --data.",
-        )
-        moves = request.kind == "raw" and not request.compared
-        require(not moves, "Movement is of tokens. For pixels, use ridge or knn.")
-        return setting
-
-    @functools.cached_property
-    def data(self) -> Dataset | CheckedSimulator:
-        return open_data(flatten(self.config))
+    def variants(cls, config: Keys, inputs: Inputs) -> list[Keys]:
+        """A condition that names no factor of a simulator stands for one setting for each."""
+        is_varied = config["views.condition"] in _VARIED
+        names_one = config["data.studied"] or config["plant.kind"]
+        if isinstance(inputs.data, CheckedSimulator) and is_varied and not names_one:
+            return [{"data.studied": (name,)} for name in inputs.data.typical]
+        return [{}]
 
     @property
-    def clean_shape(self) -> tuple[int, ...]:
-        return self.data.image_shape
-
-    def pixel_scale(self) -> Scale:
-        return self.data.scale
+    def data(self) -> Data:
+        assert self.inputs.data is not None
+        return self.inputs.data
 
     def examples(self) -> dict[str, Any]:
         return {"pairs": np.stack(fixed_batch(self.source, _SHOWN, self.plan)[:2])}
-
-    def pixel_range(self) -> tuple[float, float]:
-        return self.data.span
 
     @property
     def input_scale(self) -> Scale:
         return Scale(self.config.data.mean, self.config.data.std)
 
-    def prepare(self, images: np.ndarray) -> np.ndarray:
-        return self.input_scale(images)
-
     @property
     def clean_source(self) -> StoredImages | Simulated:
         keys, condition = self.config.data, self.config.views.condition
-        single, scale = condition == "singleview", self.input_scale.sized(self.data.image_shape[-1])
+        single = condition == "singleview"
+        scale = self.input_scale.sized(self.data.image_shape[-1])
         if isinstance(self.data, Dataset):
             augmentation, aligned = Augmentation(**self.config.augment), self.family == "ijepa"
             return StoredImages(self.data, scale, augmentation, keys.match, aligned, single)
@@ -175,29 +125,29 @@ class ImageSetting(FactorSetting):
 
     @property
     def data_identity(self) -> Keys:
-        names, condition = (
-            ["data.mean", "data.std", *self._simulator_keys()],
-            self.config.views.condition,
-        )
+        condition = self.config.views.condition
+        is_stored = isinstance(self.data, Dataset)
+        names = ["data.mean", "data.std"]
+        names += [key for key in self._data_keys() if key.startswith("simulator.")]
         if self.trains:
-            stored = isinstance(self.data, Dataset)
-            names += ["views.condition", *(["data.studied"] if condition in _VARIED else [])]
-            names += [f"augment.{key}" for key in self.config.augment if stored]
+            names.append("views.condition")
+            if condition in _VARIED:
+                names.append("data.studied")
+            if is_stored:
+                names += [f"augment.{key}" for key in self.config.augment]
             if condition != "singleview":
-                names.append("data.match" if stored else "data.redrawn")
-        return {**self.source.identity, **{name: self.config[name] for name in names}}
+                names.append("data.match" if is_stored else "data.redrawn")
+        keys = {**self.source.identity, **{name: self.config[name] for name in names}}
+        if isinstance(self.data, CheckedSimulator) and not self.config.data.path:
+            keys["data.behaviour"] = self.data.behaviour
+        return keys
 
-    def data_keys(self) -> set[str]:
-        stored = isinstance(self.data, Dataset)
-        reading = [*FACTOR_KEYS, *_READING_KEYS] if stored else _SIMULATOR_KEYS
-        return {"data.path", *reading, *self._simulator_keys()}
-
-    def _simulator_keys(self) -> list[str]:
-        fields = () if isinstance(self.data, Dataset) else self.config.get("simulator", ())
-        return [f"simulator.{key}" for key in fields]
+    def _data_keys(self) -> list[str]:
+        given = None if self.config.data.path else self.data
+        return keys_read_by_data(flatten(self.config), given)
 
     def read_keys(self) -> set[str]:
-        return super().read_keys() | self.data_keys()
+        return super().read_keys() | set(self._data_keys())
 
     def draw_pictures(self, folder: Workdir) -> None:
         """Those of its first seed, at its latest checkpoint."""
@@ -215,23 +165,18 @@ class ImageSetting(FactorSetting):
                 self.encoder.grid(self.image_shape[0]),
             )
         model = self.model(run, seed, step, next(iter(self.config.measure.copies), "default"))
-        inputs, _, splits, *_ = self.source.probe_set(_SEARCHED, self.plan)
-        inputs = inputs[: splits.test.start + _SHOWN]
+        examples = self.source.probe_set(_SEARCHED, self.plan)
+        splits = examples.splits
+        inputs = examples.inputs[: splits.test.start + _SHOWN]
         arrays |= look_inside(model, inputs, model.features(inputs), splits, self.data.span)
         with replacing(path) as file:
             np.savez_compressed(file, **arrays)  # type: ignore[arg-type]
         for older in set(path.parent.glob("pictures-*.npz")) - {path}:
             older.unlink(missing_ok=True)
 
-    def check_plant(self) -> None:
-        require(
-            not self.plant or PLANTED not in self.data.factors,
-            f"These data have a factor named {PLANTED}. Rename it, or leave it out of "
-            "data.factors.",
-        )
-
     def check_data(self) -> None:
-        self.check_plant()
+        if self.plant:
+            require_no_planted(self.data.factors)
         keys, events = self.config.data, self.config.probe.events
         require_choice("views.condition", condition := self.config.views.condition, CONDITIONS)
         for key in ("mean", "std"):
@@ -247,17 +192,19 @@ class ImageSetting(FactorSetting):
         else:
             require(
                 condition not in _VARIED or (self.plant and not keys.studied),
-                f"{self.name} needs a simulator or --plant, to make a factor {condition}. For "
-                "stored images, --config.data.match=FACTORS pairs rows that share only those "
-                "factors.",
+                f"{self.name} needs a simulator or {option('plant')}, to make a factor "
+                f"{condition}. For stored images, {option('data.match', 'FACTORS')} pairs rows "
+                "that share only those factors.",
             )
             moves = "movement" in self.config.measure.probes
-            require(self.plant or not moves, "Movement needs a simulator, or --plant.")
+            require(self.plant or not moves, f"Movement needs a simulator, or {option('plant')}.")
             rows = source.probe_set(events, self.plan).splits.train.stop
             if self.trains:
                 _explain(source.augmentation)
         factors = self.data.factors | ({PLANTED: np.zeros(1)} if self.plant else {})
-        require(factors or not self.evaluators, f"{keys.path} has no labels to probe.")
+        require(
+            factors or not self.evaluators, f"{keys.path or 'The dataset'} has no labels to probe."
+        )
         for probe in self.evaluators:
             if isinstance(probe, ImageProbe):
                 probe.check(factors, rows)
@@ -276,10 +223,6 @@ def _token_roles(batch: Any, grid: int) -> np.ndarray:
     return roles.reshape(-1, grid, grid)
 
 
-@functools.cache
 def _explain(augmentation: Augmentation) -> None:
     if effects := "; ".join(augmentation.effects()):
-        print(
-            f"Views are augmented, so an encoder may learn to drop factors: {effects}.",
-            file=sys.stderr,
-        )
+        note(f"Views are augmented, so an encoder may learn to drop factors: {effects}.")

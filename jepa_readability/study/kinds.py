@@ -1,7 +1,9 @@
 """The kinds of study. Each one's code is loaded only when a command or a folder asks for it."""
 
+import importlib
 import os
 import pkgutil
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +12,7 @@ from jepa_readability.report import compare
 from jepa_readability.report.page import Report
 from jepa_readability.runtime.errors import require
 from jepa_readability.runtime.files import local_path
+from jepa_readability.runtime.options import option
 from jepa_readability.training.workdir import Workdir
 
 
@@ -41,9 +44,22 @@ def setting_class(kind: str) -> Any:
     return pkgutil.resolve_name(f"jepa_readability.{KINDS[kind].setting}")
 
 
+def is_world(thing: object) -> bool:
+    """Nothing can be a `World` until its package has been imported."""
+    simulator = sys.modules.get("jepa_readability.simulator")
+    return simulator is not None and isinstance(thing, simulator.World)
+
+
+def showers() -> Any:
+    """The module that offers showers to `probe` and `evaluate`."""
+    return importlib.import_module("jepa_readability.showers.probing")
+
+
 def require_kind(folder: Workdir, kind: str) -> None:
     held = folder.kind() or kind
-    require(held == kind, f"{folder.path} holds {KINDS[held].title}. Use a new --workdir.")
+    require(
+        held == kind, f"{folder.path} holds {KINDS[held].title}. Use a new {option('workdir')}."
+    )
 
 
 def open_report(workdir: str | os.PathLike) -> Report:
@@ -63,6 +79,13 @@ def write_report(workdir: str | os.PathLike) -> Path:
 
     Returns:
       The path of `report.html`.
+
+    Examples:
+      >>> images = np.random.default_rng(0).random((120, 8, 8))
+      >>> data = jr.Dataset(images, {"brightness": images.mean((1, 2))})
+      >>> _ = jr.run("study", data=data, settings=["raw"], stages=["measure"])
+      >>> print(jr.write_report("study"))
+      study/report.html
     """
     return open_report(workdir).write()
 
@@ -70,9 +93,12 @@ def write_report(workdir: str | os.PathLike) -> Path:
 def compare_studies(
     workdirs: Iterable[str | os.PathLike], out: str | os.PathLike
 ) -> compare.Comparison:
-    require(not isinstance(workdirs, str | os.PathLike), "Give a list of the folders to compare.")
+    is_list = isinstance(workdirs, Iterable) and not isinstance(workdirs, str)
+    require(is_list, "Give a list of the folders to compare.")
     folders = [Workdir.open(workdir) for workdir in workdirs]
-    require(len(folders) > 1, "A comparison needs two folders or more. One needs no --out.")
+    require(
+        len(folders) > 1, f"A comparison needs two folders or more. One needs no {option('out')}."
+    )
     for folder in folders:
         require(folder.kind(), f"{folder.path} holds no study yet. Run it, or leave it out.")
         first, other = (KINDS[str(x.kind())].title for x in (folders[0], folder))
@@ -98,5 +124,13 @@ def write_comparison(workdirs: Iterable[str | os.PathLike], out: str | os.PathLi
 
     Returns:
       The page's path.
+
+    Examples:
+      >>> images = np.random.default_rng(0).random((120, 8, 8))
+      >>> data = jr.Dataset(images, {"brightness": images.mean((1, 2))})
+      >>> for name in ("raw", "untrained"):
+      ...     _ = jr.run(name, data=data, settings=[name], seeds=[1], stages=["measure"])
+      >>> print(jr.write_comparison(["raw", "untrained"], "both"))
+      both/report.html
     """
     return compare_studies(workdirs, out).page

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from jepa_readability.runtime.errors import InputError, require, require_choice, require_range
+from jepa_readability.runtime.options import option
 from jepa_readability.study.register import register
 from jepa_readability.study.run import prepare, run
 
@@ -52,13 +53,17 @@ def launch(
     require(not on_slurm or submitit.SlurmExecutor.affinity() > 0, "Slurm is not on this machine.")
     require(
         hosts is None or (on_slurm and hosts == "auto"),
-        "Jobs take only --hosts=auto, and only on Slurm, which chooses their addresses.",
+        f"Jobs take only {option('hosts', 'auto')}, and only on Slurm, which chooses their "
+        "addresses.",
     )
     # submitit tells a time limit from a pre-emption only by the limit that it was given.
     options = dict(sbatch or {})
     one_line = all(f"{name}{value}".isprintable() for name, value in options.items())
     require(one_line, "An option of sbatch can't hold a line break or a control character.")
-    require("time" not in options, "Give the time limit as --minutes, not through --sbatch.")
+    require(
+        "time" not in options,
+        f"Give the time limit as {option('minutes')}, not through {option('sbatch')}.",
+    )
     require_range("The number of minutes", minutes, 5, 10**6)
     sweep, stages = prepare(**arguments, workdir=workdir)
     require(on_slurm or jax.default_backend() == "cpu", "Local jobs can't share an accelerator.")

@@ -1,55 +1,77 @@
-"""Probing one encoder, or saved tokens or embeddings, with a study's sources and evaluators."""
+"""`probe`: files, names and config keys become objects, which `scoring` then scores."""
 
-import itertools
+import dataclasses
 import os
-import sys
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import safetensors.numpy
-from tqdm.auto import tqdm
 
-from jepa_readability.audit import collapse_figures
-from jepa_readability.data.factors import FactorChoice
-from jepa_readability.data.plants import PLANTED, parse_plant
-from jepa_readability.data.source import ProbeSet, Source
-from jepa_readability.data.statistics import Score
-from jepa_readability.data.stored import FEWEST_IMAGES, forget_datasets
-from jepa_readability.encoders.model import Layers, Model, raw_model
-from jepa_readability.encoders.tokens import check_shape
+from jepa_readability.data.dataset import Reading
+from jepa_readability.data.pixels import SIDES
+from jepa_readability.data.plants import as_plants
+from jepa_readability.data.source import MAX_SEED, ImageSource
+from jepa_readability.encoders.candidates import Candidate, Pixels, UntrainedFlax
+from jepa_readability.encoders.saved import SIZES, SavedEncoder
 from jepa_readability.formats import read_matrix
-from jepa_readability.probes.ceiling import WITH_CEILING, Ceiling
+from jepa_readability.formats.images import holds_image_files
+from jepa_readability.formats.reading import Location
+from jepa_readability.models import Encoder
+from jepa_readability.probes.choosing import as_probe, configured, options_of
+from jepa_readability.probes.features import FeatureProbe
 from jepa_readability.probes.per_image import ImageProbe
-from jepa_readability.probes.pictures import look_inside
 from jepa_readability.probes.protocol import Evaluator
-from jepa_readability.report import drawing, planted
-from jepa_readability.report.layers import FIGURES, check_plot, planted_curves, write_plot
-from jepa_readability.report.pictures import inside
-from jepa_readability.runtime import devices
-from jepa_readability.runtime.config import coerce, flatten, nest, section, set_up
-from jepa_readability.runtime.errors import require, require_choice, require_range, warn
-from jepa_readability.runtime.files import local_path, write_bytes
-from jepa_readability.study.embeddings import (
-    MOST_ROWS,
-    FixedSource,
-    SavedRows,
-    embeddings_probe_set,
-    without_frames,
+from jepa_readability.report import drawing, score_figures
+from jepa_readability.runtime.config import flatten, section, set_up
+from jepa_readability.runtime.errors import (
+    require,
+    require_choice,
+    require_range,
+    require_whole,
 )
-from jepa_readability.study.images import FACTOR_KEYS
-from jepa_readability.study.kinds import setting_class
-from jepa_readability.study.presets import CEILING
-from jepa_readability.study.request import PYTORCH, Request, kind_of
+from jepa_readability.runtime.files import local_path
+from jepa_readability.runtime.options import as_override, option, spelt
+from jepa_readability.runtime.user_code import is_custom
+from jepa_readability.scoring.encoding import UNNAMED, Evaluation
+from jepa_readability.scoring.result import Result
+from jepa_readability.scoring.score import LONE, score_embeddings
+from jepa_readability.scoring.tokens import score_tokens
+from jepa_readability.study.arguments import require_no_keys_of
+from jepa_readability.study.choices import Choices
+from jepa_readability.study.embeddings import SavedRows, read_embeddings
+from jepa_readability.study.encoders import (
+    KINDS,
+    ON_DISK,
+    PYTORCH,
+    as_candidate,
+    kind_of,
+    layer_numbers,
+    pixels_for,
+    preset_encoder,
+    refuse_idle_arguments,
+)
+from jepa_readability.study.evaluate import source_of
+from jepa_readability.study.inputs import (
+    FACTOR_KEYS,
+    as_data_object,
+    factor_choice_of,
+    keys_read_by_data,
+    open_data,
+)
+from jepa_readability.study.kinds import setting_class, showers
+from jepa_readability.study.presets import PRESETS
+from jepa_readability.study.probe_files import ProbeFiles
 
-_WIDEST_AUDITED = 4096  # A wider covariance would cost more than the probes.
+_PLAN_KEYS = ("plan.deterministic", "plan.kernels", "plan.render_chunk", "plan.renderer")
 
 
 def probe(
     encoder: Any = None,
     *,
-    data: str | os.PathLike | None = None,
+    data: Any = None,
+    world: Any = None,
     layers: str | int | Sequence[int] | None = None,
     embeddings: Any = None,
     factors: Any = None,
@@ -59,7 +81,7 @@ def probe(
     tokens: str | os.PathLike | np.ndarray | None = None,
     drop_tokens: int = 0,
     channel_axis: int | None = None,
-    probe: str | None = None,
+    probe: Any = None,
     steps: int | None = None,
     spots: int | None = None,
     events: int | None = None,
@@ -72,17 +94,22 @@ def probe(
     plot: str | os.PathLike | None = None,
     pictures: str | os.PathLike | None = None,
     save: str | os.PathLike | None = None,
-    plant: str | None = None,
+    plant: Any = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> pd.DataFrame:
     """Scores one encoder, and returns rows like those of `results.csv`.
+
+    This is the `probe` command, which takes files and config keys. For arrays and objects, `score`
+    and `evaluate` are simpler, and give a `Result`.
 
     Args:
       encoder: `untrained`, `raw`, a run's folder, a released PyTorch checkpoint, `hf:NAME` on the
         Hugging Face hub or on disk, a PyTorch module, or any function from NumPy images (images,
         height, width, channels) to vectors, tokens (images, tokens, width) or maps. The probes of
         particles need a square row-major grid.
-      data: a folder or a file of images, or a simulator `FILE.py:Class`, in place of showers.
+      data: a `Dataset`, a folder or a file of images, or a simulator as an object or
+        `FILE.py:Class`, in place of showers.
+      world: the showers' `World`, in place of the preset's.
       layers: `all`, or their numbers from 1; the last by default. With it, a function may return
         a list with one entry for each layer.
       embeddings: in place of `encoder`, an array or `FILE[:KEY]` with a vector, tokens or a map
@@ -98,10 +125,12 @@ def probe(
       channel_axis: of `embeddings`, if their shape doesn't show it.
       probe: `ridge`, `knn`, `linear` (with a noise curve), `attention` or `movement`; on showers
         also `single`, `standardised` or `small`. By default `ridge`, or on plain showers `linear`.
+        It may also be `FILE.py:Class`, or anything that `evaluate` takes.
       steps: the most of an attention probe; 10,000 by default, and on showers Kakati's 40,000.
       spots: the graininess of the fixed events; 1,000 by default.
       events: the most examples to use; 12,000 by default, and 100,000 of `embeddings`.
-      preset: the world and the untrained encoder; `paper` by default. A run brings its own.
+      preset: the world and the untrained encoder; `paper` by default, but `images` for image
+        files and objects. A run brings its own.
       seed: of the untrained encoder or twin; 1 by default.
       checkpoint: the step of a run to load; the latest by default.
       copy: which of a run's or a checkpoint's encoders: `default`, `ema` or `online`.
@@ -112,6 +141,7 @@ def probe(
       save: a new `.safetensors` file for `audit`, with the probed images' mean tokens and factors.
       plant: `KIND:AMPLITUDE[,AMPLITUDE...]` adds the factor `planted` to the images, and gives the
         rows of each `amplitude`. The kinds: `pattern`, `texture`, `bits` and `FILE.py:Class`.
+        It may also be a `Plant`, or a list of them.
       overrides: config values by dotted key, such as `probe.noise`.
 
     Returns:
@@ -121,224 +151,250 @@ def probe(
 
     Raises:
       InputError: for unusable input, and for an argument or a key that would have no effect.
+
+    Examples:
+      >>> z = np.random.default_rng(0).normal(size=(120, 4))
+      >>> np.savez("saved.npz", z=z, first=z[:, 0])
+      >>> rows = jr.probe(embeddings="saved.npz:z", factors="saved.npz:first")
+      >>> rows[["setting", "target", "metric"]]
+            setting target metric
+      0  embeddings  first     r2
+      1    constant  first     r2
     """
-    set_up(overrides)
+    with spelt(as_override):
+        set_up(overrides)
+        keys = flatten(overrides or {})
+        kind = _kind(encoder, tokens, embeddings, factors, events_file)
+        refuse_idle_arguments(
+            [kind],
+            {
+                "seed": seed,
+                "checkpoint": checkpoint,
+                "copy": None if copy == "default" else copy,
+                "drop_tokens": drop_tokens or None,
+                "layers": layers,
+                "image_size": image_size,
+                "trust_code": trust_code or None,
+                "mask": mask,
+                "join": join,
+                "channel_axis": channel_axis,
+            },
+        )
+        own_data = kind == "embeddings" or data is not None or bool(keys.get("data.path"))
+        _refuse_mixed_images(kind, own_data, world, events_file, preset, plant)
+        require(not section(keys, "plant"), f"Name a plant with {option('plant')}.")
+        if world is not None:
+            require_no_keys_of("world", keys)
+            keys |= showers().world_keys(world, for_training=False)
+
+        is_path = isinstance(data, Location)
+        data_object = None if data is None or is_path else as_data_object(data)
+        cls = setting_class("images" if own_data else "showers")
+        path = os.fspath(data) if is_path else None
+        choices = Choices.of(
+            keys, cls.defaults(), data=path, steps=steps, spots=spots, events=events
+        )
+
+        if probe is None:
+            probe = "ridge" if own_data or plant else "linear"
+        reader = as_probe(probe, cls.probes, what="The probe of these data")
+        choices.require_same(
+            {"measure.probes": (probe,)}, "the probe", f"Choose it with {option('probe')}."
+        )
+        reads_features = isinstance(reader, FeatureProbe)
+        if not reads_features:
+            require(
+                not (events_file or kind == "embeddings"),
+                f"The {reader.title} probe draws its own events. Give only an encoder.",
+            )
+        # Whether the encoder stands beside its references, layer by layer.
+        by_layer = layers is not None or kind in PYTORCH
+        compared = isinstance(reader, ImageProbe) or (by_layer and reads_features)
+        if seed is not None:
+            require_whole("The seed", seed, 0, MAX_SEED)
+            require(
+                compared or kind == "untrained",
+                f"{option('seed')} is for the untrained encoder, or a twin, which this probe "
+                "doesn't score. Leave it out.",
+            )
+        reader = _configured(reader, choices, quick=compared and not own_data)
+        files = ProbeFiles.of(plot, pictures, save)
+        files.check(
+            encodes=compared and kind not in ("raw", "tokens", "embeddings"),
+            has_plant=plant is not None,
+            has_curve=reads_features and (layers is not None or plant is not None),
+        )
+
+        applied = _keys_of_probe(reader, kind, compared)
+        work = f"the {reader.title} probe of {KINDS[kind]} here"
+        if kind == "embeddings":
+            choices.refuse_all_but({*applied, *FACTOR_KEYS}, work)
+            given = SavedRows(embeddings, factors, mask, join, drop_tokens, channel_axis)
+            array, annotations = read_embeddings(given, factor_choice_of(choices.values))
+            max_rows = choices.values.get("probe.events")
+            result = score_embeddings({LONE: array}, annotations, reader, max_rows, audits=True)
+            return _as_rows(result, compared)
+
+        saved = None
+        if kind in ON_DISK:
+            saved = _read_saved(local_path(encoder), checkpoint, copy, trust_code, choices)
+            applied |= {key for key in saved.config if key.startswith("encoder.")}
+        if own_data:
+            choices.refuse_all_but(
+                {*applied, *keys_read_by_data(choices.values, data_object)}, work
+            )
+            require(
+                compared or kind != "raw", "Movement is of tokens. For pixels, use ridge or knn."
+            )
+            images = _own_images(choices, data_object, kind, preset, saved, image_size)
+        else:
+            run = saved if kind == "run" else None
+            chosen = showers().choose_showers(choices, preset, events_file, run, kind != "tokens")
+            choices.refuse_all_but({*applied, *chosen.keys}, work)
+            images = _shower_images(chosen, kind, compared)
+
+        if kind == "tokens":
+            assert isinstance(reader, FeatureProbe)
+            tokens = read_matrix(tokens, "tokens") if isinstance(tokens, Location) else tokens
+            examples = images.source.probe_set(reader.events, reader.plan)
+            return _as_rows(score_tokens(tokens, drop_tokens, examples, reader), compared)
+
+        layers = layer_numbers(layers)
+        candidate: Candidate
+        if kind == "raw":
+            candidate = images.pixels
+        elif images.untrained:
+            candidate = UntrainedFlax(images.untrained)
+        else:
+            built = saved.build(trust_code) if saved else encoder
+            candidate = as_candidate(
+                built, drop_tokens=drop_tokens, image_size=image_size, layers=layers
+            )
+        evaluation = Evaluation(
+            probe=reader,
+            layers=layers,
+            plants=() if plant is None else as_plants(plant),
+            seed=1 if seed is None else seed,
+            pixels=images.pixels if compared else None,
+            inspect=files.write_of_encoder,
+        )
+        result = evaluation.of({UNNAMED: candidate}, images.source)
+        if files.plot:
+            drawing.save(
+                result.plot() if plant else score_figures.by_layer(result.rows), files.plot
+            )
+        return _as_rows(result, compared)
+
+
+def _kind(encoder: Any, tokens: Any, embeddings: Any, factors: Any, events_file: Any) -> str:
     sources = {"tokens": tokens, "embeddings": embeddings, "encoder": encoder}
     given = [name for name, source in sources.items() if source is not None]
     require(len(given) == 1, "Give either an encoder or tokens or embeddings.")
-    kind = given[0] if encoder is None else kind_of(encoder)
-    saved = kind == "embeddings"
     require(
-        tokens is None or events_file, "Tokens need the --events_file that they were made from."
+        tokens is None or events_file,
+        f"Tokens need the {option('events_file')} that they were made from.",
     )
-    require(saved == (factors is not None), "--embeddings and --factors go together. Give both.")
-    require(saved or channel_axis is None, "--channel_axis is for --embeddings. Leave it out.")
-    require(saved or join is None, "--join is for --embeddings. Leave it out.")
-    require(saved or mask is None, "--mask is for --embeddings. Leave it out.")
     require(
-        plot is None or ((layers is not None or plant) and probe != "movement"),
-        "--plot draws scores by layer or by amplitude. Add --layers=all, or --plant.",
+        (embeddings is None) == (factors is None),
+        f"{option('embeddings')} and {option('factors')} go together. Give both.",
     )
-    require(not section(flatten(overrides or {}), "plant"), "Name a plant with --plant.")
+    return given[0] if encoder is None else kind_of(encoder)
 
-    own_data = saved or data is not None or bool(flatten(overrides or {}).get("data.path"))
-    require(not (own_data and events_file), "--events_file is for showers. Leave it out.")
+
+def _refuse_mixed_images(
+    kind: str, own_data: bool, world: Any, events_file: Any, preset: str | None, plant: Any
+) -> None:
+    for argument, given in (("events_file", events_file), ("world", world)):
+        require(not (own_data and given), f"{option(argument)} is for showers. Leave it out.")
     require(
         not (own_data and preset) or kind == "untrained",
-        "On your own data, --preset only sizes the untrained encoder. Leave it out.",
+        f"On your own data, {option('preset')} only sizes the untrained encoder. Leave it out.",
     )
     require(
-        plant is None or not (saved or events_file),
-        "--plant changes images before they are encoded. Give an --encoder, and no saved file.",
+        plant is None or not (kind == "embeddings" or events_file),
+        f"{option('plant')} changes images before they are encoded. Give an {option('encoder')}, "
+        "and no saved file.",
     )
-    cls = setting_class("images" if own_data else "showers")
-    if probe is None:
-        probe = "ridge" if own_data or plant else "linear"
-    require_choice("The probe of these data", probe, tuple(cls.probes))
+
+
+def _configured(probe: Evaluator, choices: Choices, quick: bool) -> Evaluator:
+    """If `quick`, it has no noise curve unless one was chosen, since each layer's takes long."""
+    values = ({"noise": (0.0,)} if quick else {}) | section(choices.values, "probe")
+    plan = section({k: x for k, x in choices.values.items() if k in _PLAN_KEYS}, "plan")
+    if plan:
+        return configured(probe, values, plan=dataclasses.replace(probe.plan, **plan))
+    return configured(probe, values)
+
+
+def _keys_of_probe(probe: Evaluator, kind: str, compared: bool) -> set[str]:
+    """The config keys that have an effect, whatever the images are."""
+    keys = {"measure.probes", *(f"probe.{key}" for key in options_of(probe))}
+    if kind == "raw":
+        keys.discard("probe.pooling")
+    if kind != "embeddings":
+        keys.update(_PLAN_KEYS)
+    if kind == "untrained":
+        keys.update(f"encoder.{size}" for size in SIZES)
+    reads_patches = not isinstance(probe, ImageProbe) and (compared or kind == "raw")
+    return keys | {"encoder.patch"} if reads_patches else keys
+
+
+def _read_saved(
+    path: Path, step: int | None, copy: str, trust_code: bool, choices: Choices
+) -> SavedEncoder:
+    # Weights don't show their number of heads, and a preset's is that of another encoder.
+    saved = SavedEncoder.read(path, step, copy, choices.values.get("encoder.heads"))
+    choices.require_same(flatten(section(saved.config, "encoder"), "encoder."), str(path))
     require(
-        not plant or probe == "movement" or issubclass(cls.probes[probe], ImageProbe),
-        f"On showers the {probe} probe reads particles, and not the plant. Use ridge or knn.",
+        not trust_code or is_custom(saved.config.get("encoder.module")),
+        f"{option('trust_code')} has no effect, since {path} has the built-in encoder. "
+        "Leave it out.",
     )
-    if moves := probe == "movement":
-        require(not (events_file or saved), "Movement draws its own events. Give only an encoder.")
-        require(layers is None, "Movement is of the last layer. Leave out --layers.")
-    by_layer = layers is not None or kind in PYTORCH
-    request = Request(
-        kind=kind,
-        encoder=encoder,
-        probe=probe,
-        setting_class=cls,
-        compared=issubclass(cls.probes[probe], ImageProbe) or (by_layer and not moves),
-        preset=preset,
-        events_file=events_file,
-        layers=_layer_numbers(layers),
-        seed=seed,
-        checkpoint=checkpoint,
-        copy=copy,
-        drop_tokens=drop_tokens,
-        image_size=image_size,
-        trust_code=trust_code,
-    )
-    shorthands = {
-        "data": ("data.path", None if data is None else os.fspath(data)),
-        "steps": ("probe.steps", steps),
-        "spots": ("measure.spots", spots),
-        "events": ("probe.events", events),
-    }
-    request.choose(overrides or {}, shorthands)
-    request.agree({"measure.probes": (probe,)}, "the probe", "Choose it with --probe.")
-    encodes = request.compared and kind not in ("raw", "tokens", "embeddings")
-    if save is not None:
-        require(encodes and not plant, "--save needs an encoder, ridge or knn, and no --plant.")
-        request.save = local_path(save)
-        new = request.save.suffix == ".safetensors" and not request.save.exists()
-        require(new, f"--save must name a .safetensors file that doesn't exist, not {save}.")
-    if pictures is not None:
-        require(encodes, "--pictures needs an encoder, and ridge, knn or --layers. Leave it out.")
-        request.pictures = local_path(pictures)
-        check_plot(request.pictures)
-    if saved:
-        return _probe_embeddings(request, SavedRows(embeddings, factors, mask, channel_axis, join))
-    if plot is not None:
-        check_plot(local_path(plot))
-    try:
-        if plant is not None:
-            return _probe_planted(request, plant, plot)
-        rows = _probe_encoder(request, tokens)
-    finally:
-        forget_datasets()
-    if plot is not None:
-        write_plot(rows, local_path(plot))
-    return rows
+    return saved
 
 
-def _layer_numbers(layers: Any) -> Layers:
-    if layers is None or (isinstance(layers, str) and layers == "all"):
-        return layers
-    numbers = sorted(set(coerce("Unless it is `all`, each of --layers", layers, (0,))))
-    require(numbers and numbers[0] >= 1, "Layers count from 1. Give --layers=all, or such as 1,6.")
-    return numbers
+class _Images(NamedTuple):
+    source: ImageSource
+    pixels: Pixels
+    untrained: Encoder | None = None  # If that is the encoder to probe.
 
 
-def _probe_embeddings(request: Request, saved: SavedRows) -> pd.DataFrame:
-    request.chosen.pop("data.path", None)  # It is refused, and needn't be opened first.
-    request.fixed["probe.events"] = MOST_ROWS
-    request.use(*FACTOR_KEYS)
-    config = request.resolve()
-    evaluator = request.evaluator(request.setting_class("embeddings", nest(config)))
-    require_range("--events", config["probe.events"], FEWEST_IMAGES, 10**7)
-    choice = FactorChoice(*(config[key] for key in FACTOR_KEYS))
-    probe_set = embeddings_probe_set(saved, choice, config["probe.events"], request.drop_tokens)
-    devices.announce("float32")
-    return _compare_saved(request, evaluator, probe_set)
+def _own_images(
+    choices: Choices,
+    given: Any,
+    kind: str,
+    preset: str | None,
+    saved: SavedEncoder | None,
+    image_size: int | None,
+) -> _Images:
+    """Image files are decoded at the size that the encoder can use."""
+    path = choices.values.get("data.path")
+    if preset is None:
+        preset = "images" if not path or holds_image_files(local_path(path)) else "paper"
+    require_choice("The preset", preset, tuple(PRESETS))
+    size = Reading.size
+    if kind == "untrained":
+        size = PRESETS[preset].keys.get("data.size", size)
+    elif saved and saved.image_shape:
+        size = min(saved.image_shape[:2])
+    elif image_size:
+        size = min(max(image_size, size), SIDES[1])
+    source = source_of(open_data({"data.size": size} | choices.values, given))
+    if kind != "untrained":
+        return _Images(source, pixels_for(source.image_shape))
+    untrained = preset_encoder(preset, source.image_shape, choices.values)
+    return _Images(source, Pixels(untrained.patch), untrained)
 
 
-def _probe_encoder(request: Request, tokens: Any) -> pd.DataFrame:
-    setting = request.setting_class.for_probe(request)
-    evaluator, source = request.evaluator(setting), setting.source
-    copy = request.saved.copy if request.saved else "none"
-    require_range("--events", setting.config.probe.events, FEWEST_IMAGES, 10**7)
-    if not request.repeat:
-        devices.announce("float32")
-    if request.kind == "tokens":
-        stored = isinstance(tokens, str | os.PathLike)
-        array = np.asarray(read_matrix(tokens, "--tokens=") if stored else tokens)
-        require(np.can_cast(array.dtype, np.float64), f"Tokens must be real, not {array.dtype}.")
-        events = source.probe_set(setting.config.probe.events, setting.plan)._replace(inputs=array)
-        grid = array[:, request.drop_tokens :] if array.ndim == 3 else array
-        check_shape(grid.shape, events.splits.test.stop)
-        if request.compared:
-            return _compare_saved(request, evaluator, events)
-        model, source = (
-            Model.of(np.asarray).knowing(array, None, {"tokens": grid}),
-            FixedSource(events),
-        )
-    elif request.compared:
-        require_range("encoder.patch", patch := setting.config.encoder.patch, 1, 64)
-        own = request.models(setting) if request.kind != "raw" else ()
-        rows = _compare(
-            request, evaluator, source, itertools.chain(own, [("raw", raw_model(patch))])
-        )
-        return rows.assign(copy=np.where(rows.setting == "trained", copy, "none"))
-    else:
-        _, model = next(request.models(setting))
-    return pd.DataFrame(evaluator.complete(evaluator.rows(model, source))).assign(copy=copy)
+def _shower_images(chosen: Any, kind: str, compared: bool) -> _Images:
+    setting = chosen.setting
+    if kind == "untrained" or (kind == "raw" and not compared):
+        setting.check_grid()
+    require_range("encoder.patch", patch := setting.config.encoder.patch, 1, 64)
+    return _Images(chosen.source, Pixels(patch), setting.encoder if kind == "untrained" else None)
 
 
-def _probe_planted(request: Request, plant: str, plot: str | os.PathLike | None) -> pd.DataFrame:
-    (kind, amplitudes), parts = parse_plant(plant), []
-    # The strongest comes last, for the pictures.
-    for amplitude in tqdm(amplitudes[::-1], "amplitudes", leave=False, delay=2):
-        request.chosen |= {"plant.kind": kind, "plant.amplitude": amplitude}
-        rows, setting = _probe_encoder(request, None), request.setting_class.for_probe(request)
-        if kind in WITH_CEILING and request.compared:
-            ceiling = Ceiling(plan=setting.plan, events=setting.config.probe.events)
-            (top,) = ceiling.complete(ceiling.rows(None, setting.source))
-            rows = pd.DataFrame(
-                [*rows.to_dict("records"), top | {"setting": CEILING, "copy": "none"}]
-            )
-        parts += rows.assign(amplitude=amplitude).to_dict("records")
-        request.repeat = True
-    rows = pd.DataFrame(parts)
-    rows = rows.astype({"layer": "Int64"}) if request.compared else rows
-    if plot is not None:
-        drawing.save(
-            planted.figure(planted_curves(rows), setting.planted_example()[PLANTED]),
-            local_path(plot),
-        )
-    return rows
-
-
-def _compare_saved(request: Request, evaluator: Evaluator, probe_set: ProbeSet) -> pd.DataFrame:
-    models = [("embeddings", Model.of(without_frames, request.drop_tokens))]
-    rows = _compare(request, evaluator, FixedSource(probe_set), models)
-    return rows.assign(layer=pd.array([None] * len(rows), "Int64"), copy="none")
-
-
-def _compare(
-    request: Request, evaluator: Evaluator, source: Source, models: Iterable[tuple[str, Model]]
-) -> pd.DataFrame:
-    """Rows by `setting`, `layer` and `target`, which end with a constant guess."""
-    rows: list[dict] = []
-    for setting, model in models:
-        inputs, factors, splits, _, groups = source.probe_set(
-            evaluator.config["events"], evaluator.plan
-        )
-        if not rows and not request.repeat:
-            require(factors, "These images have no labels to probe.")
-            sizes = (split.stop - split.start for split in splits)
-            print("Rows: {:,} train, {:,} validate and {:,} test.".format(*sizes), file=sys.stderr)
-        chosen, pooling = (
-            None if setting == "raw" else request.layers,
-            evaluator.config.get("pooling"),
-        )
-        for layer in tqdm(model.layers(inputs, chosen, pooling), "probing", leave=False, delay=2):
-            where = {"setting": setting, "layer": 0 if setting == "raw" else layer.number}
-            details = _figures(layer.vectors, setting) | {"layer_name": layer.name}
-            scores = evaluator.complete(evaluator.rows(layer.model, source))
-            rows += [where | row | details for row in scores]
-        if request.save and setting == rows[0]["setting"]:
-            arrays = {**factors, "subject": groups, "embeddings": layer.vectors}
-            arrays = {key: np.array(x, order="C") for key, x in arrays.items() if x is not None}
-            write_bytes(request.save, safetensors.numpy.save(arrays))
-        if request.pictures and setting == rows[0]["setting"]:
-            span = np.min(inputs[:200]).item(), np.max(inputs[:200]).item()
-            drawing.save(
-                inside(look_inside(model, inputs, layer.vectors, splits, span)), request.pictures
-            )
-    targets, guesses = {row["target"] for row in rows}, evaluator.constant_rows(source)
-    rows += [
-        {"setting": "constant"} | r for r in evaluator.complete(guesses) if r["target"] in targets
-    ]
-    table = pd.DataFrame(rows).astype({"layer": "Int64"} | dict.fromkeys(Score._fields, float))
-    return table if table.layer_name.fillna("").any() else table.drop(columns="layer_name")
-
-
-def _figures(vectors: np.ndarray, setting: str) -> dict[str, Any]:
-    if 2 <= vectors.shape[1] <= _WIDEST_AUDITED:
-        figures = collapse_figures(vectors)
-        kinds = ",".join(figures["collapse"]) or "none"
-        return {key: figures[key] for key in FIGURES} | {"collapse": kinds}
-    if setting != "raw":
-        warn(f"Collapse figures need a width of 2 to {_WIDEST_AUDITED:,}, not {vectors.shape[1]}.")
-    return dict.fromkeys(FIGURES)
+def _as_rows(result: Result, compared: bool) -> pd.DataFrame:
+    """The columns that apply. An encoder that stands alone needs no `setting` and no `layer`."""
+    alone = [] if compared else ["setting", "layer"]
+    return result.rows.drop(columns=["seed", "step", *alone])

@@ -12,11 +12,13 @@ from jepa_readability.probes.protocol import Evaluator
 from jepa_readability.runtime.config import Keys, flatten
 from jepa_readability.runtime.errors import require
 from jepa_readability.runtime.files import read_json, write_json
+from jepa_readability.runtime.options import option
 from jepa_readability.runtime.user_code import is_kept, keep_source, kept_source
 from jepa_readability.study.kinds import require_kind
 from jepa_readability.study.setting import Setting
 from jepa_readability.study.sweep import Sweep
-from jepa_readability.training import RunFolder, migrate
+from jepa_readability.training import migrate
+from jepa_readability.training.run_folder import RunFolder
 from jepa_readability.training.workdir import Workdir
 
 
@@ -26,7 +28,7 @@ def check(folder: Workdir, sweep: Sweep, measures: bool, stop_at: int | None = N
     for setting in sweep.settings:
         runs = folder.runs(setting.name)
         if folder.has_work(setting.name):
-            _check_config(folder, setting, "Use a new --workdir.")
+            _check_config(folder, setting, f"Use a new {option('workdir')}.")
         for probe in setting.evaluators if measures else ():
             if any(run.measurements(probe.name) for run in runs.values()):
                 _check_method(folder, setting, probe)
@@ -55,8 +57,8 @@ def register(
                     metrics.unlink()
                 write_json(home / "config.json", identity)
             stored = read_json(home / "config.json")
-            if later := (identity.keys() & migrate.LATER_DIGESTS) - stored.keys():
-                write_json(home / "config.json", stored | {key: identity[key] for key in later})
+            if (updated := migrate.with_later_digests(stored, identity)) != stored:
+                write_json(home / "config.json", updated)
             for probe in setting.evaluators if measures else ():
                 path, method = _method(folder, setting, probe)
                 if _changes(path, method, implied, "Delete it.") != []:
@@ -74,7 +76,7 @@ def register(
 
 def confirm(folder: Workdir, setting: Setting, *evaluators: Evaluator) -> None:
     """A config with no work yet can be replaced, so another process may have done that since."""
-    remedy = "It has changed while this command ran. Use a new --workdir."
+    remedy = f"It has changed during this work. Use a new {option('workdir')}."
     _check_config(folder, setting, remedy)
     for evaluator in evaluators:
         check_unchanged(*_method(folder, setting, evaluator), setting.implied(), remedy)
@@ -92,7 +94,9 @@ def guarded_run(folder: Workdir, setting: Setting, seed: int) -> RunFolder:
 
 def check_unchanged(path: Path, record: Mapping, implied: Keys, remedy: str) -> None:
     """Refuses a `record` that differs from the one stored at `path`, if there is one."""
-    changes = _changes(path, record, implied, "Restore it, or use a new --workdir.") or []
+    changes = (
+        _changes(path, record, implied, f"Restore it, or use a new {option('workdir')}.") or []
+    )
     more = f"; and {len(changes) - 5} more" if len(changes) > 5 else ""
     require(not changes, f"{path} holds another config: {'; '.join(changes[:5])}{more}. {remedy}")
 
@@ -103,7 +107,7 @@ def _changes(path: Path, record: Mapping, implied: Keys, if_damaged: str) -> lis
         return None
     sides = migrate.config(read_json(path, if_damaged, dict)), record
     old, new = (json.loads(json.dumps({**implied, **side})) for side in sides)
-    old = {key: new[key] for key in migrate.LATER_DIGESTS if key in new} | old
+    old = migrate.with_later_digests(old, new)
     keys = (key for key in sorted(old.keys() | new.keys()) if old.get(key) != new.get(key))
     return [f"{key} was {old.get(key)} and is now {new.get(key)}" for key in keys]
 
@@ -146,6 +150,6 @@ def _check_steps(setting: Setting, run: RunFolder, stop_at: int | None) -> None:
     require(
         not passed,
         f"{run.path} can't be measured at step {', '.join(map(str, passed))}: it has trained past "
-        f"that, and kept checkpoints only at {saved}. Choose measure.steps and --stop_at among "
-        "those, or train again in a new --workdir.",
+        f"that, and kept checkpoints only at {saved}. Choose measure.steps and "
+        f"{option('stop_at')} among those, or train again in a new {option('workdir')}.",
     )

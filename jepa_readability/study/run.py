@@ -7,7 +7,6 @@ import hashlib
 import itertools
 import json
 import os
-import sys
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,22 +15,30 @@ import jax
 import pandas as pd
 from tqdm.auto import tqdm
 
-from jepa_readability.data.plants import parse_plant
-from jepa_readability.data.stored import forget_datasets
 from jepa_readability.probes.protocol import ProbeCheckpoint
 from jepa_readability.report.scores import write_results
 from jepa_readability.runtime import devices
-from jepa_readability.runtime.config import coerce, flatten, section
-from jepa_readability.runtime.errors import require, require_choice, require_range, warn
-from jepa_readability.runtime.files import read_json, write_bytes, write_json
+from jepa_readability.runtime.config import coerce
+from jepa_readability.runtime.errors import (
+    require,
+    require_choice,
+    require_whole,
+    warn,
+)
+from jepa_readability.runtime.files import local_path, read_json, write_json
 from jepa_readability.runtime.hosts import ALONE, Hosts, joined
+from jepa_readability.runtime.options import as_override, spelt
+from jepa_readability.study.arguments import study_arguments
 from jepa_readability.study.factors import FactorSetting
 from jepa_readability.study.kinds import write_report
 from jepa_readability.study.register import check, confirm, guarded_run, register
 from jepa_readability.study.setting import Job, Setting
 from jepa_readability.study.sweep import ConfigSource, Sweep, check_idle_keys, make_sweep
-from jepa_readability.training import RunFolder, Trainer, migrate, train
+from jepa_readability.training import migrate
+from jepa_readability.training.loop import train
+from jepa_readability.training.run_folder import RunFolder
 from jepa_readability.training.stack import follow
+from jepa_readability.training.trainer import Trainer
 from jepa_readability.training.workdir import Workdir
 
 STAGES = ("train", "measure", "report")
@@ -48,9 +55,11 @@ def run(
     stop_at: int | None = None,
     stages: Iterable[str] = STAGES,
     shard: tuple[int, int] = (0, 1),
-    data: str | os.PathLike | None = None,
+    data: Any = None,
     hosts: str | None = None,
-    plant: str | None = None,
+    plant: Any = None,
+    world: Any = None,
+    encoder: Any = None,
 ) -> pd.DataFrame:
     """Does whatever part of a study `workdir` doesn't hold yet, and returns all its results.
 
@@ -65,30 +74,53 @@ def run(
       stop_at: ends training at this step, with the schedules of the full length.
       stages: any of `train`, `measure` and `report`.
       shard: (i, n) makes this the i-th, from 0, of n processes that share out the runs.
-      data: your own images, as a folder, `.zip`, `.parquet`, `.npz` or `.h5`, or your simulator as
-        `FILE.py:Class`. Without it, the images are showers.
+      data: your own images, as a `Dataset` or whatever makes one, or as a folder, `.zip`,
+        `.parquet`, `.npz` or `.h5`; or your simulator, as an object or `FILE.py:Class`. Without
+        it, the images are showers.
       hosts: trains on the devices of several hosts, which all make this call. `auto` finds those of
         a Slurm step or a TPU slice, and `I/N@ADDRESS:PORT` is the I-th of N, whose first is there.
-      plant: `KIND:AMPLITUDE[,AMPLITUDE...]` adds the factor `planted` to the images, with each
-        setting
-        once for each amplitude. The kinds are `pattern`, `texture`, `bits` and `FILE.py:Class`.
+      plant: adds the factor `planted` to the images, with each setting once for each amplitude. It
+        is a `Plant`, a list of them, or `KIND:AMPLITUDE[,AMPLITUDE...]` with the kinds `pattern`,
+        `texture`, `bits` and `FILE.py:Class`.
+      world: the showers' `World`, in place of the preset's.
+      encoder: the Flax module to train, in place of the preset's: a `models.Encoder`, or your own
+        from a file of its own, whose source the folder keeps.
 
     Returns:
       The rows of `results.csv`, one per score. `docs/reference/folders.md` describes the columns.
       Hosts after the first get none.
+
+    Examples:
+      >>> images = np.random.default_rng(0).random((120, 8, 8))
+      >>> data = jr.Dataset(images, {"brightness": images.mean((1, 2))})
+      >>> short = {"settings": ["simclr"], "seeds": [1], "train.steps": 2}
+      >>> rows = jr.run("study", data=data, config=short, stages=["train", "measure"])
+      >>> sorted(set(rows.setting))
+      ['constant', 'raw', 'simclr', 'untrained']
     """
-    try:
+    workdir = local_path(workdir)
+    with spelt(as_override):
         with joined(hosts) as team:
-            arguments = preset, settings, seeds, config, overrides, stop_at, stages, data
-            sweep, stages = prepare(*arguments, workdir, plant)
+            sweep, stages = prepare(
+                preset,
+                settings,
+                seeds,
+                config,
+                overrides,
+                stop_at=stop_at,
+                stages=stages,
+                data=data,
+                workdir=workdir,
+                plant=plant,
+                world=world,
+                encoder=encoder,
+            )
             if not team.leads:
                 follow(team, functools.partial(_same_trainer, sweep, team))
                 return pd.DataFrame()
             with team.leading():
                 folder = _train_all(workdir, sweep, stages, stop_at, shard, team)
         return write_results(_finish(folder, sweep, stages, stop_at, shard))
-    finally:
-        forget_datasets()
 
 
 def execute(
@@ -111,6 +143,8 @@ def _train_all(
     shard: tuple[int, int],
     hosts: Hosts,
 ) -> Workdir:
+    is_pair = isinstance(shard, tuple | list) and len(shard) == 2
+    require(is_pair, f"`shard` must be a pair such as (0, 4), not {shard!r}.")
     mine = sweep.share(*shard)
     folder = register(workdir, sweep, "measure" in stages, stop_at)
     if set(stages) != {"report"}:
@@ -148,11 +182,14 @@ def prepare(
     seeds: Iterable[int] | None = None,
     config: ConfigSource = None,
     overrides: Mapping[str, Any] | None = None,
+    *,
     stop_at: int | None = None,
     stages: Iterable[str] = STAGES,
-    data: str | os.PathLike | None = None,
+    data: Any = None,
     workdir: str | os.PathLike | None = None,
-    plant: str | None = None,
+    plant: Any = None,
+    world: Any = None,
+    encoder: Any = None,
 ) -> tuple[Sweep[FactorSetting], tuple[str, ...]]:
     """The sweep and the stages, once every argument has been checked."""
     chosen = coerce("A stage", stages, STAGES)
@@ -160,30 +197,18 @@ def prepare(
     for stage in chosen:
         require_choice("A stage", stage, STAGES)
     if stop_at is not None:
-        require_range("stop_at", stop_at, 1, 10**9)
-    if data is not None:
-        overrides = flatten(overrides or {})
-        twice = overrides.keys() & {"data", "data.path"}
-        require(not twice, "--data is short for --config.data.path. Give only one of them.")
-        overrides["data.path"] = str(data)
-    grid = {}
-    if plant is not None:
-        (kind, amplitudes), overrides = parse_plant(plant), flatten(overrides or {})
-        require(not section(overrides, "plant"), "Give --plant or --config.plant.KEY, not both.")
-        overrides["plant.kind"] = kind
-        if len(amplitudes) > 1:
-            grid["plant.amplitude"] = amplitudes
-        else:
-            overrides["plant.amplitude"] = amplitudes[0]
-    earlier = workdir is not None and Workdir.peek(workdir).has_earlier_defaults()
-    sweep = make_sweep(preset, settings, seeds, config, overrides, earlier, grid)
+        require_whole("stop_at", stop_at, 1, 10**9)
+    rules = migrate.CURRENT_RULES if workdir is None else Workdir.peek(workdir).rules()
+
+    keys, grid, opener = study_arguments(overrides, data, plant, world, encoder)
+    sweep = make_sweep(preset, settings, seeds, config, keys, grid=grid, opener=opener, rules=rules)
     for setting in sweep.settings:
         setting.check()
-    check_idle_keys(sweep, earlier)
+    check_idle_keys(sweep, rules.refuses_idle_keys)
     trained = {s.name: s.identity for s in sweep.settings if s.trains}
     for a, b in itertools.combinations(trained, 2):
         if trained[a] == trained[b]:
-            print(f"At this scale {a} and {b} train the same model.", file=sys.stderr)
+            warn(f"At this scale {a} and {b} train the same model.")
     return sweep, chosen
 
 
@@ -213,22 +238,37 @@ def _same_trainer(sweep: Sweep, hosts: Hosts, name: str, digest: str) -> Trainer
 
 
 def _measure(folder: Workdir, mine: list[tuple[Setting, list[int]]], stop_at: int | None) -> None:
-    runs = [(s, seed, folder.run(s.name, seed)) for s, seeds in mine for seed in seeds]
-    jobs = [(s, seed, run, job) for s, seed, run in runs for job in pending(s, run, stop_at)]
-    # In this order each probe set is made once, and a model's probes follow each other.
-    jobs.sort(key=lambda entry: entry[-1].source.probe_key)
-    loaded, model = None, None
-    for setting, seed, run, job in tqdm(jobs, "measuring", unit="probe", disable=not jobs):
-        if loaded != (run, job.step, job.copy):
-            loaded, model = (run, job.step, job.copy), setting.model(run, seed, job.step, job.copy)
-        _evaluate(folder, setting, run, job, model)
+    by_probe_set: dict[str, list[tuple[Setting, int, RunFolder, Job]]] = {}
+    for setting, seeds in mine:
+        for seed in seeds:
+            run = folder.run(setting.name, seed)
+            for job in pending(setting, run, stop_at):
+                by_probe_set.setdefault(job.source.probe_key, []).append((setting, seed, run, job))
+
+    count = sum(map(len, by_probe_set.values()))
+    with tqdm(desc="measuring", total=count, unit="probe", disable=not count) as bar:
+        for key in sorted(by_probe_set):
+            # These jobs share one source, which makes their probe set once and is then freed.
+            jobs = by_probe_set.pop(key)
+            source = jobs[0][-1].source
+            loaded, model = None, None
+            for setting, seed, run, job in jobs:
+                if loaded != (run, job.step, job.copy):
+                    loaded = run, job.step, job.copy
+                    model = setting.model(run, seed, job.step, job.copy)
+                _evaluate(folder, setting, run, job._replace(source=source), model)
+                bar.update()
 
 
 def pending(
     setting: Setting, run: RunFolder, stop_at: int | None, once_trained: bool = False
 ) -> list[Job]:
     """The jobs left to do that have a checkpoint, or will have. A warning names the others."""
-    jobs = [job for job in setting.jobs(run, stop_at) if not job.path.exists() or _outdated(job)]
+    jobs = [
+        job
+        for job in setting.jobs(run, stop_at)
+        if not job.path.exists() or migrate.holds_outdated(job.path)
+    ]
     failed = run.failed_at() is not None
     if not setting.trains or (once_trained and not failed):
         return jobs
@@ -236,13 +276,6 @@ def pending(
     if absent and not failed:
         warn(f"{run.path} has no checkpoint to measure at {sorted(absent)}. Add the train stage.")
     return [job for job in jobs if job.step not in absent]
-
-
-def _outdated(job: Job) -> bool:
-    rows = read_json(job.path, "Restore it, or delete it and `run` measures it again.")
-    return isinstance(rows, list) and any(
-        isinstance(x, dict) and migrate.is_outdated(x) for x in rows
-    )
 
 
 def checkpoint_path(home: Path, job: Job) -> Path:
@@ -261,8 +294,7 @@ def _evaluate(folder: Workdir, setting: Setting, run: RunFolder, job: Job, model
         confirm(folder, setting, job.evaluator)
         if not rows:
             return run.mark_failed(job.step)
-        if job.path.exists() and _outdated(job):
-            write_bytes(job.path.parent / "outdated" / job.path.name, job.path.read_bytes())
+        migrate.set_aside(job.path)
         write_json(job.path, setting.record(job, rows))
         for unfinished in job.path.parent.glob(f"{job.path.stem}.*.npz"):
             unfinished.unlink(missing_ok=True)

@@ -22,15 +22,10 @@ from jepa_readability.runtime.config import Keys
 from jepa_readability.runtime.devices import RUNS_ONCE
 from jepa_readability.runtime.errors import warn
 from jepa_readability.runtime.plan import Plan
-from jepa_readability.training import (
-    Callback,
-    OptimizerConfig,
-    Recording,
-    RunFolder,
-    State,
-    Trainer,
-    migrate,
-)
+from jepa_readability.training import OptimizerConfig, migrate
+from jepa_readability.training.loop import Callback, Recording
+from jepa_readability.training.run_folder import RunFolder
+from jepa_readability.training.trainer import State, Trainer
 from jepa_readability.training.workdir import Workdir
 
 
@@ -144,7 +139,6 @@ class Setting(abc.ABC):
         return min(stop_at or 10**9, self.config.train.steps) if self.trains else 0
 
 
-@functools.lru_cache(maxsize=1)
 def fixed_batch(source: Source, size: int, plan: Plan) -> Batch:
     draw = as_argument(source.batches(size, plan))
     return jax.jit(operator.call, compiler_options=RUNS_ONCE)(draw, evaluation_key())

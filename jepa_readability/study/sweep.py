@@ -1,14 +1,13 @@
 """From a preset, a config file and flags to the settings and seeds of a study."""
 
 import dataclasses
-import functools
 import itertools
 import os
 import re
 import runpy
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from jepa_readability.data.source import MAX_SEED
 from jepa_readability.models.adapter import BUILT_IN
@@ -20,12 +19,15 @@ from jepa_readability.runtime.errors import (
     require,
     require_choice,
     require_range,
+    type_name,
     warn,
 )
 from jepa_readability.runtime.files import local_path
+from jepa_readability.runtime.options import LISTING, option
 from jepa_readability.runtime.user_code import anchored, is_custom
 from jepa_readability.study.custom import OBJECTIVES
 from jepa_readability.study.factors import CLASS_KEYS, FactorSetting
+from jepa_readability.study.inputs import Opener
 from jepa_readability.study.kinds import setting_class
 from jepa_readability.study.presets import (
     CEILING,
@@ -36,9 +38,12 @@ from jepa_readability.study.presets import (
     SUPERVISED,
     UNMASKED,
 )
+from jepa_readability.study.resolving import resolve, typed_keys
 from jepa_readability.study.setting import Setting
+from jepa_readability.training import migrate
 
 _MAX_SETTINGS = 1000
+_NAMING = ("data.", "simulator.", "plant.", "objective")  # Keys that `Opener` reads.
 _SHORT = {"encoder": "encoder.module", "data": "data.path"}
 
 S = TypeVar("S", bound=Setting, covariant=True)
@@ -89,6 +94,8 @@ class Sweep(Generic[S]):
 def read_config(source: ConfigSource) -> Keys:
     """The top level of a mapping, or of what a Python file's `get_config()` returns."""
     if not isinstance(source, str | os.PathLike):
+        is_mapping = source is None or hasattr(source, "items")
+        require(is_mapping, f"A config must be a dict or a Python file, not {type_name(source)}.")
         return dict(source.items()) if source else {}
     path = local_path(source).absolute()
     require(path.is_file(), f"There is no config file {path}.")
@@ -107,68 +114,116 @@ def read_seeds(given: Iterable[int]) -> tuple[int, ...]:
     return seeds
 
 
+@dataclasses.dataclass(frozen=True)
+class _Builder:
+    """Makes the configs and the settings of one sweep."""
+
+    cls: type[FactorSetting]
+    preset: str
+    opener: Opener
+    rules: migrate.Rules
+
+    def config(self, setting: Keys, chosen: Keys) -> Keys:
+        """Opens what the keys name, and then resolves them."""
+        defaults = self.cls.defaults()
+        naming = {k: v for k, v in chosen.items() if k.startswith(_NAMING)}
+        keys = defaults | self.cls.scale(self.preset) | self.rules.keys | setting
+        keys |= typed_keys(naming, defaults) | {"encoder.module": chosen.get("encoder.module")}
+        return resolve(self.cls, self.preset, setting, chosen, self.opener.open(keys), self.rules)
+
+    def setting(self, name: str, config: Keys) -> FactorSetting:
+        return self.cls(name, nest(config), self.opener.open(config))
+
+
+class _Variation(NamedTuple):
+    """One named setting at one point of the grid, with the keys that set it apart."""
+
+    name: str
+    changes: Keys  # Its own, in the config.
+    point: Keys
+
+
 def make_sweep(
     preset: str | None = None,
     settings: Iterable[str] | None = None,
     seeds: Iterable[int] | None = None,
     config: ConfigSource = None,
     overrides: Mapping[str, Any] | None = None,
-    earlier: bool = False,
+    *,
     grid: Mapping[str, Sequence] | None = None,
+    opener: Opener | None = None,
+    rules: migrate.Rules = migrate.CURRENT_RULES,
 ) -> Sweep[FactorSetting]:
     """Arguments beat the config, which beats the setting, which beats the preset."""
-    file, flags = read_config(config), _located(flatten(overrides or {}), Path())
-    set_up(file, flags)
-    keys = flatten(file) | flags
-    on_data = any(x and re.search(r"(^|\.)data(\.path)?$", key) for key, x in keys.items())
-    usual = "images" if on_data and not earlier else "quick"
-    preset = file.get("preset", usual) if preset is None else preset
+    file = read_config(config)
+    set_up(file, overrides)
+    flags = _located(flatten(overrides or {}), Path())
+    opener = opener or Opener()
+    anywhere = flatten(file) | flags
+
+    names_data = any(x and re.search(r"(^|\.)data(\.path)?$", key) for key, x in anywhere.items())
+    on_data = names_data or opener.data is not None
+    if preset is None:
+        preset = file.get("preset", rules.data_preset if on_data else "quick")
     require_choice("The preset", preset, tuple(PRESETS))
-    masks = BUILT_IN not in (keys.get("encoder"), keys.get("encoder.module"))
-    file = {
-        "settings": PRESETS[preset].settings if masks else UNMASKED,
-        "seeds": PRESETS[preset].seeds,
-    } | file
-    seeds, listed = read_seeds(file["seeds"] if seeds is None else seeds), file["settings"]
+    is_cnn = BUILT_IN in (anywhere.get("encoder"), anywhere.get("encoder.module"))
+    listed = file.get("settings", UNMASKED if is_cnn else PRESETS[preset].settings)
+    seeds = read_seeds(file.get("seeds", PRESETS[preset].seeds) if seeds is None else seeds)
+
     own = dict(listed.items()) if hasattr(listed, "items") else {}
     for name, part in (*own.items(), ("grid", file.get("grid", {}))):
         require(hasattr(part, "items"), f"{name} must be a dict of config keys, not {part!r}.")
     names = coerce("A setting", (list(own) or listed) if settings is None else settings, ("",))
     require(names, "Name at least one setting.")
+
     folder = local_path(config).parent if isinstance(config, str | os.PathLike) else Path()
     special = ("preset", "seeds", "settings", "grid")
     shared = _located(flatten({k: v for k, v in file.items() if k not in special}), folder)
     axes = {k: v for k, v in flatten(file.get("grid", {})).items() if _SHORT.get(k, k) not in flags}
     points = [_located(point, folder) for point in _grid_points(axes | dict(grid or {}))]
     require_range("The number of settings", len(names) * len(points), 1, _MAX_SETTINGS)
+    variations = [
+        _Variation(name, _located(flatten(own.get(name, {})), folder), point)
+        for name, point in itertools.product(names, points)
+    ]
 
-    chosen: dict[str, Keys] = {}
+    paths = {bool((shared | x.changes | x.point | flags).get("data.path")) for x in variations}
+    require(len(paths) == 1, "A study is of showers or of your data, not both.")
+    cls = setting_class("images" if paths.pop() or opener.data is not None else "showers")
+    sweep = _sweep(_Builder(cls, preset, opener, rules), variations, own, shared, flags, seeds)
+    # A file's keys may be for settings that this command leaves out.
+    filed = [key for key in shared if settings is None and key.partition(".")[0] in OBJECTIVES]
+    return dataclasses.replace(sweep, flags=(*flags, *filed))
+
+
+def _sweep(
+    builder: _Builder,
+    variations: list[_Variation],
+    defined: Collection[str],
+    shared: Keys,
+    flags: Keys,
+    seeds: tuple[int, ...],
+) -> Sweep[FactorSetting]:
+    """`defined` are the names of the config's own settings, and `shared` its other keys."""
+    configs: dict[str, Keys] = {}
     references: dict[str, Keys] = {}
-    given, kinds, meant = dict(flags), set(), {}
-    for name, point in itertools.product(names, points):
-        changes = _located(flatten(own.get(name, {})), folder)
-        own_data = (shared | changes | point | flags).get("data.path")
-        kinds.add(cls := setting_class("images" if own_data else "showers"))
-        # A config's own setting may share a plain name, such as `simclr`, and not its meaning.
-        known = name in cls.named and not (
-            name in PLAIN_NAMES and (earlier or "objective" in changes)
-        )
-        base = changes.pop("base", name if known or name not in own else None)
-        if base is not None and base not in cls.named:
-            offered = [*cls.named, *(name for name in own if name != base)]
-            require_known("setting", base, offered, "See `run --list`.")
+    meant: dict[str, list[str]] = {}
+    given = dict(flags)
+    for name, changes, point in variations:
+        base = _base(builder, name, changes, defined)
+        changes = {key: value for key, value in changes.items() if key != "base"}
         keys = shared | changes | point | flags
-        resolved = cls.resolve(preset, cls.named.get(base, {}), keys, earlier)
         given |= keys
-        for variant in cls.variants(resolved):
+        resolved = builder.config(base, keys)
+
+        for variant in builder.cls.variants(resolved, builder.opener.open(resolved)):
             label = _label(name, {key: resolved.get(key, "") for key in point} | variant)
-            same = chosen.setdefault(label, resolved | variant) == resolved | variant
+            same = configs.setdefault(label, resolved | variant) == resolved | variant
             require(same, f"Two settings would be named {label}. Rename a class.")
             meant[label] = [*point, *(k for k in changes if k.partition(".")[0] in OBJECTIVES)]
+
         own_keys = (changes | point).keys() - flags
-        resolve = functools.partial(cls.resolve, preset, {}, earlier=earlier)
-        needed = _references(cls, resolved, own_keys, resolve, shared | flags)
-        for label, reference in needed.items():
+        for label, reference in _references(builder, resolved, own_keys, shared | flags).items():
             first = references.setdefault(label, reference)
             require(
                 all(first.get(key) == reference.get(key) for key in _SHORT.values()),
@@ -177,15 +232,29 @@ def make_sweep(
 
     stray = [key for key in shared | flags if key.startswith("custom.")]
     require(
-        not stray or any(is_custom(keys["objective"]) for keys in chosen.values()),
+        not stray or any(is_custom(keys["objective"]) for keys in configs.values()),
         f"{', '.join(stray)} would set a field of your own objective, but no setting names one.",
     )
-    require(len(kinds) == 1, "A study is of showers or of your data, not both.")
-    chosen |= {k: references[k] for k in sorted(references, key=_order) if k not in chosen}
-    built = [cls(name, nest(keys)) for name, keys in chosen.items()]
-    # A file's keys may be for settings that this command leaves out.
-    filed = [key for key in shared if settings is None and key.partition(".")[0] in OBJECTIVES]
-    return Sweep(preset, built, seeds, tuple(given), (*flags, *filed), meant)
+    configs |= {k: references[k] for k in sorted(references, key=_order) if k not in configs}
+    built = [builder.setting(name, keys) for name, keys in configs.items()]
+    return Sweep(builder.preset, built, seeds, tuple(given), own=meant)
+
+
+def _base(builder: _Builder, name: str, changes: Keys, defined: Collection[str]) -> Keys:
+    """The keys of the named setting that this one starts from, if any."""
+    named = builder.cls.named
+    # A config's own setting may share a plain name, such as `simclr`, and not its meaning.
+    only_shares_name = name in PLAIN_NAMES and (
+        "objective" in changes or not builder.rules.plain_names
+    )
+    is_new = name in defined and (name not in named or only_shares_name)
+    base = changes.get("base", None if is_new else name)
+    if base is None:
+        return {}
+    offered = [*named, *(other for other in defined if other != base)]
+    if base not in named:
+        require_known("setting", base, offered, f"See {option(LISTING, 'run')}.")
+    return named.get(base, {})
 
 
 def _order(reference: str) -> tuple:
@@ -225,7 +294,7 @@ def _label(name: str, changes: Keys) -> str:
 
 
 def _references(
-    cls: type[FactorSetting], keys: Keys, own: Collection[str], resolve: Callable, common: Keys
+    builder: _Builder, keys: Keys, own: Collection[str], common: Keys
 ) -> dict[str, Keys]:
     """A setting's references, named by how its `own` keys change their data, encoder or probe."""
     if keys["objective"] in REFERENCES:
@@ -236,10 +305,10 @@ def _references(
         # Fields of an encoder that only some settings name mean nothing to the others.
         fields = "encoder." if "encoder.module" in changes else "custom."
         rest = {key: value for key, value in common.items() if not key.startswith(fields)}
-        plain = resolve(rest)
+        plain = builder.config({}, rest)
         changes = {key: value for key, value in changes.items() if value != plain.get(key)}
     names = keys["measure.references"]
-    if names and any(isinstance(p, ImageProbe) for p in cls("", nest(keys)).evaluators):
+    if names and any(isinstance(p, ImageProbe) for p in builder.setting("", keys).evaluators):
         names += (CONSTANT,)
     references = {}
     for name in names:
@@ -250,15 +319,15 @@ def _references(
             if k.startswith(_IDLE.get(name, ())) and (name, k) != ("raw", "encoder.patch")
         ]
         kept = {key: value for key, value in changes.items() if key not in idle}
-        base = resolve(rest | kept) if idle else keys
+        base = builder.config({}, rest | kept) if idle else keys
         if name == SUPERVISED:  # It trains, so it takes no key from the setting's own method.
-            base = resolve(common | kept | {"objective": name})
+            base = builder.config({}, common | kept | {"objective": name})
         references[_label(name, kept)] = base | {"objective": name}
     return references
 
 
-def check_idle_keys(sweep: Sweep[FactorSetting], earlier: bool = False) -> None:
-    """Refuses flags that ask for what no setting does, and names other idle keys in a note."""
+def check_idle_keys(sweep: Sweep[FactorSetting], refuses: bool) -> None:
+    """Refuses flags that ask for what no setting does, if it `refuses`, and warns of other keys."""
     read = set().union(*(setting.read_keys() for setting in sweep.settings))
     idle = {key: "No setting or probe here reads" for key in sweep.given if key not in read}
     if trained := [setting for setting in sweep.settings if setting.trains]:
@@ -269,14 +338,14 @@ def check_idle_keys(sweep: Sweep[FactorSetting], earlier: bool = False) -> None:
         only_ema = all(set(s.config.measure.copies) == {"ema"} for s in trained)
         if only_ema and not any("encoder" in s.objective.ema for s in trained):
             idle["measure.copies"] = "No encoder here has the EMA copy named in"
-    for setting in () if earlier else trained:  # A study that has begun must be able to end.
+    for setting in trained if refuses else ():
         for key in set(sweep.own.get(setting.name, ())) - setting.read_keys():
             raise InputError(
                 f"{setting.name} trains {setting.config.objective}, on which {key} has no effect. "
                 "Give it another `base`, or leave the key out."
             )
     for key, cause in idle.items():
-        refused = not earlier and key in sweep.flags and key.partition(".")[0] in _REFUSED
+        refused = refuses and key in sweep.flags and key.partition(".")[0] in _REFUSED
         require(not refused, f"{cause} {key}. Change it, or leave it out.")
     for cause in dict.fromkeys(idle.values()):
         warn(f"{cause} {', '.join(key for key in idle if idle[key] == cause)}.")

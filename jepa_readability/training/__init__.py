@@ -1,8 +1,5 @@
-"""One trainer for every objective and every source of data."""
+"""The optimiser with its EMA, which works in any loop; and the one trainer of every study."""
 
-from jepa_readability.training.loop import Callback, Recording, train
-from jepa_readability.training.optimizer import OptimizerConfig
-from jepa_readability.training.run_folder import RunFolder
-from jepa_readability.training.trainer import State, Trainer
+from jepa_readability.training.optimizer import OptimizerConfig, ema_params, track_ema
 
-__all__ = ["Callback", "OptimizerConfig", "Recording", "RunFolder", "State", "Trainer", "train"]
+__all__ = ["OptimizerConfig", "ema_params", "track_ema"]

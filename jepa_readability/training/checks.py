@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import sys
 
 import jax
 import numpy as np
@@ -10,7 +9,7 @@ import optax
 
 from jepa_readability.models.adapter import Adapter
 from jepa_readability.objectives.protocol import claimant, is_built_in
-from jepa_readability.runtime.errors import require
+from jepa_readability.runtime.errors import note, require
 from jepa_readability.training.gradients import loss_and_gradients
 from jepa_readability.training.stack import Stack
 from jepa_readability.training.trainer import State, Trainer
@@ -37,7 +36,7 @@ def fit_memory(trainer: Trainer, seeds: int) -> Stack:
             key, value = "microbatch", max(int(microbatch * min(limit / need, 0.5)), 1)
         else:
             break  # The headroom may yet be enough.
-        print(f"To fit in {limit / 1e9:.1f} GB, plan.{key} is now {value}.", file=sys.stderr)
+        note(f"To fit in {limit / 1e9:.1f} GB, plan.{key} is now {value}.")
         plan = dataclasses.replace(trainer.plan, **{key: value})  # type: ignore[arg-type]
         trainer = dataclasses.replace(trainer, plan=plan)
         stack = Stack(trainer, trainer.layout(seeds))
@@ -70,7 +69,7 @@ def check_splitting(trainer: Trainer) -> Trainer:
         f"{type(objective).__name__} claims microbatching = {objective.microbatching!r}, but "
         f'{fault}. Set microbatching = "off" in the class, or plan.microbatch=0.',
     )
-    print(f"Each batch stays whole, on one device, since {fault}.", file=sys.stderr)
+    note(f"Each batch stays whole, on one device, since {fault}.")
     plan = dataclasses.replace(trainer.plan, microbatch=0)
     return dataclasses.replace(trainer, plan=plan, splittable=False)
 

@@ -2,24 +2,50 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 from jepa_readability.runtime.config import Keys
+from jepa_readability.runtime.files import read_json, write_bytes
 
 # A folder that is older than a config key is taken to have its default. Where the earlier releases
 # behaved otherwise, give the value here, by kind of study.
 EARLIER: dict[str, Keys] = {}
 
-# What a folder's `format.json` says once it was begun under today's defaults.
+# What a folder's `format.json` says once it was begun under today's rules.
 DEFAULTS = 2
-# In a study that doesn't say so, these keys keep the values that its command then gave them, and
-# the `UNDERIVED` ones keep their preset's.
-EARLIER_DEFAULTS: Keys = {"data.strict": False, "data.split": "none", "probe.pooling": "mean"}
-UNDERIVED = ("train.ema_decay", "train.clip")
 # Digests that earlier releases didn't store. A config takes them when it is next run.
-LATER_DIGESTS = ("data.labels", "objective_imports", "encoder_imports", "data_imports")
+_LATER_DIGESTS = ("data.labels", "objective_imports", "encoder_imports", "data_imports")
 REVISION = 3  # Of the estimators, which rows of scores record. From 3, attention goes by epochs.
 
 GRAPH_FILES = ("corpus.json", "references.json", "graph.json")
+
+
+class Rules(NamedTuple):
+    """How a command becomes configs. A folder keeps those that began it, and so resumes.
+
+    Attributes:
+      data_preset: the default preset on the user's data.
+      keys: defaults in place of today's.
+      safeguards: whether the EMA and the clipping follow the run's length and objective.
+      plain_names: whether a config's own setting, if named like `simclr`, starts from that one.
+      refuses_idle_keys: if not, a key that has no effect only gets a warning.
+    """
+
+    data_preset: str = "images"
+    keys: Keys = {}  # noqa: RUF012
+    safeguards: bool = True
+    plain_names: bool = True
+    refuses_idle_keys: bool = True
+
+
+CURRENT_RULES = Rules()
+FIRST_RULES = Rules(
+    data_preset="quick",
+    keys={"data.strict": False, "data.split": "none", "probe.pooling": "mean"},
+    safeguards=False,
+    plain_names=False,
+    refuses_idle_keys=False,
+)
 
 
 def kind(folder: Path, configs: Iterable[Keys]) -> str | None:
@@ -36,6 +62,11 @@ def config(stored: Keys) -> Keys:
     return {key: value for key, value in stored.items() if key not in unread}
 
 
+def with_later_digests(stored: Keys, current: Keys) -> Keys:
+    """`stored`, which takes the `current` value of any digest that it is too old to have."""
+    return stored | {k: current[k] for k in _LATER_DIGESTS if k in current and k not in stored}
+
+
 def completed(stored: Keys, implied: Keys) -> Keys:
     """`stored`, with the `implied` keys that its sections have gained since it was written."""
     sections = {key.partition(".")[0] for key in stored}
@@ -50,6 +81,18 @@ def measurement(row: dict) -> dict:
     metric = row["target"] if row["probe"] == "movement" else "d"
     normalised = {f"normalised_{k}": row.get(k) for k in ("score", "low", "high") if row["noise"]}
     return {"metric": metric, "outdated": is_outdated(row)} | normalised | row
+
+
+def holds_outdated(path: Path) -> bool:
+    """Whether a file of scores must be measured again."""
+    rows = read_json(path, "Restore it, or delete it and `run` measures it again.")
+    return isinstance(rows, list) and any(isinstance(x, dict) and is_outdated(x) for x in rows)
+
+
+def set_aside(path: Path) -> None:
+    """Keeps a copy of a file of outdated scores, before it is written over."""
+    if path.exists() and holds_outdated(path):
+        write_bytes(path.parent / "outdated" / path.name, path.read_bytes())
 
 
 def is_outdated(row: dict) -> bool:

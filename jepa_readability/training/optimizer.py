@@ -17,12 +17,18 @@ class OptimizerConfig:
 
     Attributes:
       steps: the number of updates.
-      warmup_steps: those over which the rate rises; 8% of them unless it is set.
+      warmup_steps: those over which the rate rises. A study takes 8% unless it is set.
       learning_rate: at the start, after the linear warm-up, and at the end of a cosine.
       weight_decay: at the start and end of a cosine. Only matrices decay.
       ema_decay: at the start and end of a line, or with `ema_cosine` of a cosine.
       clip: the largest norm of the whole gradient, or 0 for any.
       ema_cosine: whether the EMA's decay follows a cosine.
+
+    Examples:
+      >>> config = jr.training.OptimizerConfig(steps=1000, warmup_steps=80)
+      >>> optimizer = config.optimizer(ema=("encoder",))  # An optax transformation.
+      >>> print(f"{config.learning_rate_at(79):.4f}")
+      0.0010
     """
 
     steps: int = 250_000
@@ -90,11 +96,25 @@ class EmaState(NamedTuple):
     params: dict
 
 
-def track_ema(decay: optax.Schedule, names: tuple[str, ...]) -> optax.GradientTransformation:
+def track_ema(
+    decay: float | optax.Schedule, names: tuple[str, ...]
+) -> optax.GradientTransformation:
     """Keeps ema ← d · ema + (1 − d) · params for the named subtrees, after each update.
 
     It must come last in a chain, since it adds the updates to see the new parameters.
+
+    Args:
+      decay: d, as a number or as a schedule of the updates made so far.
+      names: keys of the parameters, such as an objective's `ema`.
+
+    Examples:
+      >>> optimizer = optax.chain(optax.sgd(1.0), jr.training.track_ema(0.75, ("w",)))
+      >>> params = {"w": jnp.zeros(())}
+      >>> _, state = optimizer.update({"w": -4.0}, optimizer.init(params), params)
+      >>> print(jr.training.ema_params(state)["w"])  # A quarter of the way from 0 to 4.
+      1.0
     """
+    schedule = decay if callable(decay) else optax.constant_schedule(decay)
 
     def init(params: Any) -> EmaState:
         for name in names:
@@ -104,9 +124,24 @@ def track_ema(decay: optax.Schedule, names: tuple[str, ...]) -> optax.GradientTr
         return EmaState(jnp.zeros((), jnp.int32), copies)
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, EmaState]:
+        require(params is not None, "track_ema needs the parameters. Pass them to `update`.")
         new = {name: optax.apply_updates(params[name], updates[name]) for name in names}
-        rate = 1 - decay(state.step)
+        rate = 1 - schedule(state.step)
         ema = jax.tree.map(lambda old, p: old + rate * (p - old), state.params, new)
         return updates, EmaState(state.step + 1, ema)
 
     return optax.GradientTransformation(init, update)
+
+
+def ema_params(opt_state: Any) -> dict:
+    """The averaged parameters in an optimiser's state, wherever `track_ema` stands in it.
+
+    Examples:
+      >>> state = jr.training.track_ema(0.99, ("encoder",)).init({"encoder": 2.0, "head": 3.0})
+      >>> list(jr.training.ema_params(state))
+      ['encoder']
+    """
+    parts = jax.tree.leaves(opt_state, is_leaf=lambda part: isinstance(part, EmaState))
+    found = [part for part in parts if isinstance(part, EmaState)]
+    require(len(found) == 1, "The optimiser needs one track_ema, at the end of its chain.")
+    return found[0].params

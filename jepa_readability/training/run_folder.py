@@ -24,6 +24,7 @@ from jepa_readability.runtime.files import (
     write_json,
     write_text,
 )
+from jepa_readability.runtime.options import option
 
 MEASURED = "measured.json"  # A graph run's one measurement.
 
@@ -97,7 +98,7 @@ class RunFolder:
         except ValueError as error:  # How TensorStore reports a failed write.
             raise OSError(f"Can't write {self._checkpoint(step)}: {_gist(error)}") from error
         if not self.steps():  # What keeps one checkpoint from being read would keep all.
-            self._read(partial, "can't be read back", "Choose another --workdir.")
+            self._read(partial, "can't be read back", f"Choose another {option('workdir')}.")
         partial.rename(self._checkpoint(step))
         for old in set(self.steps()[:-2]) - kept:
             # Renamed first, so that a half-deleted checkpoint is never taken for a whole one.

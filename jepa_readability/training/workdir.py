@@ -14,6 +14,7 @@ from typing import Any
 from jepa_readability.runtime import devices
 from jepa_readability.runtime.errors import InputError, require
 from jepa_readability.runtime.files import local_path, locked, read_json, write_json
+from jepa_readability.runtime.options import option
 from jepa_readability.training import migrate
 from jepa_readability.training.run_folder import RunFolder
 
@@ -40,7 +41,7 @@ class Workdir:
         require(
             not re.search(r"[\[*?\x00-\x1f\x7f]", whole),
             f"A study's path can't hold [, *, ? or a control character, as {whole!r} does. Choose "
-            "another --workdir, or rename the folder.",
+            f"another {option('workdir')}, or rename the folder.",
         )
         # Listed before the marker is sought, since another process may be making the study now.
         names = (*_OURS, *migrate.GRAPH_FILES, CLASSIFICATION)
@@ -50,7 +51,7 @@ class Workdir:
         require(
             not taken,
             f"{folder} has someone else's {' and '.join(taken)}, which a study would write over. "
-            "Choose another --workdir.",
+            f"Choose another {option('workdir')}.",
         )
         return cls(folder)
 
@@ -63,7 +64,8 @@ class Workdir:
             tempfile.TemporaryFile(dir=folder).close()
         except OSError as error:
             raise InputError(
-                f"Can't write to the folder {folder} ({error.strerror}). Choose another --workdir."
+                f"Can't write to the folder {folder} ({error.strerror}). Choose another "
+                f"{option('workdir')}."
             ) from error
         if not (folder / "format.json").exists():
             write_json(folder / "format.json", {"format": FORMAT})
@@ -76,7 +78,7 @@ class Workdir:
         has_runs = _has_runs(folder)
         require(
             marker.is_file() or has_runs,
-            f"{folder} is not a study's folder. Name a --workdir of `run` or `graph`.",
+            f"{folder} is not a study's folder. Name a {option('workdir')} of `run` or `graph`.",
         )
         require(marker.is_file(), f"{folder} holds a study, but no format.json. {_FIX_FORMAT}")
         remedy = _FIX_FORMAT if has_runs else "If it is your own, choose another folder."
@@ -98,14 +100,17 @@ class Workdir:
         stored = read_json(marker).get("kind") if marker.exists() else None
         return stored or migrate.kind(self.path, self.configs().values())
 
-    def has_earlier_defaults(self) -> bool:
-        """Whether an earlier release began this study."""
+    def rules(self) -> migrate.Rules:
+        """Those under which this study was begun, or today's if it hasn't been."""
         marker = self.path / "format.json"
         begun = marker.is_file() and any(self.path.glob("settings/*/config.json"))
-        return begun and "defaults" not in read_json(marker, _FIX_FORMAT, dict)
+        if begun and "defaults" not in read_json(marker, _FIX_FORMAT, dict):
+            return migrate.FIRST_RULES
+        return migrate.CURRENT_RULES
 
     def set_kind(self, kind: str) -> None:
-        defaults = {} if self.has_earlier_defaults() else {"defaults": migrate.DEFAULTS}
+        is_current = self.rules() == migrate.CURRENT_RULES
+        defaults = {"defaults": migrate.DEFAULTS} if is_current else {}
         write_json(self.path / "format.json", {"format": FORMAT, "kind": kind, **defaults})
 
     def setting(self, name: str) -> Path:

@@ -41,7 +41,7 @@ def test_a_square_map_shows_its_channels_and_says_so(shape, capsys):
 
 @pytest.mark.parametrize("shape", [(20, 4, 4, 4), (20, 8, 3, 6), (20, 2, 8, 3, 3)])
 def test_an_ambiguous_map_is_refused(shape):
-    with pytest.raises(InputError, match="--channel_axis=1"):
+    with pytest.raises(InputError, match="`channel_axis=1`"):
         audit(np.ones(shape))
 
 
@@ -68,7 +68,7 @@ def test_a_mask_that_looks_inverted_is_pointed_out(capsys):
         ({"mask": MASK.T}, r"need \(20, 18\)"),
         ({"mask": MASK * -1e9}, "other values than 0 and 1"),
         ({"mask": MASK * 0}, "under 2 rows"),
-        ({"query": TOKENS * MASK[..., None]}, "give a --mask"),
+        ({"query": TOKENS * MASK[..., None]}, "give a `mask`"),
         ({"label": np.full((20, 3), 2)}, "multi-hot"),
         ({"label": np.ones((19, 3))}, "Give one per row"),
         ({"channel_axis": 0}, "Choose from 1 to 2"),

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 from jepa_readability.audit import audit
-from jepa_readability.audit.frames import mapped_ranks
-from jepa_readability.audit.probe import held_out
+from jepa_readability.audit.frames import held_out, mapped_ranks
 
 
 def test_independent_noise_gives_no_bits_by_any_route():

@@ -9,23 +9,30 @@ from sklearn.preprocessing import StandardScaler
 from jepa_readability.audit import audit, probe, retrieval, summaries
 
 
+def linear_probe(x, label, **split):
+    return probe.linear_probe(probe.labelled_examples(x, label, **split))
+
+
 def test_probe_agrees_with_a_float64_pipeline():
     rng = np.random.default_rng(0)
     label = rng.choice(3, 2000, p=[0.6, 0.3, 0.1])
     x = rng.standard_normal((2000, 10)) + 0.5 * rng.standard_normal((3, 10))[label] + 1000
     instance = np.arange(2000) // 2
-    test = probe.held_out(instance)
-    model = make_pipeline(StandardScaler(), LogisticRegression()).fit(x[~test], label[~test])
+    examples = probe.labelled_examples(x, label, instance=instance)
+    train, _, test = (examples.rows[split] for split in examples.splits)
+    assert not set(instance[train]) & set(instance[test])
+    model = make_pipeline(StandardScaler(), LogisticRegression()).fit(x[train], label[train])
     truth, guess, chances = label[test], model.predict(x[test]), model.predict_proba(x[test])
+    balanced = chances / np.bincount(label[train])
     wanted = (
         metrics.accuracy_score(truth, guess),
-        metrics.balanced_accuracy_score(truth, (chances / np.bincount(label[~test])).argmax(1)),
-        metrics.roc_auc_score(truth, chances, multi_class="ovr"),
+        metrics.balanced_accuracy_score(truth, balanced.argmax(1)),
+        metrics.roc_auc_score(truth, balanced / balanced.sum(1)[:, None], multi_class="ovr"),
         np.mean(truth == 0),
     )
-    found = probe.linear_probe(x, label, instance=instance)
+    found = probe.linear_probe(examples)
     np.testing.assert_allclose(found[:4], wanted, atol=2e-3)
-    assert found.test_rows == 600
+    assert found.test_rows == 2 * (1000 // 6)
     assert found.shuffled_balanced_accuracy == pytest.approx(1 / 3, abs=0.07)
 
 
@@ -34,12 +41,12 @@ def test_splitting_by_instance_stops_memorised_labels():
     instance = np.arange(100).repeat(8)
     x, label = rng.standard_normal((100, 128))[instance], rng.integers(2, size=100)[instance]
     x += 0.1 * rng.standard_normal(x.shape)
-    assert probe.linear_probe(x, label).accuracy > 0.95
-    assert probe.linear_probe(x, label, instance=instance).accuracy < 0.75
+    assert linear_probe(x, label).accuracy > 0.95
+    assert linear_probe(x, label, instance=instance).accuracy < 0.75
 
 
 def test_one_class_has_no_probe():
-    assert probe.linear_probe(np.eye(20), np.zeros(20)) is None
+    assert linear_probe(np.eye(20), np.zeros(20)) is None
 
 
 @pytest.mark.parametrize(
@@ -61,15 +68,15 @@ def test_knn_is_a_vote_of_the_20_nearest_by_cosine(offset):
     label = rng.integers(3, size=600)
     x = rng.standard_normal((600, 10)) + 0.5 * rng.standard_normal((3, 10))[label] + offset
     x = np.float32(x * rng.uniform(0.1, 10, (600, 1)))
-    test = probe.held_out(np.arange(600))
-    distances = cdist(x[test], x[~test], "cosine")
+    test, _, train = np.split(np.random.default_rng(0).permutation(600), [100, 200])
+    distances = cdist(x[test], x[train], "cosine")
     weights = np.exp(-distances / 0.07) * (distances.argsort().argsort() < 20)
-    shares = weights @ np.eye(3)[label[~test]]
+    shares = weights @ np.eye(3)[label[train]]
     votes = shares.argmax(1)
     found = audit(x, label=label)["knn"]
     assert found["accuracy"] == pytest.approx(np.mean(votes == label[test]), abs=0.006)
     balanced = metrics.balanced_accuracy_score(
-        label[test], (shares / np.bincount(label[~test])).argmax(1)
+        label[test], (shares / np.bincount(label[train])).argmax(1)
     )
     assert found["balanced_accuracy"] == pytest.approx(balanced, abs=0.006)
     assert found["accuracy"] > found["majority"] + 0.2

@@ -92,12 +92,12 @@ def test_columns_that_only_share_a_roles_name(warned):
 
 def test_several_labels_are_listed():
     pd.DataFrame({"shape": np.arange(60) % 3, "hue": np.arange(60) % 5}).to_csv("two.csv")
-    with pytest.raises(InputError, match=r"holds shape, hue\. Choose with --label=two\.csv:KEY"):
+    with pytest.raises(InputError, match=r"holds shape, hue\. Choose with `label='two\.csv:KEY'`"):
         load("a.parquet", label="two.csv")
 
 
 def test_several_matrices_are_listed():
-    with pytest.raises(InputError, match=r"train/z, val/pet, val/z\. Choose with --query=KEY"):
+    with pytest.raises(InputError, match=r"train/z, val/pet, val/z\. Choose with `query='KEY'`"):
         load("a.h5")
 
 

@@ -12,7 +12,7 @@ from jepa_readability.cli.main import main
 from jepa_readability.graph.patches import report
 from jepa_readability.graph.patches import study as patches
 from jepa_readability.graph.patches.tu import read_tu
-from jepa_readability.training import RunFolder
+from jepa_readability.training.run_folder import RunFolder
 from tests.graph.tu_sets import awkward_parts, write_set
 
 SMALL = ["--steps=10", "--seeds=1,2", "--config.train.batch=12"]

@@ -93,7 +93,7 @@ def test_the_table_names_the_copy(command, names, words, copy):
 @pytest.mark.parametrize(
     ("encoder", "choice", "cause"),
     [
-        (lambda images: patchify(images, 4), {"seed": 1}, "seed is for the untrained"),
+        (lambda images: patchify(images, 4), {"seed": 1}, "`seed` is for the untrained"),
         (lambda images: patchify(images, 4), {"overrides": {"encoder": {"depth": 1}}}, "no effect"),
         ({"params": 0}, {}, "a name, a path or a function, not dict"),
     ],

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import jepa_readability
-from jepa_readability.encoders.model import frozen
+from jepa_readability.encoders.flax_modules import frozen
 from jepa_readability.models import Encoder
 from jepa_readability.models.encoder import untrained
 from tests import tiny
@@ -94,7 +94,7 @@ def test_a_run_scores_as_in_its_study_beside_the_same_references(data, tmp_path)
     for ours, theirs, layer in (("trained", "simclr_shared", 2), ("untrained", "untrained", 2)):
         assert score(rows, ours, layer) == pytest.approx(score(study, theirs, layer), abs=1e-3)
     assert score(rows, "raw", 0) == pytest.approx(score(study, "raw", 0))
-    with pytest.raises(jepa_readability.InputError, match="--trust_code has no effect"):
+    with pytest.raises(jepa_readability.InputError, match="`trust_code` has no effect"):
         jepa_readability.probe(run, data=data, trust_code=True)
 
 

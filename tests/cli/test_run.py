@@ -13,7 +13,7 @@ import submitit  # noqa: F401  Imported mid-test, its logging set-up closes pyte
 
 import jepa_readability
 from jepa_readability.cli.main import main
-from jepa_readability.training import RunFolder
+from jepa_readability.training.run_folder import RunFolder
 from tests import tiny
 
 ROOT = Path(__file__).parents[2]

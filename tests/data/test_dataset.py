@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from jepa_readability import InputError
-from jepa_readability.data import source
+from jepa_readability.data import rows
 from jepa_readability.data.factors import FactorChoice
-from jepa_readability.data.stored import read_dataset
+from jepa_readability.data.files import read_dataset
 from jepa_readability.formats import arrays
 
 RNG = np.random.default_rng(0)
@@ -43,7 +43,7 @@ WRITERS = {
 def test_every_way_of_saving_gives_the_same_data(tmp_path, monkeypatch, name, in_memory):
     expected = read_dataset(npz(tmp_path))
     if not in_memory:
-        monkeypatch.setattr(source, "_IN_MEMORY_BYTES", 0)
+        monkeypatch.setattr(rows, "IN_MEMORY_BYTES", 0)
         monkeypatch.setattr(arrays, "_BLOCK_BYTES", 2000)
     WRITERS[name](tmp_path / name)
     data, index = read_dataset(tmp_path / name), np.array([[59, 0], [7, 7]])

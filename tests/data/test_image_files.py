@@ -12,8 +12,9 @@ from PIL import Image
 
 import jepa_readability as jr
 from jepa_readability.data.augmentation import NO_AUGMENTATION
+from jepa_readability.data.dataset import Reading
 from jepa_readability.data.factors import FactorChoice
-from jepa_readability.data.stored import Reading, forget_datasets, read_dataset
+from jepa_readability.data.files import read_dataset
 from jepa_readability.models.adapter import calibrated, own_encoder
 from jepa_readability.study.run import prepare
 from jepa_readability.study.sweep import make_sweep
@@ -40,7 +41,6 @@ def save(folder, names, images=IMAGES):
     for name, image in zip(names, images, strict=False):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(image if isinstance(image, bytes) else encoded(image))
-    forget_datasets()
     return folder
 
 
@@ -150,7 +150,7 @@ def test_flat_calorimeter_rows(tmp_path, warned):
     np.savez(
         file := tmp_path / "a.npz", showers=showers.reshape(60, -1), energy=RNG.random((60, 1))
     )
-    with pytest.raises(jr.InputError, match=r"data\.reshape"):
+    with pytest.raises(jr.InputError, match=r"`reshape`"):
         read_dataset(file)
     read_dataset(file, Reading(reshape=(5, 8, 6), channel_axis=1))
     assert "--config.data.log=" in warned[-1]

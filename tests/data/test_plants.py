@@ -3,11 +3,20 @@ import numpy as np
 import pytest
 
 from jepa_readability.data.augmentation import NO_AUGMENTATION, Augmentation
-from jepa_readability.data.plants import Bits, Pattern, Planted, Texture, make_plant, parse_plant
-from jepa_readability.data.stored import StoredImages, read_dataset
-from jepa_readability.encoders.model import raw_model
+from jepa_readability.data.files import read_dataset
+from jepa_readability.data.plants import (
+    Bits,
+    Pattern,
+    Planted,
+    Texture,
+    checked_plant,
+    named_plant,
+    parse_plant,
+)
+from jepa_readability.data.stored import StoredImages
+from jepa_readability.encoders.flax_modules import raw_model
 from jepa_readability.probes.ceiling import Ceiling
-from jepa_readability.probes.per_image import Ridge
+from jepa_readability.probes.ridge import Ridge
 from jepa_readability.runtime.errors import InputError
 from jepa_readability.runtime.plan import Plan
 
@@ -25,7 +34,7 @@ def data(tmp_path_factory):
 
 
 def source(data, kind, amplitude, condition="shared", augmentation=NO_AUGMENTATION, **more):
-    plant = make_plant(kind, amplitude, data.scale, data.image_shape)
+    plant = checked_plant(named_plant(kind, amplitude), data.scale, data.image_shape)
     base = StoredImages(data, data.scale, augmentation)
     return Planted(base, plant, data.scale.sized(plant.shape[-1]), condition, **more)
 

@@ -11,9 +11,10 @@ import pytest
 from jepa_readability import InputError
 from jepa_readability.data.augmentation import NO_AUGMENTATION
 from jepa_readability.data.factors import FactorChoice
+from jepa_readability.data.files import read_dataset
 from jepa_readability.data.pixels import Scale
 from jepa_readability.data.simulated import CheckedSimulator, Simulated
-from jepa_readability.data.stored import StoredImages, read_dataset
+from jepa_readability.data.stored import StoredImages
 from jepa_readability.models.encoder import patchify
 from jepa_readability.runtime.plan import Plan
 

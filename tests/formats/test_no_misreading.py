@@ -56,7 +56,7 @@ def test_one_map_in_each_file_is_no_batch(tmp_path, shape):
 def test_a_mask_that_is_true_on_padding_is_refused(tmp_path, flip):
     real = (np.arange(6) <= np.arange(50)[:, None] % 6)[:, ::flip]
     np.savez(tmp_path / "a.npz", x=X.reshape(50, 6, 12) * real[..., None], mask=~real)
-    with pytest.raises(InputError, match=r"true on padding.*--mask=mask"):
+    with pytest.raises(InputError, match=r"true on padding.*`mask='mask'`"):
         load(tmp_path / "a.npz")
     np.savez(tmp_path / "a.npz", x=X.reshape(50, 6, 12) * real[..., None], mask=real)
     assert audit(**load(tmp_path / "a.npz"))["rows"] == real.sum()
@@ -174,6 +174,6 @@ def test_pixels_with_no_data_are_refused_or_filled(tmp_path, mark):
     images = (rng.random((300, 1, 1)) + rng.random((300, 8, 8))) / 2
     holed = np.where(rng.random(images.shape) < 0.01, mark, images)
     np.savez(tmp_path / "a.npz", images=holed, y=images.mean((1, 2)))
-    with pytest.raises(InputError, match=r"data.nodata="):
+    with pytest.raises(InputError, match=r"'data\.nodata': "):
         probe("raw", data=tmp_path / "a.npz")
     assert probe("raw", data=tmp_path / "a.npz", overrides={"data.nodata": mark}).score[0] > 0.99

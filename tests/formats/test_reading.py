@@ -82,8 +82,8 @@ def test_hdf5_groups_strings_and_compounds():
         file["table"] = np.rec.fromarrays([Y, Y / 2], names="kind,size")
     same(read_matrix("a.h5:train/last/z"), X)
     same(read_matrix("a.h5:/test/z"), -X)
-    with pytest.raises(InputError, match=r"test/z, train/last/z\. Choose with --x=a\.h5:KEY"):
-        read_matrix("a.h5", "--x=")
+    with pytest.raises(InputError, match=r"test/z, train/last/z\. Choose with `x='a\.h5:KEY'`"):
+        read_matrix("a.h5", "x")
     columns = read_columns("a.h5:names,table/size")
     assert columns["names"].tolist() == ["é", "b"] * 15
     same(columns["table/size"], Y / 2)

@@ -174,7 +174,7 @@ def test_abstracts_as_lists_of_sentences_and_labels(tmp_path):
         tmp_path / "a.jsonl",
         [{"sentences": [*"abcde", str(i)], "labels": labels} for i in range(30)],
     )
-    with pytest.raises(InputError, match=r"line 1: the label '7' is unknown.*--sections"):
+    with pytest.raises(InputError, match=r"line 1: the label '7' is unknown.*`sections="):
         read_corpus(file)
     paper = read_corpus(file, sections={"7": "method"}).papers[4]
     assert (paper.overview, paper.method, paper.result) == ("a", "b c", "d")

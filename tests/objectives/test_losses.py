@@ -9,8 +9,9 @@ from jepa_readability.objectives.ijepa import CollapsingIJEPA
 from jepa_readability.objectives.protocol import apply, init_params
 from jepa_readability.runtime.plan import Plan
 from jepa_readability.simulator import Views
-from jepa_readability.training import OptimizerConfig, State, Trainer
+from jepa_readability.training import OptimizerConfig
 from jepa_readability.training.gradients import loss_and_gradients
+from jepa_readability.training.trainer import State, Trainer
 
 ENCODER = Encoder(width=8, depth=1, heads=2)
 MASKING = Masking("unbiased", 2, (0.1, 0.3), context_min=2)

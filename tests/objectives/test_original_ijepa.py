@@ -11,8 +11,9 @@ from jepa_readability.objectives.ijepa import MaskedViews
 from jepa_readability.objectives.masks import Masks
 from jepa_readability.runtime.plan import Plan
 from jepa_readability.simulator import Views
-from jepa_readability.training import OptimizerConfig, State, Trainer
+from jepa_readability.training import OptimizerConfig
 from jepa_readability.training.gradients import loss_and_gradients
+from jepa_readability.training.trainer import State, Trainer
 
 OBJECTIVE = IJEPA(Encoder(width=24, depth=2), predictor_width=12, predictor_depth=2)
 RECIPE = OptimizerConfig(6, 2, (2e-3, 1e-2, 1e-5), (0.04, 0.4), (0.9, 1.0))

@@ -13,7 +13,10 @@ from jepa_readability.objectives.lejepa import epps_pulley, sigreg
 from jepa_readability.objectives.protocol import METRICS, TARGET_STATS
 from jepa_readability.runtime.plan import Plan
 from jepa_readability.simulator import Views
-from jepa_readability.training import OptimizerConfig, Recording, RunFolder, Trainer, train
+from jepa_readability.training import OptimizerConfig
+from jepa_readability.training.loop import Recording, train
+from jepa_readability.training.run_folder import RunFolder
+from jepa_readability.training.trainer import Trainer
 
 
 class Linear(nn.Module):

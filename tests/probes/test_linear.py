@@ -6,7 +6,7 @@ import torch
 from experiments.gpu.programs import linear_programs
 from experiments.speed import torch_probes
 from jepa_readability.data.source import Labels
-from jepa_readability.encoders.model import raw_model
+from jepa_readability.encoders.flax_modules import raw_model
 from jepa_readability.showers.linear import LinearProbe, linear_probe
 from jepa_readability.showers.score import readability, score
 from jepa_readability.showers.source import labels_of, simulate

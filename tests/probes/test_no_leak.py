@@ -11,10 +11,13 @@ from sklearn.neighbors import KNeighborsClassifier
 from jepa_readability import InputError, probe
 from jepa_readability.audit import audit, load
 from jepa_readability.data.factors import FactorChoice
-from jepa_readability.data.splits import Annotations, rounded_hashes
+from jepa_readability.data.roles import Annotations
+from jepa_readability.data.source import ProbeSet
+from jepa_readability.data.splits import rounded_hashes
 from jepa_readability.data.statistics import Splits
 from jepa_readability.probes.metrics import Prediction, scores
-from jepa_readability.probes.per_image import NearestNeighbours, Ridge
+from jepa_readability.probes.neighbours import NearestNeighbours
+from jepa_readability.probes.ridge import Ridge
 
 
 @pytest.fixture
@@ -82,7 +85,7 @@ def test_a_row_that_every_group_has_joins_none_and_leaks_nothing(rng):
 
 
 def test_too_few_groups_are_refused(rng):
-    with pytest.raises(InputError, match=r"only 5 distinct rows.*data.group=none"):
+    with pytest.raises(InputError, match=r"only 5 distinct rows.*'data.group': 'none'"):
         probe(embeddings=rng.normal(size=(5, 8)).repeat(20, 0), factors=np.arange(100) // 20 % 2)
 
 
@@ -120,7 +123,7 @@ def test_whole_numbers_are_quantities_or_classes(tmp_path, rng):
     age, x = rng.integers(18, 80, 600), rng.normal(size=(600, 8))
     x[:, 0] += age
     assert row(probe(embeddings=x, factors={"age": age}), "r2").score > 0.99
-    with pytest.raises(InputError, match=r"data.classes or --config.data.numbers"):
+    with pytest.raises(InputError, match=r"`data.classes` or `data.numbers`"):
         probe(embeddings=x, factors={"age": age - 18})
     assert row(probe(embeddings=x, factors={"fine_label": age - 18})).score < 0.2
     y = np.arange(600) % 5
@@ -149,7 +152,7 @@ def test_a_row_with_no_value_is_left_out_for_that_factor_alone(tmp_path, rng):
 
 def test_minus_one_beside_0_and_1_must_be_explained(rng):
     x, y = separable(rng)
-    with pytest.raises(InputError, match=r"data.missing=none"):
+    with pytest.raises(InputError, match=r"'data.missing': 'none'"):
         probe(embeddings=x, factors=y - 1)
     with pytest.raises(InputError, match="--missing=none"):
         audit(x, label=y - 1)
@@ -221,9 +224,10 @@ def test_independent_labels_stay_at_chance_and_intervals_cover_it(trials):
             {k: v[order] for k, v in columns.items()},
         )
         labels = Annotations.read(FactorChoice(), columns, {"patient": unit} if noisy else {}, "")
-        splits, groups = labels.divide(rounded_hashes([x]))
+        splits, groups, _ = labels.divide(rounded_hashes([x]))
+        examples = ProbeSet.of_rows(x, labels.factors, splits, groups, {})
         for cls in (Ridge, NearestNeighbours):
-            for r in cls().score(x, labels.factors, splits, groups):
+            for r in cls().score({"none": examples.inputs[:]}, examples).rows:
                 if r["metric"] in ("balanced_accuracy", "auc") and r["score"] is not None:
                     covered.append(r["low"] <= 0.5 <= r["high"])
                     found.append(r["score"])

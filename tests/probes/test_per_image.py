@@ -2,10 +2,12 @@ import numpy as np
 import pytest
 from sklearn import datasets, linear_model, metrics, neighbors, preprocessing
 
+from jepa_readability.data.source import ProbeSet
 from jepa_readability.data.statistics import Splits
 from jepa_readability.encoders.tokens import pixels, pool
 from jepa_readability.probes.metrics import Prediction, scores
-from jepa_readability.probes.per_image import PENALTIES, NearestNeighbours, Ridge
+from jepa_readability.probes.neighbours import NearestNeighbours
+from jepa_readability.probes.ridge import PENALTIES, Ridge
 
 SPLITS = Splits.in_order(300, 50)
 
@@ -69,7 +71,8 @@ def test_six_folds_of_the_digits_pixels(probe, expected):
     order, found = np.random.default_rng(0).permutation(len(y)), []
     for fold in range(6):
         rows = np.roll(order, 299 * fold)
-        row, _ = probe.score(x[rows].astype(np.float32), {"y": y[rows]}, Splits.in_order(1797, 299))
+        examples = ProbeSet(None, {"y": y[rows]}, Splits.in_order(1797, 299))
+        row, _ = probe.score({"none": x[rows].astype(np.float32)}, examples).rows
         found.append(row["score"])
     assert np.mean(found) == pytest.approx(expected, abs=0.01)
 
@@ -91,7 +94,9 @@ def test_scores_and_their_intervals():
 @pytest.mark.parametrize("probe", [Ridge(), NearestNeighbours()])
 def test_rounding_noise_is_not_read(probe):
     features, factors = planted(20)
-    number, category, _ = probe.score(1 + 1e-7 * features / 2, factors, SPLITS)
+    number, category, _ = probe.score(
+        {"none": 1 + 1e-7 * features / 2}, ProbeSet(None, factors, SPLITS)
+    ).rows
     y, classes = factors["number"], factors["class"]
     guess = np.full(50, y[SPLITS.train].mean())
     assert number["collapsed"] and number["score"] == pytest.approx(
@@ -120,7 +125,7 @@ def test_the_validation_split_chooses_each_factor_s_pooling():
         "a": np.r_[x[0, :250, 0], x[1, 250:, 0]].astype(float),
         "b": x[1, :, 1].astype(float),
     }
-    a, b = Ridge().score({"mean": x[0], "grid": x[1]}, factors, SPLITS)
+    a, b = Ridge().score({"mean": x[0], "grid": x[1]}, ProbeSet(None, factors, SPLITS)).rows
     assert (
         (a["pooling"], b["pooling"]) == ("mean", "grid") and a["score"] < 0 and b["score"] > 0.999
     )

@@ -14,7 +14,8 @@ from jepa_readability import InputError
 from jepa_readability.cli.main import main
 from jepa_readability.report import drawing
 from jepa_readability.study import run as running
-from jepa_readability.training import Recording, RunFolder, train
+from jepa_readability.training.loop import Recording, train
+from jepa_readability.training.run_folder import RunFolder
 from tests import tiny, toy
 from tests.study.stored import HOME, contents
 

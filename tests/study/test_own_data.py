@@ -10,7 +10,7 @@ import pytest
 import jepa_readability as jr
 from jepa_readability.study.run import prepare
 from jepa_readability.study.sweep import make_sweep
-from jepa_readability.training import RunFolder
+from jepa_readability.training.run_folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 

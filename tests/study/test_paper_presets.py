@@ -80,7 +80,7 @@ def test_schedules():
         (["sealed"], {"model.cue": "walk"}, "needs cue=aspect"),
         (["sealed"], {"model.target": "rel_hetero"}, "holds visible text"),
         (["rel_hetero"], {"model.anchors": 0}, "mean is always 0"),
-        (None, {"synthetic.papers": 50}, "not --corpus"),
+        (None, {"synthetic.papers": 50}, "not `corpus`"),
     ],
 )
 def test_mistakes(names, overrides, message):

@@ -14,7 +14,7 @@ from jepa_readability.report.scores import score_table
 from jepa_readability.report.summary import lead, summary
 from jepa_readability.study.run import prepare
 from jepa_readability.study.sweep import make_sweep
-from jepa_readability.training import RunFolder
+from jepa_readability.training.run_folder import RunFolder
 from jepa_readability.training.workdir import Workdir
 from tests import tiny
 from tests.study.stored import TESTS, images_command

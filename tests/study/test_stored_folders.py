@@ -8,6 +8,7 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+import safetensors.numpy
 
 import jepa_readability
 from jepa_readability.encoders import saved
@@ -22,9 +23,19 @@ from jepa_readability.showers import setting as showers
 from jepa_readability.simulator import World
 from jepa_readability.study import custom, factors, setting
 from jepa_readability.study import run as running
-from jepa_readability.training import RunFolder, migrate
+from jepa_readability.training import migrate
+from jepa_readability.training.run_folder import RunFolder
 from tests import tiny
-from tests.study.stored import GRAPH, HOME, STUDY, TESTS, images_command, patches_command
+from tests.study.stored import (
+    GRAPH,
+    HOME,
+    STUDY,
+    TESTS,
+    images_command,
+    patches_command,
+    planted_command,
+    save_command,
+)
 
 
 @pytest.fixture
@@ -46,8 +57,8 @@ def new_fields(monkeypatch):
             monkeypatch.setattr(module, name, cls, raising=False)
     monkeypatch.setattr(factors, "default_plan", lambda: plan(**dataclasses.asdict(default_plan())))
     monkeypatch.setitem(custom.OBJECTIVES, "ijepa", NewIJEPA)
-    monkeypatch.setitem(factors._CLASSES, "ijepa", NewIJEPA)
-    monkeypatch.setitem(showers._WORLD, "world.novel", 7)
+    monkeypatch.setitem(custom.TRAINABLE, "ijepa", NewIJEPA)
+    monkeypatch.setitem(showers.WORLD, "world.novel", 7)
     monkeypatch.setattr(showers, "_published", showers._published.__wrapped__)
     monkeypatch.setattr(papers, "GraphJEPAConfig", model)
     for table in (presets.DEFAULTS, presets.KEYS):
@@ -177,3 +188,37 @@ def test_a_stored_encoder_gives_the_same_tokens(tmp_path):
     encoder = jepa_readability.load_encoder(TESTS / "format1_encoder.safetensors")
     token = encoder(np.load(tmp_path / "bars.npz")["images"][:2])[1, 3, :4]
     np.testing.assert_allclose(token, [-0.157388, -0.323197, -1.967770, 1.108822], atol=1e-5)
+
+
+def test_a_stored_planted_study_resumes_to_the_same_losses_and_scores(tmp_path, command):
+    folder = shutil.copytree(TESTS / "format1_planted", tmp_path / "study")
+    for path in folder.glob("settings/*/*/measurements/*"):  # So that every score is made anew.
+        path.unlink()
+    command(*planted_command(tmp_path), f"--workdir={folder}", "--stages=train,measure")
+    expected = pd.read_csv(TESTS / "format1_planted_resumed.csv")
+    found = pd.read_csv(folder / "results.csv")[expected.columns]
+    pd.testing.assert_frame_equal(found, expected, atol=1e-3)
+    losses = [row["loss"] for row in RunFolder(folder / "settings/simclr/seed1").metrics()]
+    assert losses[-2:] == pytest.approx([2.759027, 2.746925], rel=1e-4)
+
+
+def test_a_stored_planted_study_reports_as_it_did(tmp_path, command, no_figures):
+    folder = shutil.copytree(TESTS / "format1_planted", tmp_path / "study")
+    stored = pd.read_csv(folder / "results.csv")
+    command("report", folder)
+    pd.testing.assert_frame_equal(pd.read_csv(folder / "results.csv")[stored.columns], stored)
+    assert "20/40" in command("status", folder)
+
+
+def test_stored_embeddings_score_as_they_did_and_are_saved_alike(tmp_path, command):
+    stored = TESTS / "format1_saved.safetensors"
+    found = json.loads(command("probe", f"--embeddings={stored}", f"--factors={stored}", "--json"))
+    assert found["scores"] == {"height": 0.9, "kind": 1}
+    assert found["references"] == {"constant": {"height": 0.1, "kind": 0.425}}
+    assert json.loads(command("audit", stored, "--label=kind", "--json"))["knn"]["accuracy"] == 1
+
+    command(*save_command(tmp_path), f"--save={tmp_path}/new.safetensors")
+    old, new = (safetensors.numpy.load_file(x) for x in (stored, tmp_path / "new.safetensors"))
+    assert old.keys() == new.keys()
+    for key in old:
+        np.testing.assert_allclose(new[key], old[key], atol=1e-4)

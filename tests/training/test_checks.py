@@ -11,8 +11,10 @@ from jepa_readability.models import Encoder
 from jepa_readability.objectives import BYOL, DINO, SimCLR
 from jepa_readability.objectives.protocol import apply_with_state, init_params
 from jepa_readability.simulator import Views
-from jepa_readability.training import RunFolder, checks, train
+from jepa_readability.training import checks
 from jepa_readability.training.gradients import loss_and_gradients
+from jepa_readability.training.loop import train
+from jepa_readability.training.run_folder import RunFolder
 from jepa_readability.training.stack import Stack
 from jepa_readability.training.trainer import Layout
 from tests import toy

@@ -17,7 +17,8 @@ import pytest
 import jepa_readability
 from jepa_readability.runtime.devices import Share, across_devices
 from jepa_readability.study.sweep import make_sweep
-from jepa_readability.training import Recording, RunFolder, train
+from jepa_readability.training.loop import Recording, train
+from jepa_readability.training.run_folder import RunFolder
 from jepa_readability.training.stack import Stack
 from jepa_readability.training.trainer import Layout
 from tests import tiny, toy
@@ -254,5 +255,5 @@ def test_a_stopped_host_ends_the_other_and_the_run_resumes_bit_for_bit(hosts, tm
 
 @pytest.mark.parametrize("text", ["2/2@here:1", "0/2", "yes"])
 def test_a_mistyped_list_of_hosts_is_refused(tmp_path, text):
-    with pytest.raises(jepa_readability.InputError, match="--hosts must be"):
+    with pytest.raises(jepa_readability.InputError, match="`hosts` must be"):
         jepa_readability.run(tmp_path, hosts=text)

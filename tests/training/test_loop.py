@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 
 from jepa_readability import InputError
-from jepa_readability.training import Callback, Recording, RunFolder, loop, train
+from jepa_readability.training import loop
+from jepa_readability.training.loop import Callback, Recording, train
+from jepa_readability.training.run_folder import RunFolder
 from jepa_readability.training.stack import Stack
 from tests import toy
 

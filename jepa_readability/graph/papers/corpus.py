@@ -22,6 +22,7 @@ from jepa_readability.formats.names import INDEX_NAME, column_key
 from jepa_readability.graph.papers.records import read_records
 from jepa_readability.runtime.errors import InputError, list_names, require, require_choice, warn
 from jepa_readability.runtime.files import local_path
+from jepa_readability.runtime.options import option
 
 ASPECTS = ("claim", "method", "result")
 SPLITS = ("train", "select", "held_out")
@@ -127,11 +128,11 @@ def read_corpus(
     `sections` maps the labels of an abstract's sentences to the parts of a paper.
     """
     for part in (sections or {}).values():
-        require_choice("A label in --sections", part, _PARTS)
+        require_choice(f"A label in {option('sections')}", part, _PARTS)
     parts = _SECTIONS | {column_key(label): part for label, part in (sections or {}).items()}
     file, names = local_path(path), dict(COLUMNS)
     for ours, theirs in (columns or {}).items():
-        require_choice("A name in --columns", ours, tuple(COLUMNS))
+        require_choice(f"A name in {option('columns')}", ours, tuple(COLUMNS))
         names[ours] = (column_key(theirs),)
 
     papers: list[Paper] = []
@@ -186,7 +187,8 @@ def _by_section(
     for sentence, label in zip(sentences, labels, strict=True):
         require(
             column_key(label) in parts,
-            f"the label {label!r} is unknown. Give --sections=LABEL=PART, with one of "
+            f"the label {label!r} is unknown. Give {option('sections', {'LABEL': 'PART'})}, with "
+            "one of "
             f"{', '.join(_PARTS)}.",
         )
         found[parts[column_key(label)]].append(sentence)
@@ -201,7 +203,8 @@ def _by_section(
 def _note_unused(file: Path, columns: list[str], claim_keys: list[str]) -> None:
     if columns := [key for key in columns if not INDEX_NAME.fullmatch(key)]:
         warn(
-            f"Not used from {file}: {list_names(columns)}. --columns=OURS=THEIRS gives one a role."
+            f"Not used from {file}: {list_names(columns)}. "
+            f"{option('columns', {'OURS': 'THEIRS'})} gives one a role."
         )
     if claim_keys:
         warn(
@@ -241,7 +244,7 @@ def _check_columns(cells: Mapping, names: Mapping[str, tuple], needed: list[str]
         require(
             cells.keys() & names[ours],
             f"no column is named {' or '.join(names[ours])}; there are {list(cells)[:20]}. "
-            f"Name yours with --columns={ours}=NAME.",
+            f"Name yours with {option('columns', {ours: 'NAME'})}.",
         )
 
 

@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from jepa_readability.audit import retrieval, summaries
 from jepa_readability.audit.geometry import rank_within, shared_mean, shares
 from jepa_readability.audit.glance import glance
-from jepa_readability.audit.probe import ProbeResult, linear_probe
+from jepa_readability.audit.probe import labelled_examples, linear_probe
 from jepa_readability.audit.verdict import verdict
 from jepa_readability.data.source import BatchFunction, Source
 from jepa_readability.graph.papers import text
@@ -169,11 +169,11 @@ def reasoning_probes(graphs: Graphs, patches: np.ndarray, claims: np.ndarray) ->
     papers, of_claim = graphs.parents["claim"], graphs.parents["evidence"]
     lead = np.bincount(papers[of_claim], np.where(graphs.challenges, 1, -1), graphs.papers)
     challenged = np.bincount(of_claim, graphs.challenges, len(papers)) > 0
-    paper = _plain(linear_probe(patches.mean(1), lead >= 0))
+    paper = _probe(patches.mean(1), lead >= 0)
     return {
         "paper": paper and paper | {"void": paper["accuracy"] < VOID_BELOW},
-        "claim_by_paper": _plain(linear_probe(claims, challenged, instance=papers)),
-        "claim_by_claim": _plain(linear_probe(claims, challenged)),
+        "claim_by_paper": _probe(claims, challenged, instance=papers),
+        "claim_by_claim": _probe(claims, challenged),
     }
 
 
@@ -181,11 +181,12 @@ def aspect_probe(targets: np.ndarray) -> dict[str, Any]:
     """The stand-in where there is no evidence: a check that a collapsed model passes too."""
     names = row_names(len(targets))
     # A collapsed model's targets are copies of one point for each aspect.
-    result = linear_probe(flat(targets), names["category"], instance=names["instance"], copies=True)
-    return {"aspect": _plain(result)}
+    rows = flat(targets)
+    return {"aspect": _probe(rows, names["category"], instance=names["instance"], copies=True)}
 
 
-def _plain(result: ProbeResult | None) -> dict[str, Any] | None:
+def _probe(features: np.ndarray, label: np.ndarray, **split: Any) -> dict[str, Any] | None:
+    result = linear_probe(labelled_examples(features, label, **split))
     return result._asdict() if result else None
 
 

@@ -8,6 +8,7 @@ from jepa_readability.graph.papers.objective import GraphJEPAConfig
 from jepa_readability.graph.papers.synthetic import Synthetic
 from jepa_readability.runtime.config import Keys, coerce, flatten, require_known, section, typed
 from jepa_readability.runtime.errors import require
+from jepa_readability.runtime.options import LISTING, option
 
 CONTROL = "positive_control"
 DEFAULT_SETTINGS = ("baseline", "repaired", "sealed")
@@ -96,16 +97,19 @@ def resolve(
 ) -> tuple[dict[str, Keys], Synthetic]:
     """These settings and then the positive control, and the generator of the synthetic corpus."""
     names = coerce("A setting", DEFAULT_SETTINGS if names is None else names, DEFAULT_SETTINGS)
-    require(names, "Name at least one setting. `graph --list` shows them.")
+    require(names, f"Name at least one setting. See {option(LISTING, 'graph')}.")
     for name in names:
-        require_known("setting", name, SETTINGS, "See `graph --list`.")
+        require_known("setting", name, SETTINGS, f"See {option(LISTING, 'graph')}.")
     links = {
         key: ",".join(coerce(key, overrides[key], ("",))) for key in overrides.keys() & {"links"}
     }
     chosen = typed({**overrides, **links}, KEYS, "graph")
     require(chosen.get("links") or "neighbours" not in chosen, "neighbours needs links. Set both.")
     fields = section(chosen, "synthetic")
-    require(synthetic or not fields, "synthetic.* keys describe the built-in corpus, not --corpus.")
+    require(
+        synthetic or not fields,
+        f"synthetic.* keys describe the built-in corpus, not {option('corpus')}.",
+    )
     require(
         "model.leaks" not in chosen,
         "A setting's name tells its protocol. Choose a sealed_* or leak_* one, not model.leaks.",

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import os
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -36,14 +35,16 @@ from jepa_readability.objectives import Objective
 from jepa_readability.probes.protocol import Evaluator
 from jepa_readability.runtime import devices
 from jepa_readability.runtime.config import Keys, flatten, nest
-from jepa_readability.runtime.errors import require, require_choice, require_range
+from jepa_readability.runtime.errors import note, require, require_choice, require_range
 from jepa_readability.runtime.files import read_json, write_json
+from jepa_readability.runtime.options import option
 from jepa_readability.runtime.plan import default_plan
 from jepa_readability.study import register
 from jepa_readability.study.kinds import require_kind
 from jepa_readability.study.run import execute
 from jepa_readability.study.sweep import Sweep, read_seeds
-from jepa_readability.training import Callback, RunFolder
+from jepa_readability.training.loop import Callback
+from jepa_readability.training.run_folder import RunFolder
 from jepa_readability.training.workdir import Workdir
 
 _CURVE_POINTS = 6
@@ -159,16 +160,25 @@ def run_graph(
 
     Returns:
       The content of `graph.json`, whose keys `docs/reference/folders.md` describes.
+
+    Examples:
+      >>> small = {"train.steps": 2, "train.batch": 8, "model.depth": 0, "synthetic.papers": 30}
+      >>> jr.run_graph("study", settings=["baseline"], overrides=small)["papers"]
+      30
     """
     devices.set_up()
     synthetic = corpus is None
     configs, generator = resolve(settings, overrides or {}, synthetic)
     chosen = [PaperSetting.create(name, keys) for name, keys in configs.items()]
     seeds = read_seeds(((1,) if synthetic else (1, 2, 3)) if seeds is None else seeds)
-    require(not (text_model and features), "Give --text_model or --features, not both.")
+    require(
+        not (text_model and features),
+        f"Give {option('text_model')} or {option('features')}, not both.",
+    )
     require(
         not (synthetic and (columns or sections or text_model or features)),
-        "--columns, --sections, --text_model and --features are for your own papers. Add --corpus.",
+        f"{option('columns')}, {option('sections')}, {option('text_model')} and "
+        f"{option('features')} are for your own papers. Add {option('corpus')}.",
     )
 
     if corpus is None:
@@ -178,7 +188,7 @@ def run_graph(
         vectors = text.read_features(features, papers.texts()) if features else {}
         origin = "precomputed" if features else str(text_model or text.DEFAULT_MODEL)
         data = EmbeddedCorpus(papers, vectors, origin)
-    print(data.corpus.describe(), file=sys.stderr)
+    note(data.corpus.describe())
     if "cites" in chosen[0].links:
         data = dataclasses.replace(data, cites=citations(data.corpus))
     if "field" in chosen[0].links:
@@ -217,9 +227,12 @@ def _reserved(folder: Workdir, sweep: Sweep) -> Iterator[None]:
             require(
                 marker.exists() or not in_use(),
                 f"{marker} is missing, so nothing says which papers the results are of. Restore "
-                "it, or use a new --workdir. `report` works without it.",
+                f"it, or use a new {option('workdir')}. `report` works without it.",
             )
-            remedy = "The folder is for a study of other papers or features. Use a new --workdir."
+            remedy = (
+                "The folder is for a study of other papers or features. Use a new "
+                f"{option('workdir')}."
+            )
             register.check_unchanged(marker, identity, {}, remedy)
             register.check(folder, sweep, measures=False)
             write_json(marker, identity)

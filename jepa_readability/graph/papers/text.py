@@ -16,6 +16,7 @@ from tqdm.auto import tqdm
 from jepa_readability.formats.reading import open_arrays
 from jepa_readability.runtime.errors import InputError, require
 from jepa_readability.runtime.files import read_json
+from jepa_readability.runtime.options import option
 
 DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"  # The ONNX export of sentence-transformers' model.
 WIDEST = 8192
@@ -72,7 +73,8 @@ def load_model(model: str) -> Embedder:
         from fastembed.common.model_description import ModelSource, PoolingType
     except ImportError as error:
         raise InputError(
-            "Embedding text needs `pip install 'jepa_readability[text]'`. Or pass --features."
+            "Embedding text needs `pip install 'jepa_readability[text]'`. Or pass "
+            f"{option('features')}."
         ) from error
     folder = Path(model).expanduser()
     folder = folder if folder.is_dir() else _download(model_identity(model))
@@ -102,7 +104,8 @@ def _download(model: str) -> Path:
     except Exception as error:  # The hub's errors, and those of its HTTP client, share no base.
         raise InputError(
             f"{model} is no folder, and the model hub didn't give it ({type(error).__name__}). "
-            "Check the name and the connection, or pass a local --text_model or --features."
+            f"Check the name and the connection, or pass a local {option('text_model')} or "
+            f"{option('features')}."
         ) from error
 
 
@@ -132,7 +135,8 @@ def read_features(path: str | os.PathLike, texts: Texts) -> Features:
         require(
             array.ndim == 2 and len(array) == len(texts[kind]) and numbers,
             f"`{kind}` in {path} must be numbers in {len(texts[kind]):,} rows, not {array.dtype} "
-            f"of shape {array.shape}. --write_texts lists the texts in order.",
+            f"of shape {array.shape}. {option('write_texts')}, of the `graph` command, lists the "
+            "texts in order.",
         )
         with np.errstate(over="ignore"):
             features[kind] = array = np.ascontiguousarray(array, np.float32)

@@ -159,7 +159,7 @@ class PatchReport(Report):
     @functools.cached_property
     def results(self) -> Results:
         path = self.folder.path / CLASSIFICATION
-        remedy = "Run its `graph --tu` command again, which keeps all work."
+        remedy = "Run the study again, which keeps all work."
         require(path.is_file(), f"{self.folder.path} has no {CLASSIFICATION} yet. {remedy}")
         results = read_json(path, remedy, dict)
         require(results.get("format") == FORMAT, f"{path} is not of format {FORMAT}. {remedy}")

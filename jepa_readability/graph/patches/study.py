@@ -1,10 +1,9 @@
-"""The study of the original Graph-JEPA on a set of graphs, and the function behind `graph --tu`."""
+"""The study of the original Graph-JEPA on a set of graphs, and `run_tu`."""
 
 import dataclasses
 import functools
 import math
 import os
-import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -17,7 +16,7 @@ from jepa_readability.graph.setting import GraphSetting
 from jepa_readability.probes.protocol import Evaluator
 from jepa_readability.runtime import devices
 from jepa_readability.runtime.config import Keys, flatten, nest, typed
-from jepa_readability.runtime.errors import require, require_range
+from jepa_readability.runtime.errors import note, require, require_range
 from jepa_readability.runtime.files import read_json, write_json
 from jepa_readability.runtime.plan import Plan, default_plan
 from jepa_readability.study import register
@@ -153,6 +152,16 @@ def run_tu(
 
     Returns:
       The folder's `classification.json`, whose keys `docs/reference/folders.md` lists.
+
+    Examples:
+      >>> nodes = np.arange(1, 81)  # Twenty paths of four nodes, in the TU format.
+      >>> edges = np.c_[nodes, nodes + 1][nodes % 4 > 0]
+      >>> parts = {"A": edges, "graph_indicator": (nodes + 3) // 4, "graph_labels": nodes[:20] % 2}
+      >>> for part, rows in parts.items():
+      ...     np.savetxt(f"PATHS_{part}.txt", rows, "%d", ", ")
+      >>> small = {"train.steps": 2, "train.batch": 4, "model.width": 8, "patches.count": 2}
+      >>> jr.run_tu("study", ".", seeds=[1], overrides=small | {"model.targets": 1})["name"]
+      'PATHS'
     """
     devices.set_up()
     chosen = typed(overrides or {}, DEFAULTS, "graph")
@@ -165,11 +174,8 @@ def run_tu(
     folder, sweep = Workdir.peek(workdir), Sweep(None, [setting], seeds)
     register.check(folder, sweep, measures=False)
     recipe = {k: v for k, v in RECIPES.get(graphs.name, {}).items() if k not in chosen}
-    print(
-        f"{graphs.name}: {len(graphs.classes):,} graphs, {len(graphs.graph_of):,} nodes.",
-        *([f"Its published recipe sets {recipe}."] if recipe else []),
-        file=sys.stderr,
-    )
+    sizes = f"{graphs.name}: {len(graphs.classes):,} graphs, {len(graphs.graph_of):,} nodes."
+    note(f"{sizes} Its published recipe sets {recipe}." if recipe else sizes)
     if not folder.has_work(NAME):
         setting.check_memory()
     return read_json(execute(workdir, sweep).path / CLASSIFICATION)

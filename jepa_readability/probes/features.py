@@ -1,0 +1,58 @@
+"""Probes that read the features of fixed examples, and so need no model."""
+
+import abc
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jepa_readability.data.source import ProbeSet, Source
+from jepa_readability.encoders.layers import Pooled
+from jepa_readability.encoders.model import Model
+from jepa_readability.probes.metrics import Prediction
+from jepa_readability.probes.protocol import Evaluator
+
+
+class Outcome(NamedTuple):
+    """One factor's predictions for the test rows that have a value of it."""
+
+    target: str
+    pooling: str
+    places: np.ndarray  # Of those rows, among the examples.
+    truth: np.ndarray
+    prediction: Prediction
+    groups: np.ndarray | None
+    uneven: bool
+
+
+class Scores(NamedTuple):
+    rows: list[dict]  # Of the table of results.
+    outcomes: Sequence[Outcome] = ()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FeatureProbe(Evaluator):
+    """A subclass defines `score`. A model's rows are then its features, scored.
+
+    Attributes:
+      events: the most examples to use, apart from a test split of your own.
+    """
+
+    events: int = 12_000
+
+    @property
+    def reads(self) -> str | None:
+        """The pooling of the features that it takes, or None for tokens."""
+        return None
+
+    @abc.abstractmethod
+    def score(self, features: Pooled, examples: ProbeSet) -> Scores: ...
+
+    @abc.abstractmethod
+    def constant(self, examples: ProbeSet) -> Scores:
+        """Of a guess that sees no image."""
+
+    def rows(self, model: Model, source: Source) -> list[dict]:
+        examples = source.probe_set(self.events, self.plan)
+        return self.score(model.pooled(examples.inputs, self.reads), examples).rows

@@ -1,0 +1,139 @@
+"""From encoders and a source of images to a `Result`: encode, and then score."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from jepa_readability.data.dataset import FEWEST_IMAGES
+from jepa_readability.data.plants import Plant, Planted, checked_plant, kind_of_plant
+from jepa_readability.data.source import ImageSource, ProbeSet
+from jepa_readability.encoders.candidates import RAW, Candidate, Conditions, Entrant, Pixels
+from jepa_readability.encoders.model import Layers, Model
+from jepa_readability.probes.ceiling import WITH_CEILING, Ceiling
+from jepa_readability.probes.features import FeatureProbe
+from jepa_readability.probes.per_image import ImageProbe
+from jepa_readability.probes.protocol import Evaluator
+from jepa_readability.report.layers import TWIN
+from jepa_readability.runtime import devices
+from jepa_readability.runtime.errors import require, require_whole
+from jepa_readability.runtime.options import option
+from jepa_readability.scoring.result import Result
+from jepa_readability.scoring.scorecard import CEILING, Scorecard
+
+UNNAMED = ""  # The key of a lone encoder, whose setting is then its role.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    """How encoders are to be scored.
+
+    Attributes:
+      probe: it also says how many examples are used, and how the work is executed.
+      layers: which of an encoder's layers are scored.
+      plants: the images are scored once with each, from the faintest up.
+      seed: of untrained weights.
+      pixels: the reference that keeps everything. With None, there are no references at all.
+      inspect: gets the first encoder, the examples, and their vectors from its deepest layer.
+    """
+
+    probe: Evaluator
+    layers: Layers = None
+    plants: Sequence[Plant] = ()
+    seed: int = 1
+    pixels: Pixels | None = None
+    inspect: Callable[[Model, ProbeSet, np.ndarray], None] | None = None
+
+    def __post_init__(self) -> None:
+        require_whole(option("events"), self._events, FEWEST_IMAGES, 10**7)
+        if not isinstance(self.probe, FeatureProbe):
+            require(
+                self.layers is None,
+                f"The {self.probe.title} probe is of the last layer. Leave out {option('layers')}.",
+            )
+        elif not isinstance(self.probe, ImageProbe):
+            require(
+                not self.plants,
+                f"On showers the {self.probe.title} probe reads particles, and not the plant. Use "
+                "ridge or knn.",
+            )
+
+    @property
+    def _events(self) -> int:
+        return getattr(self.probe, "events", FeatureProbe.events)
+
+    def of(self, encoders: Mapping[str, Candidate], source: ImageSource) -> Result:
+        """Scores each encoder, by name, on the same examples of `source`."""
+        planted = [_planted(source, plant) for plant in self.plants]
+        sources: Sequence[ImageSource] = planted or [source]
+        devices.announce("float32")
+        card = Scorecard(self.probe, audits=self.pixels is not None)
+        own: list[str] = []
+        for each in tqdm(sources, "amplitudes", leave=False, delay=2, disable=not planted):
+            own = self._score_all(card, encoders, each)
+        example = planted[-1].example(self._events, self.probe.plan) if planted else None
+        return card.result(own, self.seed, example)
+
+    def _score_all(
+        self, card: Scorecard, encoders: Mapping[str, Candidate], source: ImageSource
+    ) -> list[str]:
+        """Returns the settings of the encoders themselves."""
+        plant = source.plant.plant if isinstance(source, Planted) else None
+        shared = {} if plant is None else {"amplitude": float(plant.amplitude)}
+        own: list[str] = []
+        for setting, entrant, is_own in self._entrants(encoders, source):
+            where = {"setting": setting, "copy": entrant.copy, "step": entrant.step, **shared}
+            self._score(card, where, entrant, source, inspected=not own)
+            if is_own:
+                own.append(setting)
+        if self.pixels:
+            card.score_constant(shared, source.probe_set(self._events, self.probe.plan))
+        if self.pixels and plant and kind_of_plant(plant) in WITH_CEILING:
+            ceiling = Ceiling(plan=self.probe.plan, events=self._events)
+            card.add_rows(
+                {"setting": CEILING, **shared}, ceiling.complete(ceiling.rows(None, source))
+            )
+        return own
+
+    def _entrants(
+        self, encoders: Mapping[str, Candidate], source: ImageSource
+    ) -> Iterator[tuple[str, Entrant, bool]]:
+        """Each model after its setting, and with whether it is one of the encoders themselves."""
+        has_references = self.pixels is not None
+        all_layers = has_references or self.layers is not None
+        conditions = Conditions(source, self.probe.plan, self._events, self.seed, all_layers)
+        for name, candidate in encoders.items():
+            models = candidate.models(conditions)
+            entrant = next(models)
+            yield name or entrant.role, entrant, True
+            for twin in models if has_references else ():
+                yield name + TWIN if name else twin.role, twin, False
+        if self.pixels and not any(isinstance(x, Pixels) for x in encoders.values()):
+            yield RAW, next(self.pixels.models(conditions)), False
+
+    def _score(
+        self,
+        card: Scorecard,
+        where: dict[str, Any],
+        entrant: Entrant,
+        source: ImageSource,
+        inspected: bool,
+    ) -> None:
+        probe, model = self.probe, entrant.model
+        if not isinstance(probe, FeatureProbe):
+            return card.add_rows(where, probe.complete(probe.rows(model, source)))
+        examples = source.probe_set(probe.events, probe.plan)
+        require(examples.factors, "These images have no labels to probe.")
+        is_pixels = entrant.role == RAW
+        layers = model.layers(examples.inputs, None if is_pixels else self.layers, probe.reads)
+        for layer in tqdm(layers, "probing", leave=False, delay=2):
+            card.score(where | {"layer": 0 if is_pixels else layer.number}, layer, examples)
+        if inspected and self.inspect:
+            self.inspect(model, examples, layers[-1].vectors)
+
+
+def _planted(source: ImageSource, plant: Plant) -> Planted:
+    checked = checked_plant(plant, source.pixel_scale, source.image_shape)
+    return Planted(source, checked, source.scale.sized(checked.shape[-1]))

@@ -1,0 +1,86 @@
+"""Scores one layer after another on the same examples, and keeps what a `Result` needs."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jepa_readability.audit import collapse_figures
+from jepa_readability.data.source import ProbeSet
+from jepa_readability.data.statistics import Score
+from jepa_readability.encoders.candidates import RAW
+from jepa_readability.encoders.layers import Layer
+from jepa_readability.probes.features import FeatureProbe, Scores
+from jepa_readability.probes.protocol import Evaluator
+from jepa_readability.report.layers import FIGURES
+from jepa_readability.runtime.errors import note, require, warn
+from jepa_readability.scoring.readings import Reading
+from jepa_readability.scoring.result import Result
+
+CONSTANT, CEILING = "constant", "ceiling"
+_WIDEST_AUDITED = 4096  # A wider covariance would cost more than the probes.
+
+
+@dataclasses.dataclass
+class Scorecard:
+    """In each method, `where` has the `setting` and other columns that say whose scores they are.
+
+    Attributes:
+      audits: whether each layer also gets the figures of collapse.
+    """
+
+    probe: Evaluator
+    audits: bool
+    _rows: list[dict] = dataclasses.field(default_factory=list)
+    _readings: list[Reading] = dataclasses.field(default_factory=list)
+    _split: str = ""
+
+    def score(self, where: Mapping[str, Any], layer: Layer, examples: ProbeSet) -> None:
+        assert isinstance(self.probe, FeatureProbe)
+        if not self._split:
+            sizes = (split.stop - split.start for split in examples.splits)
+            self._split = "Rows: {:,} train, {:,} validate and {:,} test.".format(*sizes)
+            note(self._split)
+        details = _figures(layer.vectors, where["setting"]) if self.audits else {}
+        if layer.name:
+            details["layer_name"] = layer.name
+        self._add_scores(where, self.probe.score(layer.features, examples), examples, details)
+
+    def score_constant(self, where: Mapping[str, Any], examples: ProbeSet) -> None:
+        """The guess that sees no image, for the targets that the probe has read."""
+        assert isinstance(self.probe, FeatureProbe)
+        rows, outcomes = self.probe.constant(examples)
+        targets = {row["target"] for row in self._rows}
+        scores = Scores([row for row in rows if row["target"] in targets], outcomes)
+        self._add_scores({"setting": CONSTANT, **where}, scores, examples, {})
+
+    def add_rows(self, where: Mapping[str, Any], rows: list[dict]) -> None:
+        """Rows that an evaluator has completed."""
+        first = {"setting": where["setting"], "layer": where.get("layer")}
+        self._rows += [first | row | {"copy": "none", "step": 0, **where} for row in rows]
+
+    def _add_scores(
+        self, where: Mapping[str, Any], scores: Scores, examples: ProbeSet, details: dict
+    ) -> None:
+        self.add_rows(where, [row | details for row in self.probe.complete(scores.rows)])
+        self._readings += [Reading.of(where, outcome, examples) for outcome in scores.outcomes]
+
+    def result(self, own: list[str], seed: int, planted: np.ndarray | None = None) -> Result:
+        """`own` are the settings that are no references, and `planted` is a pair of examples."""
+        require(self._rows, f"The {self.probe.title} probe gave no rows.")
+        rows = pd.DataFrame(self._rows).assign(seed=seed)
+        types = {"layer": "Int64", "step": "Int64"} | {k: float for k in Score._fields if k in rows}
+        return Result(rows.astype(types), self._readings, own, self._split, planted)
+
+
+def _figures(vectors: np.ndarray, setting: str) -> dict[str, Any]:
+    width = vectors.shape[1]
+    if 2 <= width <= _WIDEST_AUDITED:
+        figures = collapse_figures(vectors)
+        kinds = ",".join(figures["collapse"]) or "none"
+        return {key: figures[key] for key in FIGURES} | {"collapse": kinds}
+    if setting != RAW:
+        warn(f"Collapse figures need a width of 2 to {_WIDEST_AUDITED:,}, not {width}.")
+    return dict.fromkeys(FIGURES)
