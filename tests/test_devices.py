@@ -23,13 +23,12 @@ def machine(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("files", "extra"), [({"dev/nvidia0": ""}, "[cuda]"), ({"dev/kfd": ""}, "ROCm"), ({}, None)]
 )
-def test_an_idle_accelerator_gets_a_warning(machine, capsys, files, extra):
+def test_an_idle_accelerator_gets_a_warning(machine, caplog, warned, files, extra):
     machine(files)
-    devices.announce("float32")
-    said = capsys.readouterr().err
-    first, *warnings = said[said.index("Device") :].splitlines()
-    assert first == "Device: 4 × cpu. Plan: float32."
-    assert [extra in line for line in warnings] == [True] * bool(extra)
+    with caplog.at_level("INFO", "jepa_readability"):
+        devices.announce("float32")
+    assert caplog.messages[-1] == "Device: 4 × cpu. Plan: float32."
+    assert [extra in line for line in warned] == [True] * bool(extra)
 
 
 @pytest.mark.parametrize(

@@ -228,7 +228,7 @@ class Dataset:
             if unknown := np.sum(~is_known(values)):
                 yield f"for {name}, {unknown:,} rows that have no value"
         if self._copies:
-            yield f"{self._copies:,} copies of images that are held out"
+            yield f"as copies of held-out images, {self._copies:,} of the rows"
 
 
 def require_images(entry: Entry, name: str) -> None:

@@ -82,7 +82,7 @@ def evaluate(
       >>> data = jr.Dataset(images, {"brightness": images.mean((1, 2))})
       >>> result = jr.evaluate(lambda x: x.mean(1)[..., 0], data)
       >>> print(result.finding)
-      brightness: trained has R² 1.000 (...), against 1.000 for raw and -0.0... for constant.
+      brightness: trained has R² 1.000 (...), against 1.000 for raw and ... for constant.
     """
     devices.set_up()
     require_whole(option("seed"), seed, 0, MAX_SEED)

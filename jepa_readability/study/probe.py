@@ -3,22 +3,17 @@
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from jepa_readability.data.dataset import Reading
-from jepa_readability.data.pixels import SIDES
 from jepa_readability.data.plants import as_plants
-from jepa_readability.data.source import MAX_SEED, ImageSource
-from jepa_readability.encoders.candidates import Candidate, Pixels, UntrainedFlax
-from jepa_readability.encoders.saved import SIZES, SavedEncoder
+from jepa_readability.data.source import MAX_SEED
+from jepa_readability.encoders.candidates import Candidate, UntrainedFlax
+from jepa_readability.encoders.saved import SIZES
 from jepa_readability.formats import read_matrix
-from jepa_readability.formats.images import holds_image_files
 from jepa_readability.formats.reading import Location
-from jepa_readability.models import Encoder
 from jepa_readability.probes.choosing import as_probe, configured, options_of
 from jepa_readability.probes.features import FeatureProbe
 from jepa_readability.probes.per_image import ImageProbe
@@ -27,13 +22,10 @@ from jepa_readability.report import drawing, score_figures
 from jepa_readability.runtime.config import flatten, section, set_up
 from jepa_readability.runtime.errors import (
     require,
-    require_choice,
-    require_range,
     require_whole,
 )
 from jepa_readability.runtime.files import local_path
 from jepa_readability.runtime.options import as_override, option, spelt
-from jepa_readability.runtime.user_code import is_custom
 from jepa_readability.scoring.encoding import UNNAMED, Evaluation
 from jepa_readability.scoring.result import Result
 from jepa_readability.scoring.score import LONE, score_embeddings
@@ -48,21 +40,17 @@ from jepa_readability.study.encoders import (
     as_candidate,
     kind_of,
     layer_numbers,
-    pixels_for,
-    preset_encoder,
     refuse_idle_arguments,
 )
-from jepa_readability.study.evaluate import source_of
 from jepa_readability.study.inputs import (
     FACTOR_KEYS,
     as_data_object,
     factor_choice_of,
     keys_read_by_data,
-    open_data,
 )
 from jepa_readability.study.kinds import setting_class, showers
-from jepa_readability.study.presets import PRESETS
 from jepa_readability.study.probe_files import ProbeFiles
+from jepa_readability.study.probe_inputs import own_images, read_saved, shower_images
 
 _PLAN_KEYS = ("plan.deterministic", "plan.kernels", "plan.render_chunk", "plan.renderer")
 
@@ -195,28 +183,21 @@ def probe(
             keys, cls.defaults(), data=path, steps=steps, spots=spots, events=events
         )
 
+        layers = layer_numbers(layers)
         if probe is None:
             probe = "ridge" if own_data or plant else "linear"
         reader = as_probe(probe, cls.probes, what="The probe of these data")
-        choices.require_same(
-            {"measure.probes": (probe,)}, "the probe", f"Choose it with {option('probe')}."
-        )
         reads_features = isinstance(reader, FeatureProbe)
-        if not reads_features:
-            require(
-                not (events_file or kind == "embeddings"),
-                f"The {reader.title} probe draws its own events. Give only an encoder.",
-            )
+        require(
+            reads_features or not (events_file or kind == "embeddings"),
+            f"The {reader.title} probe draws its own events. Give only an encoder.",
+        )
         # Whether the encoder stands beside its references, layer by layer.
         by_layer = layers is not None or kind in PYTORCH
         compared = isinstance(reader, ImageProbe) or (by_layer and reads_features)
-        if seed is not None:
-            require_whole("The seed", seed, 0, MAX_SEED)
-            require(
-                compared or kind == "untrained",
-                f"{option('seed')} is for the untrained encoder, or a twin, which this probe "
-                "doesn't score. Leave it out.",
-            )
+        _check_seed(seed, has_new_weights=compared or kind == "untrained")
+        remedy = f"Choose it with {option('probe')}."
+        choices.require_same({"measure.probes": (probe,)}, "the probe", remedy)
         reader = _configured(reader, choices, quick=compared and not own_data)
         files = ProbeFiles.of(plot, pictures, save)
         files.check(
@@ -237,7 +218,7 @@ def probe(
 
         saved = None
         if kind in ON_DISK:
-            saved = _read_saved(local_path(encoder), checkpoint, copy, trust_code, choices)
+            saved = read_saved(local_path(encoder), checkpoint, copy, trust_code, choices)
             applied |= {key for key in saved.config if key.startswith("encoder.")}
         if own_data:
             choices.refuse_all_but(
@@ -246,12 +227,12 @@ def probe(
             require(
                 compared or kind != "raw", "Movement is of tokens. For pixels, use ridge or knn."
             )
-            images = _own_images(choices, data_object, kind, preset, saved, image_size)
+            images = own_images(choices, data_object, kind, preset, saved, image_size)
         else:
             run = saved if kind == "run" else None
             chosen = showers().choose_showers(choices, preset, events_file, run, kind != "tokens")
             choices.refuse_all_but({*applied, *chosen.keys}, work)
-            images = _shower_images(chosen, kind, compared)
+            images = shower_images(chosen, kind, compared)
 
         if kind == "tokens":
             assert isinstance(reader, FeatureProbe)
@@ -259,7 +240,6 @@ def probe(
             examples = images.source.probe_set(reader.events, reader.plan)
             return _as_rows(score_tokens(tokens, drop_tokens, examples, reader), compared)
 
-        layers = layer_numbers(layers)
         candidate: Candidate
         if kind == "raw":
             candidate = images.pixels
@@ -317,6 +297,17 @@ def _refuse_mixed_images(
     )
 
 
+def _check_seed(seed: int | None, has_new_weights: bool) -> None:
+    if seed is None:
+        return
+    require_whole("The seed", seed, 0, MAX_SEED)
+    require(
+        has_new_weights,
+        f"{option('seed')} is for the untrained encoder, or a twin, which this probe doesn't "
+        "score. Leave it out.",
+    )
+
+
 def _configured(probe: Evaluator, choices: Choices, quick: bool) -> Evaluator:
     """If `quick`, it has no noise curve unless one was chosen, since each layer's takes long."""
     values = ({"noise": (0.0,)} if quick else {}) | section(choices.values, "probe")
@@ -337,61 +328,6 @@ def _keys_of_probe(probe: Evaluator, kind: str, compared: bool) -> set[str]:
         keys.update(f"encoder.{size}" for size in SIZES)
     reads_patches = not isinstance(probe, ImageProbe) and (compared or kind == "raw")
     return keys | {"encoder.patch"} if reads_patches else keys
-
-
-def _read_saved(
-    path: Path, step: int | None, copy: str, trust_code: bool, choices: Choices
-) -> SavedEncoder:
-    # Weights don't show their number of heads, and a preset's is that of another encoder.
-    saved = SavedEncoder.read(path, step, copy, choices.values.get("encoder.heads"))
-    choices.require_same(flatten(section(saved.config, "encoder"), "encoder."), str(path))
-    require(
-        not trust_code or is_custom(saved.config.get("encoder.module")),
-        f"{option('trust_code')} has no effect, since {path} has the built-in encoder. "
-        "Leave it out.",
-    )
-    return saved
-
-
-class _Images(NamedTuple):
-    source: ImageSource
-    pixels: Pixels
-    untrained: Encoder | None = None  # If that is the encoder to probe.
-
-
-def _own_images(
-    choices: Choices,
-    given: Any,
-    kind: str,
-    preset: str | None,
-    saved: SavedEncoder | None,
-    image_size: int | None,
-) -> _Images:
-    """Image files are decoded at the size that the encoder can use."""
-    path = choices.values.get("data.path")
-    if preset is None:
-        preset = "images" if not path or holds_image_files(local_path(path)) else "paper"
-    require_choice("The preset", preset, tuple(PRESETS))
-    size = Reading.size
-    if kind == "untrained":
-        size = PRESETS[preset].keys.get("data.size", size)
-    elif saved and saved.image_shape:
-        size = min(saved.image_shape[:2])
-    elif image_size:
-        size = min(max(image_size, size), SIDES[1])
-    source = source_of(open_data({"data.size": size} | choices.values, given))
-    if kind != "untrained":
-        return _Images(source, pixels_for(source.image_shape))
-    untrained = preset_encoder(preset, source.image_shape, choices.values)
-    return _Images(source, Pixels(untrained.patch), untrained)
-
-
-def _shower_images(chosen: Any, kind: str, compared: bool) -> _Images:
-    setting = chosen.setting
-    if kind == "untrained" or (kind == "raw" and not compared):
-        setting.check_grid()
-    require_range("encoder.patch", patch := setting.config.encoder.patch, 1, 64)
-    return _Images(chosen.source, Pixels(patch), setting.encoder if kind == "untrained" else None)
 
 
 def _as_rows(result: Result, compared: bool) -> pd.DataFrame:

@@ -55,8 +55,8 @@ def test_printing_accounts_for_every_column_and_row():
         "Factors: pet (2 classes: cat, dog); size (a number from 0 to 29.5)",
         "Groups: 29, by `groups`",
         "Split: 39 train, 10 validate and 10 test, as given",
-        "Left out: as no factor, id; for pet, 20 rows that have no value; 1 copies of images that "
-        "are held out",
+        "Left out: as no factor, id; for pet, 20 rows that have no value; as copies of held-out "
+        "images, 1 of the rows",
     ]
 
 

@@ -189,7 +189,7 @@ def test_other_column_names(tmp_path):
     path = tmp_path / "papers.csv"
     table(records()).rename(columns={"id": "DOI", "method": "Study design"}).to_csv(path)
     assert read_corpus(path, columns={"id": "doi", "method": "Study design"}).papers == EXPECTED
-    with pytest.raises(InputError, match="`columns={'id': 'NAME'}`"):
+    with pytest.raises(InputError, match=r"`columns=\{'id': 'NAME'\}`"):
         read_corpus(path)
     with pytest.raises(InputError, match="--columns=method=NAME"):
         read_corpus(path, columns={"id": "doi"})

@@ -197,7 +197,10 @@ def test_a_stored_planted_study_resumes_to_the_same_losses_and_scores(tmp_path, 
     command(*planted_command(tmp_path), f"--workdir={folder}", "--stages=train,measure")
     expected = pd.read_csv(TESTS / "format1_planted_resumed.csv")
     found = pd.read_csv(folder / "results.csv")[expected.columns]
-    pd.testing.assert_frame_equal(found, expected, atol=1e-3)
+    # Other devices round the last 20 steps differently, which can turn one close vote of 25.
+    votes = (expected.probe == "knn") & (expected.target == "label") & (expected.step == 40)
+    pd.testing.assert_frame_equal(found[~votes], expected[~votes], atol=1e-3)
+    np.testing.assert_allclose(found.score[votes], expected.score[votes], atol=0.051)
     losses = [row["loss"] for row in RunFolder(folder / "settings/simclr/seed1").metrics()]
     assert losses[-2:] == pytest.approx([2.759027, 2.746925], rel=1e-4)
 

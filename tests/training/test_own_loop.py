@@ -30,7 +30,7 @@ def test_a_users_loop_takes_the_trainers_steps():
         updates, opt_state = optimizer.update(gradients, opt_state, params)
         params = optax.apply_updates(params, updates)
         theirs, expected = jax.jit(trainer.update)(theirs, VIEWS)
-        assert loss == pytest.approx(expected, rel=1e-3)
+        assert float(loss) == pytest.approx(float(expected), rel=1e-3)
 
 
 def test_a_missing_ema_or_a_bare_batch_is_refused():
