@@ -77,7 +77,9 @@ def labelled_examples(
     named = {"instance": instance, "subject": subject}
     grouping = Grouping({k: np.asarray(x) for k, x in named.items() if x is not None}, split)
     try:
-        splits, groups, _ = divide(hashes, grouping, {"label": codes}, MOST_ROWS, seed)
+        splits, groups, _ = divide(
+            hashes, grouping, {"label": codes}, MOST_ROWS, seed, embedded=True
+        )
     except InputError:  # The rest of an audit stands without probes, and says why it has none.
         return None
 

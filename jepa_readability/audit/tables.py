@@ -1,10 +1,11 @@
 """An audit's figures as rows of text, for the terminal and the page alike."""
 
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jepa_readability.audit.findings import FRAME_NAMES, printable, sides
+from jepa_readability.runtime.errors import require, type_name
 
 NOTES = {
     "evidence": "Why",
@@ -59,6 +60,8 @@ def describe(result: _Result) -> str:
       >>> print(jr.audit.describe(jr.audit.audit(z)))
       NO COLLAPSE FOUND...
     """
+    is_audit = isinstance(result, Mapping) and "verdict" in result
+    require(is_audit, f"`describe` takes what `audit` returned, not {type_name(result)}.")
     blocks = [textwrap.fill(f"{headline(result).upper()}. {result['finding']}", 100)]
     for key, title in NOTES.items():
         notes = [

@@ -5,6 +5,7 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+import pandas as pd
 
 from jepa_readability.runtime.errors import InputError, require, warn
 from jepa_readability.runtime.options import option
@@ -17,10 +18,21 @@ def to_numpy(name: str, value: Any) -> np.ndarray:
         value = value.detach().cpu()
         if str(value.dtype) == "torch.bfloat16":
             return value.float().numpy().astype(ml_dtypes.bfloat16)
+    if _has_nullable_numbers(value):
+        return value.to_numpy(float, na_value=np.nan)
     try:
         return np.asarray(value)
     except ValueError as error:
         raise InputError(f"{name} has rows of unequal length. Make it one array.") from error
+
+
+def _has_nullable_numbers(value: Any) -> bool:
+    """NumPy would make objects of a table with pandas' own types of number."""
+    if not isinstance(value, pd.DataFrame) or not all(
+        map(pd.api.types.is_numeric_dtype, value.dtypes)
+    ):
+        return False
+    return any(map(pd.api.types.is_extension_array_dtype, value.dtypes))
 
 
 def shown_channel_axis(shape: tuple[int, ...]) -> int | None:

@@ -61,6 +61,7 @@ class Reading:
     log: float = 0.0
 
     def __post_init__(self) -> None:
+        require_whole(option("data.channel_axis"), self.channel_axis, -1, 3)
         require_whole(option("data.size"), self.size, *SIDES)
         require_range(option("data.log"), self.log, 0, 1e30)
 
@@ -128,7 +129,9 @@ class Dataset:
     ) -> None:
         choice = factor_choice(classes=classes, numbers=numbers, missing=missing)
         mark = "" if nodata is None else str(nodata)
-        reading = Reading(channel_axis=channel_axis or 0, nodata=mark, log=log)
+        reading = Reading(
+            channel_axis=0 if channel_axis is None else channel_axis, nodata=mark, log=log
+        )
         with collecting_warnings() as self._warnings:
             entry, labels = images_and_labels(images)
             require_images(entry, "`images`")

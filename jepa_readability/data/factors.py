@@ -41,6 +41,12 @@ def is_uneven(values: np.ndarray) -> bool:
     return is_class(values) and bool(counts.max() > 2 * counts.min())
 
 
+def is_id(name: str, column: np.ndarray) -> bool:
+    """Whether a column names or counts the rows."""
+    counts = column.dtype.kind in "iu" and bool((np.diff(column) == 1).all())
+    return counts or is_named(ID_NAME, name)
+
+
 def class_names(column: np.ndarray, codes: np.ndarray) -> np.ndarray:
     """By code, each class as the user's `column` has it."""
     found, first_rows = np.unique(codes, return_index=True)
@@ -181,8 +187,7 @@ class FactorChoice:
         factors, notes, types = {}, [], self.types(columns)
         for name, column in columns.items():
             asked = name in types or name in self.factors
-            counter = column.dtype.kind in "iu" and (np.diff(column) == 1).all()
-            if name in skipped or ((counter or is_named(ID_NAME, name)) and not asked):
+            if name in skipped or (is_id(name, column) and not asked):
                 continue
             what = f"The factor {name} of {origin}"
             values = self._typed(name, column, types.get(name), what)

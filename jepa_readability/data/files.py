@@ -71,7 +71,7 @@ def read(
     )
     reading = Reading(
         images=coerce("`images`, the name of a column,", images, ""),
-        channel_axis=channel_axis or 0,
+        channel_axis=0 if channel_axis is None else channel_axis,
         nodata="" if nodata is None else str(nodata),
         size=size,
         reshape=coerce("Each of `reshape`", reshape, (0,)),

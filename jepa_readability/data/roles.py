@@ -1,15 +1,17 @@
 """The one rule for the roles of a user's columns: which are factors, groups and the split."""
 
 import dataclasses
+import itertools
+import numbers
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
 from jepa_readability.data.arrays import to_numpy
-from jepa_readability.data.factors import FactorChoice, Factors, class_names, is_class
+from jepa_readability.data.factors import FactorChoice, Factors, class_names, is_class, is_id
 from jepa_readability.data.splits import NONE, Division, Grouping, divide
 from jepa_readability.data.statistics import Splits
 from jepa_readability.formats.names import GROUP_NAME, ID_NAME, INDEX_NAME, SPLIT_NAMES, is_named
@@ -42,11 +44,12 @@ def may_split(name: str) -> bool:
 def split_column(name: str, columns: Columns, origin: object) -> tuple[str, np.ndarray | None]:
     """The column of splits, and each row's side, or None unless some train and some don't."""
     for key in [name] if name in columns else filter(may_split, columns):
+        what = f"The split {key} of {origin}" if key != "`split`" else key
         levels, codes = np.unique(columns[key].astype(str), return_inverse=True)
         unknown = [level for level in levels.tolist() if level.lower() not in SPLIT_NAMES]
         require(
             key != name or not unknown,
-            f"The split {key} of {origin} holds {list_names(unknown)}. Use train, val and test.",
+            f"{what} holds {list_names(unknown)}. Use train, val and test.",
         )
         if unknown:
             continue
@@ -54,7 +57,7 @@ def split_column(name: str, columns: Columns, origin: object) -> tuple[str, np.n
         holds_some_out = sides.min() == 0 and sides.max() > 0
         require(
             key != name or holds_some_out,
-            f"The split {key} of {origin} holds only {list_names(levels.tolist())}. It needs rows "
+            f"{what} holds only {list_names(levels.tolist())}. It needs rows "
             "to train on, and rows to test.",
         )
         return key, sides if holds_some_out and name != NONE else None
@@ -85,8 +88,18 @@ class Annotations:
         return name in (choice.group, choice.split) or may_group(name) or may_split(name)
 
     @classmethod
-    def read(cls, choice: FactorChoice, columns: Columns, beside: Columns, origin: object) -> Self:
-        """From `columns`, any of which may be a factor, and others that may only group or split."""
+    def read(
+        cls,
+        choice: FactorChoice,
+        columns: Columns,
+        beside: Columns,
+        origin: object,
+        given: bool = False,
+    ) -> Self:
+        """From `columns`, any of which may be a factor, and others that may only group or split.
+
+        If the caller has `given` each column as a factor, a warning names any that isn't probed.
+        """
         every = {**beside, **columns}
         for key, name in (("data.group", choice.group), ("data.split", choice.split)):
             known = name in ("", NONE, *every)
@@ -94,11 +107,18 @@ class Annotations:
         split_name, sides = split_column(choice.split, every, origin)
         groups = _groups(choice, columns, every, split_name)
 
-        no_factors = {*groups, split_name}
-        if not all(map(may_group, columns)):
-            # Such as `patient`, which is no factor even where it groups nothing.
-            no_factors |= {k for k in columns if may_group(k) and k not in choice.factors}
-        factors, notes = choice.read(columns, origin, no_factors)
+        asked = {*choice.factors, *choice.types(columns)} if given else set(choice.factors)
+        has_roles = {*groups, split_name}
+        unasked = {name: x for name, x in columns.items() if name not in {*asked, *has_roles}}
+        # Such as `patient`, which is no factor even where it groups nothing.
+        names_rows = [] if all(map(may_group, columns)) else list(filter(may_group, unasked))
+        factors, notes = choice.read(columns, origin, {*has_roles, *names_rows})
+        ids = [name for name, x in unasked.items() if name in names_rows or is_id(name, x)]
+        if given and ids:
+            notes.append(
+                f"Not probed, as ids: {list_names(ids)}. To probe one, name it in "
+                f"{option('data.classes')} or {option('data.numbers')}."
+            )
         wanted = choice.factors or choice.classes or choice.numbers
         require(factors or not wanted, " ".join([f"{origin} has no factor to probe.", *notes[:1]]))
         warn(*notes)
@@ -112,6 +132,7 @@ class Annotations:
         cls, factors: Any, count: int, groups: Any, split: Any, choice: FactorChoice
     ) -> Self:
         """From a caller's arrays. `groups` and `split` are arrays too, or names among `factors`."""
+        require_one_order([factors, groups, split])
         beside, names = {}, []
         for argument, given in (("groups", groups), ("split", split)):
             if given is None or isinstance(given, str):
@@ -123,7 +144,7 @@ class Annotations:
             require(is_flat, f"{name} has the shape {beside[name].shape}. Give one value a row.")
         choice = dataclasses.replace(choice, group=names[0], split=names[1])
         columns = choice.columns(as_columns(factors, count), "`factors`")
-        return cls.read(choice, columns, beside, "`factors`")
+        return cls.read(choice, columns, beside, "`factors`", given=True)
 
     @property
     def classes(self) -> dict[str, np.ndarray]:
@@ -137,6 +158,7 @@ class Annotations:
         most: int | None = None,
         seed: int = 0,
         rows: np.ndarray | None = None,
+        embedded: bool = False,
     ) -> Division:
         """The split of all the rows, or of just these `rows`."""
         rows = np.arange(len(hashes), dtype=np.int32) if rows is None else rows
@@ -147,7 +169,7 @@ class Annotations:
             lenient,
         )
         factors = {name: values[rows] for name, values in self.factors.items()}
-        splits, groups, copies = divide(hashes[rows], grouping, factors, most, seed)
+        splits, groups, copies = divide(hashes[rows], grouping, factors, most, seed, embedded)
         every_group = np.full(len(hashes), -1)
         every_group[rows] = groups
         return Division(Splits(*(rows[split] for split in splits)), every_group, copies)
@@ -177,7 +199,7 @@ def _texts(argument: str, given: Any) -> tuple[str, ...]:
         return ()
     items = given if isinstance(given, list | tuple | set | np.ndarray) else [given]
     if argument == "missing":  # Marks may be numbers.
-        items = [str(item) for item in items]
+        items = [str(item) if isinstance(item, numbers.Real) else item for item in items]
     return coerce(f"Each of {option(argument)}", items, ("",))
 
 
@@ -187,7 +209,28 @@ def as_columns(factors: Any, count: int) -> dict[str, np.ndarray]:
         return {}
     if not isinstance(factors, Mapping | pd.DataFrame):
         factors = {"factor": factors}
-    return {str(name): as_column(f"The factor {name}", x, count) for name, x in factors.items()}
+    columns = {str(name): as_column(f"The factor {name}", x, count) for name, x in factors.items()}
+    require(len(columns) == len(factors.keys()), "Two factors have one name. Rename one.")
+    return columns
+
+
+def require_one_order(arguments: Iterable[Any]) -> None:
+    """Rows are paired by position, which is in doubt if pandas would pair them otherwise."""
+    parts = [
+        x
+        for given in arguments
+        for x in (given.values() if isinstance(given, Mapping) else [given])
+    ]
+    indexes = [x.index for x in parts if isinstance(x, pd.Series | pd.DataFrame)]
+    for first, other in itertools.pairwise(indexes):
+        is_reordered = (
+            len(first) == len(other) and first.isin(other).all() and not first.equals(other)
+        )
+        require(
+            not is_reordered,
+            "Two pandas arguments have the same index in different orders. To pair their rows by "
+            "it, `reindex` one. To pair them by position, `reset_index(drop=True)` of both.",
+        )
 
 
 def as_column(name: str, values: Any, count: int) -> np.ndarray:

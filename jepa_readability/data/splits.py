@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from jepa_readability.data.factors import Factors, is_known
+from jepa_readability.data.factors import Factors, is_class, is_known
 from jepa_readability.data.statistics import Splits
 from jepa_readability.formats.names import (
     BLANKS,
@@ -105,9 +105,17 @@ class Grouping(NamedTuple):
 
 
 def divide(
-    hashes: np.ndarray, grouping: Grouping, factors: Factors, most: int | None = None, seed: int = 0
+    hashes: np.ndarray,
+    grouping: Grouping,
+    factors: Factors,
+    most: int | None = None,
+    seed: int = 0,
+    embedded: bool = False,
 ) -> Division:
-    """The one rule for splits. It takes at most `most` rows, and all of a given test split."""
+    """The one rule for splits. It takes at most `most` rows, and all of a given test split.
+
+    Rows with equal `hashes` are copies. If `embedded`, an encoder may have made them equal.
+    """
     count = len(hashes)
     order = np.random.default_rng(seed).permutation(count).astype(np.int32)
     if not np.ptp(hashes):  # Constant rows can't leak.
@@ -119,6 +127,15 @@ def divide(
     if grouping.sides is None:
         _require_enough(groups, list(grouping.columns))
         test, validation, train = _shuffled(groups, order[:most], 2)
+        only_copies_group = not grouping.columns and groups.max() + 1 < count
+        if embedded and only_copies_group and (name := _unseen_factor(factors, train, test)):
+            require(
+                grouping.lenient,
+                f"The rows of each class of {name} are equal, so no probe can be tested on a class "
+                "that it has seen. If they come from different inputs, give "
+                f"{option('data.group', NONE)}.",
+            )
+            return divide(np.arange(count), grouping, factors, most, seed)
     else:
         train, validation, test = _as_given(grouping, factors, groups, order)
         train = train[:most]
@@ -128,6 +145,15 @@ def divide(
     train = without_copies(train, np.concatenate([validation, test]), hashes)
     require(len(train) and len(validation), "Every training row has a copy that is held out.")
     return Division(Splits(train, validation, test), groups, chosen - len(train) - len(validation))
+
+
+def _unseen_factor(factors: Factors, train: np.ndarray, test: np.ndarray) -> str | None:
+    """A factor none of whose classes in the test rows occurs in training."""
+    for name, y in factors.items():
+        tested = y[test][is_known(y[test])]
+        if is_class(y) and len(tested) and not np.isin(tested, y[train]).any():
+            return name
+    return None
 
 
 def _require_enough(groups: np.ndarray, names: list[str]) -> None:

@@ -68,6 +68,11 @@ class StoredImages(ImageSource):
             "data.shape": data.image_shape,
         }
 
+    @property
+    def probe_key(self) -> str:
+        """Data that are equal may still be grouped differently, which changes intervals."""
+        return f"{self.data.digest} {id(self.data)}"
+
     def batches(self, size: int, plan: Plan) -> BatchFunction:
         images = None if self.stream(size, plan) else self.data.images.whole
         return Partial(functools.partial(self._views, size), images, self._sampler(size))

@@ -18,6 +18,7 @@ from jepa_readability.models import Encoder
 from jepa_readability.models.adapter import calibrated
 from jepa_readability.models.encoder import patchify, untrained
 from jepa_readability.runtime.devices import across_devices
+from jepa_readability.runtime.errors import require
 from jepa_readability.runtime.plan import Plan, default_plan
 
 _CALIBRATION_IMAGES = 256
@@ -50,7 +51,12 @@ class FlaxEncoder:
     def __call__(self, images: Any) -> Any:
         """Traced images go through at once. Others go in batches, and give a NumPy array."""
         if not isinstance(images, jax.core.Tracer):
-            return self.model()(to_numpy("The images", images))
+            array = to_numpy("`images`", images)
+            is_batch = array.ndim >= 3 and len(array) and np.can_cast(array.dtype, np.float64)
+            require(
+                is_batch, f"The encoder takes a batch of images, not {array.dtype} {array.shape}."
+            )
+            return self.model()(array)
         with jax.default_matmul_precision("highest"):
             tokens: Any = self.module.apply(self.variables, self.prepare(images).astype("float32"))
         return _with_oblong_sides(self.module, tokens)

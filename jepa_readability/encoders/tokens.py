@@ -27,7 +27,7 @@ def is_square(count: int) -> bool:
 def check_shape(shape: tuple[int, ...], events: int) -> int:
     """The side of the token grid, if `shape` is that of usable tokens for this many events."""
     remedy = " For one vector in each row, use ridge or knn." if len(shape) == 2 else ""
-    require(len(shape) == 3, f"Tokens must be (events, tokens, width), not {shape}.{remedy}")
+    require(len(shape) == 3, f"Tokens must be (examples, tokens, width), not {shape}.{remedy}")
     require(shape[0] == events, f"There are tokens for {shape[0]} events, but {events} events.")
     require(1 <= shape[2] <= MAX_WIDTH, f"Token width must be 1 to {MAX_WIDTH}, not {shape[2]}.")
     grid = math.isqrt(shape[1])

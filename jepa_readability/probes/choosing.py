@@ -53,8 +53,7 @@ def as_probe(
 
 def options_of(probe: Evaluator) -> list[str]:
     """The fields that `configured` may set."""
-    is_ours = type(probe).__module__.startswith("jepa_readability.")
-    if is_ours and not isinstance(probe, Estimator):
+    if probe.is_built_in and not isinstance(probe, Estimator):
         return list(probe.config)
     return [key for key in _SHARED if key in probe.config and isinstance(probe, ImageProbe)]
 

@@ -1,12 +1,17 @@
 """A scikit-learn estimator as a probe."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from jepa_readability.data.factors import Factors, is_class
+from jepa_readability.data.source import ProbeSet
 from jepa_readability.data.statistics import Splits
+from jepa_readability.encoders.layers import Pooled
+from jepa_readability.probes.features import Outcome
 from jepa_readability.probes.metrics import Prediction
 from jepa_readability.probes.per_image import ImageProbe
 from jepa_readability.runtime.errors import blaming, require
@@ -24,10 +29,13 @@ class Estimator(ImageProbe):
 
     Attributes:
       seed: becomes each `random_state` that the estimator leaves unset, so that a score repeats.
+      labels: by factor, the classes' names by code. The estimator meets those, which arguments such
+        as `class_weight` refer to.
     """
 
     estimator: Any
     seed: int = 0
+    labels: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     @property
     def name(self) -> str:  # type: ignore[override]
@@ -51,6 +59,13 @@ class Estimator(ImageProbe):
                 )
             require(fits, f"{self.name} can't fit the factor {name}, which {fault}.")
 
+    def outcomes(self, features: Pooled, examples: ProbeSet) -> list[Outcome]:
+        # scikit-learn takes no fractions for classes.
+        labels = {
+            k: x for k, x in examples.classes.items() if x.dtype.kind != "f" or not (x % 1).any()
+        }
+        return ImageProbe.outcomes(dataclasses.replace(self, labels=labels), features, examples)
+
     def predict(
         self, features: np.ndarray, factors: Factors, splits: Splits
     ) -> dict[str, Prediction]:
@@ -58,12 +73,16 @@ class Estimator(ImageProbe):
         for name, y in factors.items():
             # Copies, since an estimator may work in place.
             train, test = np.array(features[splits.train]), features[splits.test]
+            labels = self.labels.get(name)
+            taught = y[splits.train].copy() if labels is None else labels[y[splits.train]]
             with blaming(f"{self.name} failed on the factor {name}"):
                 model = self._fresh()
-                model.fit(train, y[splits.train].copy())
+                model.fit(train, taught)
                 plain = np.asarray(model.predict(test.copy())).reshape(len(test))
                 is_binary = is_class(y) and y.max() == 1
                 ranking = _ranking(model, test.copy()) if is_binary else None
+            if labels is not None:
+                plain = pd.Index(labels).get_indexer(pd.Index(plain))
             predictions[name] = Prediction(plain, ranking=ranking)
         return predictions
 

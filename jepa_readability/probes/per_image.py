@@ -119,7 +119,7 @@ class ImageProbe(FeatureProbe):
     ) -> dict[str, Prediction]:
         if not varies(x[splits.train]).any():
             return constant_guess(factors, splits)
-        if type(self).__module__.startswith("jepa_readability."):
+        if self.is_built_in:
             found = self.predict(x, factors, splits)
         else:  # A user's probe may change its arguments, which the next probe shares.
             found = self.predict(x.copy(), copy.deepcopy(factors), splits)

@@ -77,6 +77,10 @@ class Evaluator(abc.ABC):
     fingerprint: str = ""
 
     @property
+    def is_built_in(self) -> bool:
+        return type(self).__module__.startswith("jepa_readability.")
+
+    @property
     def title(self) -> str:
         """Its `name`, which only a class that is passed as an object may lack."""
         return getattr(self, "name", type(self).__name__)

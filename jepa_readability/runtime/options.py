@@ -36,6 +36,16 @@ def spelt(spelling: Spelling) -> Iterator[None]:
         _spelling.reset(token)
 
 
+@contextlib.contextmanager
+def arguments_of(function: str) -> Iterator[None]:
+    """For a call that is made in the user's place, and whose options they must pass themselves."""
+    token = _spelling.set(lambda name, value: f"`{function}`'s {_as_argument(name, value)}")
+    try:
+        yield
+    finally:
+        _spelling.reset(token)
+
+
 def as_override(name: str, value: object) -> str:
     """The spelling of the functions that take config keys in `overrides`."""
     if "." in name and value is not None:

@@ -18,7 +18,7 @@ from jepa_readability.runtime.options import option
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Embeddings:
+class EmbeddingArray:
     """A vector, tokens or a map for each row. Indexing gives rows in float32.
 
     Attributes:

@@ -10,6 +10,7 @@ from tqdm.auto import tqdm
 from jepa_readability.data.dataset import FEWEST_IMAGES
 from jepa_readability.data.plants import Plant, Planted, checked_plant, kind_of_plant
 from jepa_readability.data.source import ImageSource, ProbeSet
+from jepa_readability.data.stored import StoredImages
 from jepa_readability.encoders.candidates import RAW, Candidate, Conditions, Entrant, Pixels
 from jepa_readability.encoders.model import Layers, Model
 from jepa_readability.probes.ceiling import WITH_CEILING, Ceiling
@@ -18,7 +19,7 @@ from jepa_readability.probes.per_image import ImageProbe
 from jepa_readability.probes.protocol import Evaluator
 from jepa_readability.report.layers import TWIN
 from jepa_readability.runtime import devices
-from jepa_readability.runtime.errors import require, require_whole
+from jepa_readability.runtime.errors import require, require_whole, warn
 from jepa_readability.runtime.options import option
 from jepa_readability.scoring.result import Result
 from jepa_readability.scoring.scorecard import CEILING, Scorecard
@@ -69,6 +70,13 @@ class Evaluation:
         planted = [_planted(source, plant) for plant in self.plants]
         sources: Sequence[ImageSource] = planted or [source]
         devices.announce("float32")
+        if isinstance(source, StoredImages) and isinstance(self.probe, FeatureProbe):
+            used = len(source.probe_set(self._events, self.probe.plan).inputs)
+            if used < (count := sum(map(len, source.data.splits))):
+                warn(
+                    f"Probing {used:,} of {count:,} images, chosen at random. "
+                    f"{option('events')} changes that."
+                )
         card = Scorecard(self.probe, audits=self.pixels is not None)
         own: list[str] = []
         for each in tqdm(sources, "amplitudes", leave=False, delay=2, disable=not planted):

@@ -9,22 +9,22 @@ import pandas as pd
 from jepa_readability.data.statistics import ALPHA, holm
 from jepa_readability.report.layers import cleanest_scores, leading_first
 from jepa_readability.report.scores import METRICS
-from jepa_readability.scoring.readings import Reading, paired_difference
+from jepa_readability.scoring.predicted import Predicted, paired_difference
 
 _MOST_FACTORS = 6
 
 
-def finding(rows: pd.DataFrame, own: Sequence[str], readings: Mapping[tuple, Reading]) -> str:
+def finding(rows: pd.DataFrame, own: Sequence[str], predicted: Mapping[tuple, Predicted]) -> str:
     """A line for each factor, about each setting's deepest layer.
 
-    `own` are the settings that are no references, and `readings` are by setting and target.
+    `own` are the settings that are no references, and `predicted` are by setting and target.
     """
     scores = cleanest_scores(leading_first(rows))
     lines = []
     for target, part in scores.groupby("target", sort=False):
         part = part[part.metric == part.metric.iloc[0]]
         deepest = part.drop_duplicates("setting", keep="last").set_index("setting")
-        paired = {name: readings[name, target] for name in own if (name, target) in readings}
+        paired = {name: predicted[name, target] for name in own if (name, target) in predicted}
         lines.append(_sentence(str(target), deepest, own, paired))
     if (others := len(lines) - _MOST_FACTORS) > 0:
         lines[_MOST_FACTORS:] = [f"The table has {others} more factors."]
@@ -32,7 +32,7 @@ def finding(rows: pd.DataFrame, own: Sequence[str], readings: Mapping[tuple, Rea
 
 
 def _sentence(
-    target: str, scores: pd.DataFrame, own: Sequence[str], readings: Mapping[str, Reading]
+    target: str, scores: pd.DataFrame, own: Sequence[str], predicted: Mapping[str, Predicted]
 ) -> str:
     metric = METRICS.get(scores.metric.iloc[0], scores.metric.iloc[0])
     known = scores.score.dropna()
@@ -45,15 +45,15 @@ def _sentence(
         sentence += f" ({low:z.3f} to {high:z.3f})"
     if others := [f"{value:z.3f} for {name}" for name, value in known.items() if name != best]:
         sentence += f", against {_listed(others)}"
-    return f"{sentence}. {_verdict(best, readings)}".strip()
+    return f"{sentence}. {_verdict(best, predicted)}".strip()
 
 
-def _verdict(best: str, readings: Mapping[str, Reading]) -> str:
+def _verdict(best: str, predicted: Mapping[str, Predicted]) -> str:
     """The best was chosen by its score, so the tests are corrected for every pair."""
-    pairs = list(itertools.combinations(readings, 2))
+    pairs = list(itertools.combinations(predicted, 2))
     if not pairs:
         return ""
-    p_values = np.array([paired_difference(readings[a], readings[b]).p_value for a, b in pairs])
+    p_values = np.array([paired_difference(predicted[a], predicted[b]).p_value for a, b in pairs])
     beaten: list[str] = []
     undecided: list[str] = []
     for pair, p in zip(pairs, holm(np.nan_to_num(p_values, nan=1)), strict=True):

@@ -9,12 +9,13 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from jepa_readability.data.plants import PLANTED
 from jepa_readability.report import layers, planted, score_figures
 from jepa_readability.report.drawing import set_text
 from jepa_readability.report.scores import COLUMNS
 from jepa_readability.runtime.errors import require
 from jepa_readability.scoring.finding import finding
-from jepa_readability.scoring.readings import Difference, Reading, paired_difference
+from jepa_readability.scoring.predicted import Difference, Predicted, paired_difference
 
 
 class Result:
@@ -44,13 +45,13 @@ class Result:
     def __init__(
         self,
         rows: pd.DataFrame,
-        readings: Sequence[Reading],
+        predicted: Sequence[Predicted],
         own: Sequence[str],
         split: str,
         planted_example: np.ndarray | None,
     ) -> None:
         self.rows = rows  # Only the columns that apply, with the figures of collapse.
-        self._readings = readings
+        self._predicted = predicted
         self._own = own
         self._split = split
         self._planted_example = planted_example
@@ -65,17 +66,22 @@ class Result:
 
     @functools.cached_property
     def predictions(self) -> pd.DataFrame:
-        self._require_readings()
-        frames = [reading.frame() for reading in self._readings]
+        self._require_predicted()
+        frames = [each.frame() for each in self._predicted]
         if len({frame.truth.dtype for frame in frames}) > 1:  # Else classes would become floats.
             frames = [frame.astype({"truth": object, "prediction": object}) for frame in frames]
         return pd.concat(frames, ignore_index=True)
 
     @functools.cached_property
     def finding(self) -> str:
-        if self._is_curve() and (said := layers.planted_finding(layers.planted_curves(self.rows))):
-            return said
-        return finding(self._strongest(), self._own, self._deepest())
+        rows = self._strongest()
+        curve = self._is_curve() and layers.planted_finding(layers.planted_curves(self.rows))
+        if not curve:
+            return finding(rows, self._own, self._deepest())
+        others = rows[rows.target != PLANTED]
+        if others.empty:
+            return curve
+        return f"{curve}\nAt the greatest amplitude:\n{finding(others, self._own, self._deepest())}"
 
     def compare(self) -> pd.DataFrame:
         """Tests each pair of your encoders on the same rows, or a lone one against its references.
@@ -86,19 +92,19 @@ class Result:
           for the other rows. It is of the deepest layers and the strongest plant, by R², by
           accuracy or, where classes are uneven, by balanced accuracy.
         """
-        self._require_readings()
-        readings = self._deepest()
+        self._require_predicted()
+        predicted = self._deepest()
         pairs = list(itertools.combinations(self._own, 2))
         if not pairs:
-            settings = dict.fromkeys(setting for setting, _ in readings)
+            settings = dict.fromkeys(setting for setting, _ in predicted)
             pairs = [(self._own[0], other) for other in settings if other not in self._own]
-        targets = dict.fromkeys(target for _, target in readings)
+        targets = dict.fromkeys(target for _, target in predicted)
         rows = [
             (
                 first,
                 second,
                 target,
-                *paired_difference(readings[first, target], readings[second, target]),
+                *paired_difference(predicted[first, target], predicted[second, target]),
             )
             for target, (first, second) in itertools.product(targets, pairs)
         ]
@@ -128,7 +134,7 @@ class Result:
 
     def _is_curve(self) -> bool:
         """Whether the scores are the planted factor's R² by amplitude."""
-        return "amplitude" in self.rows and bool(self._readings)
+        return "amplitude" in self.rows and bool(self._predicted)
 
     def _strongest(self) -> pd.DataFrame:
         if "amplitude" not in self.rows:
@@ -136,13 +142,13 @@ class Result:
         strongest = self.rows[self.rows.amplitude == self.rows.amplitude.max()]
         return strongest.drop(columns="amplitude").reset_index(drop=True)
 
-    def _deepest(self) -> dict[tuple[str, str], Reading]:
+    def _deepest(self) -> dict[tuple[str, str], Predicted]:
         """By setting and target. Deeper layers and stronger plants are scored later."""
-        return {(reading.setting, reading.target): reading for reading in self._readings}
+        return {(each.setting, each.target): each for each in self._predicted}
 
-    def _require_readings(self) -> None:
+    def _require_predicted(self) -> None:
         require(
-            self._readings,
+            self._predicted,
             f"The {self.rows.probe[0]} probe makes no prediction for each row. Read `table`, or "
             "use a probe such as ridge.",
         )

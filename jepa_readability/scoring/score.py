@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 
 from jepa_readability.data.dataset import FEWEST_IMAGES
-from jepa_readability.data.roles import Annotations, factor_choice
+from jepa_readability.data.roles import Annotations, factor_choice, require_one_order
 from jepa_readability.data.source import MAX_SEED, ProbeSet
-from jepa_readability.data.splits import MOST_ROWS, row_hashes
+from jepa_readability.data.splits import FEWEST_GROUPS, MOST_ROWS, linked, row_hashes
 from jepa_readability.probes.choosing import as_probe, with_arguments
 from jepa_readability.probes.features import FeatureProbe
 from jepa_readability.probes.protocol import Evaluator
 from jepa_readability.runtime import devices
 from jepa_readability.runtime.errors import InputError, require, require_whole, warn
 from jepa_readability.runtime.options import option
-from jepa_readability.scoring.embeddings import Embeddings
+from jepa_readability.scoring.embeddings import EmbeddingArray
 from jepa_readability.scoring.result import Result
 from jepa_readability.scoring.scorecard import CONSTANT, Scorecard
 
@@ -77,12 +77,13 @@ def score(
     else:
         given = {LONE: embeddings}
     arrays = {
-        name: Embeddings.of(f"`{name}`", array, mask, drop_tokens, channel_axis)
+        name: EmbeddingArray.of(f"`{name}`", array, mask, drop_tokens, channel_axis)
         for name, array in given.items()
     }
     counts = {name: len(array) for name, array in arrays.items()}
     require(len(set(counts.values())) == 1, f"The embeddings differ in their rows: {counts}.")
 
+    require_one_order([*given.values(), factors, groups, split])
     choice = factor_choice(classes=classes, numbers=numbers, missing=missing)
     annotations = Annotations.of_arrays(factors, max(counts.values()), groups, split, choice)
     return score_embeddings(arrays, annotations, reader, max_rows, seed)
@@ -99,7 +100,7 @@ def named_settings(given: Mapping, what: str, reserved: Sequence[str]) -> dict[s
 
 
 def score_embeddings(
-    arrays: Mapping[str, Embeddings],
+    arrays: Mapping[str, EmbeddingArray],
     annotations: Annotations,
     probe: Evaluator,
     max_rows: int | None = None,
@@ -110,7 +111,8 @@ def score_embeddings(
     if not isinstance(probe, FeatureProbe):
         raise InputError(f"The {probe.title} probe needs an encoder, and not just its embeddings.")
     require(annotations.factors, "There is no factor to probe: only constants, ids or groups.")
-    if max_rows is None:  # Rows cost less here than where they must be encoded.
+    if max_rows is None:
+        # A probe's default suits rows that must be encoded, and these cost far less.
         max_rows = MOST_ROWS if probe.events == FeatureProbe.events else probe.events
     require_whole(option("events"), max_rows, FEWEST_IMAGES, 10**7)
 
@@ -127,12 +129,10 @@ def score_embeddings(
 
 
 def _examples(
-    arrays: list[Embeddings], annotations: Annotations, max_rows: int, seed: int
+    arrays: list[EmbeddingArray], annotations: Annotations, max_rows: int, seed: int
 ) -> ProbeSet:
     first = arrays[0]
-    # Copies of one input are equal under every encoder, unlike rows that one encoder confuses.
-    hashes = row_hashes(np.column_stack([array.hashes() for array in arrays]))
-    division = annotations.divide(hashes, max_rows, seed, first.kept)
+    division = annotations.divide(_copies(arrays), max_rows, seed, first.kept, embedded=True)
     if len(first.kept) > max_rows:
         warn(
             f"Probing {max_rows:,} of {len(first.kept):,} rows, chosen at random. "
@@ -143,3 +143,13 @@ def _examples(
     return ProbeSet.of_rows(
         first, annotations.factors, division.splits, division.groups, annotations.classes
     )
+
+
+def _copies(arrays: list[EmbeddingArray]) -> np.ndarray:
+    """Codes that join the rows which are equal in any of the arrays, and so may be one input.
+
+    An array that has collapsed to a few points shows no copies, unless all have collapsed.
+    """
+    hashes = [array.hashes() for array in arrays]
+    telling = [x for x in hashes if len(np.unique(x)) >= FEWEST_GROUPS]
+    return linked(telling) if telling else row_hashes(np.column_stack(hashes))

@@ -16,7 +16,7 @@ from jepa_readability.probes.features import FeatureProbe, Scores
 from jepa_readability.probes.protocol import Evaluator
 from jepa_readability.report.layers import FIGURES
 from jepa_readability.runtime.errors import note, require, warn
-from jepa_readability.scoring.readings import Reading
+from jepa_readability.scoring.predicted import Predicted
 from jepa_readability.scoring.result import Result
 
 CONSTANT, CEILING = "constant", "ceiling"
@@ -34,7 +34,7 @@ class Scorecard:
     probe: Evaluator
     audits: bool
     _rows: list[dict] = dataclasses.field(default_factory=list)
-    _readings: list[Reading] = dataclasses.field(default_factory=list)
+    _predicted: list[Predicted] = dataclasses.field(default_factory=list)
     _split: str = ""
 
     def score(self, where: Mapping[str, Any], layer: Layer, examples: ProbeSet) -> None:
@@ -65,14 +65,14 @@ class Scorecard:
         self, where: Mapping[str, Any], scores: Scores, examples: ProbeSet, details: dict
     ) -> None:
         self.add_rows(where, [row | details for row in self.probe.complete(scores.rows)])
-        self._readings += [Reading.of(where, outcome, examples) for outcome in scores.outcomes]
+        self._predicted += [Predicted.of(where, outcome, examples) for outcome in scores.outcomes]
 
     def result(self, own: list[str], seed: int, planted: np.ndarray | None = None) -> Result:
         """`own` are the settings that are no references, and `planted` is a pair of examples."""
         require(self._rows, f"The {self.probe.title} probe gave no rows.")
         rows = pd.DataFrame(self._rows).assign(seed=seed)
         types = {"layer": "Int64", "step": "Int64"} | {k: float for k in Score._fields if k in rows}
-        return Result(rows.astype(types), self._readings, own, self._split, planted)
+        return Result(rows.astype(types), self._predicted, own, self._split, planted)
 
 
 def _figures(vectors: np.ndarray, setting: str) -> dict[str, Any]:

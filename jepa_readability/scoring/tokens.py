@@ -12,7 +12,7 @@ from jepa_readability.probes.features import FeatureProbe
 from jepa_readability.probes.per_image import ImageProbe
 from jepa_readability.runtime import devices
 from jepa_readability.runtime.errors import require
-from jepa_readability.scoring.embeddings import Embeddings
+from jepa_readability.scoring.embeddings import EmbeddingArray
 from jepa_readability.scoring.result import Result
 from jepa_readability.scoring.score import LONE
 from jepa_readability.scoring.scorecard import Scorecard
@@ -31,7 +31,7 @@ def score_tokens(given: Any, prefix: int, examples: ProbeSet, probe: FeatureProb
     if is_pooled:
         for _ in usable_blocks(grid):  # It refuses values that no probe could use.
             pass
-        layer = Embeddings("`tokens`", array, prefix).layer(np.arange(len(array)), probe.reads)
+        layer = EmbeddingArray("`tokens`", array, prefix).layer(np.arange(len(array)), probe.reads)
         card.score(where, layer, examples)
         card.score_constant({}, examples)
     else:  # A probe of particles reads a mapped file in place.

@@ -18,7 +18,7 @@ from jepa_readability.formats.reading import (
 )
 from jepa_readability.runtime.errors import require
 from jepa_readability.runtime.files import local_path
-from jepa_readability.scoring.embeddings import Embeddings
+from jepa_readability.scoring.embeddings import EmbeddingArray
 
 
 class SavedRows(NamedTuple):
@@ -43,7 +43,7 @@ class _Matrix(NamedTuple):
         return self.file.entries[self.file.keys(self.key)[0]].shape[0]
 
 
-def read_embeddings(saved: SavedRows, choice: FactorChoice) -> tuple[Embeddings, Annotations]:
+def read_embeddings(saved: SavedRows, choice: FactorChoice) -> tuple[EmbeddingArray, Annotations]:
     embeddings, factors, mask, join, prefix, channel_axis = saved
     if isinstance(embeddings, Location):
         name = str(embeddings)
@@ -96,7 +96,7 @@ def read_embeddings(saved: SavedRows, choice: FactorChoice) -> tuple[Embeddings,
     if matrix:
         targets = {k: x for k, x in columns.items() if not choice.factors or k in choice.factors}
         embeddings = matrix.file.without_columns(matrix.file.copies_of(targets)).read(matrix.key)
-    checked = Embeddings.of(name, embeddings, mask, prefix, channel_axis)
+    checked = EmbeddingArray.of(name, embeddings, mask, prefix, channel_axis)
     annotations = Annotations.read(choice, choice.columns(columns, origin), beside, origin)
     require(annotations.factors, f"{origin} has no factor to probe: only constants, ids or groups.")
     return checked, annotations

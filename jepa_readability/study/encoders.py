@@ -91,8 +91,6 @@ def refuse_idle_arguments(kinds: Collection[str], given: Mapping[str, Any]) -> N
             f"{option(argument)} is for {' or '.join(KINDS[kind] for kind in takers)}, not for "
             f"{' or '.join(KINDS[kind] for kind in kinds)}. Leave it out.",
         )
-    if (tokens := given.get("drop_tokens")) is not None:
-        require_whole(option("drop_tokens"), tokens, 0, 1024)
     if (side := given.get("image_size")) is not None:
         require_whole(option("image_size"), side, 4, 2048)
 

@@ -16,7 +16,7 @@ from jepa_readability.probes.features import FeatureProbe
 from jepa_readability.report.layers import TWIN
 from jepa_readability.runtime import devices
 from jepa_readability.runtime.errors import require, require_whole
-from jepa_readability.runtime.options import option
+from jepa_readability.runtime.options import arguments_of, option
 from jepa_readability.scoring.encoding import UNNAMED, Evaluation
 from jepa_readability.scoring.result import Result
 from jepa_readability.scoring.score import named_settings
@@ -89,6 +89,7 @@ def evaluate(
     given = _by_name(encoders)
     kinds = {name: kind_of(encoder) for name, encoder in given.items()}
     _refuse_names_of_references(kinds)
+    require_whole(option("drop_tokens"), drop_tokens, 0, 1024)
     arguments = {"layers": layers, "drop_tokens": drop_tokens or None, "image_size": image_size}
     refuse_idle_arguments(dict.fromkeys(kinds.values()), arguments)
     layers = layer_numbers(layers)
@@ -100,13 +101,7 @@ def evaluate(
         source, untrained = showers().in_world(data)
         pixels = Pixels(untrained.patch)
     else:
-        is_path = isinstance(data, str | os.PathLike)
-        opened = (
-            open_data({"data.path": os.fspath(data)})
-            if is_path
-            else open_data({}, as_data_object(data))
-        )
-        source = source_of(opened)
+        source = source_of(_opened(data))
         untrained = preset_encoder("images", source.image_shape, {})
         pixels = pixels_for(source.image_shape)
 
@@ -126,6 +121,13 @@ def evaluate(
         probe=reader, layers=layers, plants=plants, seed=seed, pixels=references
     )
     return evaluation.of(candidates, source)
+
+
+def _opened(data: Any) -> Data:
+    if not isinstance(data, str | os.PathLike):
+        return open_data({}, as_data_object(data))
+    with arguments_of("read"):
+        return open_data({"data.path": os.fspath(data)})
 
 
 def source_of(data: Data) -> ImageSource:

@@ -11,9 +11,9 @@ from jepa_readability.data.plants import Plant, kind_of_plant, named_plant
 from jepa_readability.data.simulated import CheckedSimulator, is_simulator
 from jepa_readability.models.adapter import encoder_class
 from jepa_readability.runtime.config import Keys, section
-from jepa_readability.runtime.errors import blaming, require
+from jepa_readability.runtime.errors import InputError, blaming, require
 from jepa_readability.runtime.files import local_path
-from jepa_readability.runtime.options import option
+from jepa_readability.runtime.options import arguments_of, option
 from jepa_readability.runtime.user_code import is_custom, load_class
 from jepa_readability.study.custom import fields_of, objective_class
 
@@ -34,7 +34,13 @@ def as_data_object(given: Any) -> Any:
         not (isinstance(given, type) and is_simulator(given)),
         "The simulator is a class. Give an instance of it.",
     )
-    return given if isinstance(given, Dataset) or is_simulator(given) else Dataset(given)
+    if isinstance(given, Dataset) or is_simulator(given):
+        return given
+    try:
+        with arguments_of("Dataset"):
+            return Dataset(given)
+    except InputError as error:
+        raise InputError(f"`data` can't be made a Dataset. {error}") from None
 
 
 def open_data(keys: Keys, given: Any = None) -> Data:

@@ -153,6 +153,7 @@ def probe(
         set_up(overrides)
         keys = flatten(overrides or {})
         kind = _kind(encoder, tokens, embeddings, factors, events_file)
+        require_whole(option("drop_tokens"), drop_tokens, 0, 1024)
         refuse_idle_arguments(
             [kind],
             {

@@ -19,6 +19,7 @@ from jepa_readability.runtime.errors import (
     require,
     require_choice,
     require_range,
+    require_whole,
     type_name,
     warn,
 )
@@ -80,8 +81,8 @@ class Sweep(Generic[S]):
 
     def share(self, index: int = 0, count: int = 1) -> list[tuple[S, list[int]]]:
         """One of `count` even shares of the runs, with a setting's seeds next to each other."""
-        require_range("The number of shards", count, 1, 10**6)
-        require_range("The shard's index", index, 0, count - 1)
+        require_whole("The number of shards", count, 1, 10**6)
+        require_whole("The shard's index", index, 0, count - 1)
         mine = []
         for trains in (True, False):
             settings = [setting for setting in self.settings if setting.trains == trains]

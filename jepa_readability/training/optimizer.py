@@ -114,6 +114,9 @@ def track_ema(
       >>> print(jr.training.ema_params(state)["w"])  # A quarter of the way from 0 to 4.
       1.0
     """
+    if not callable(decay):
+        require_range("The decay", decay, 0, 1)
+    require(isinstance(names, tuple | list), f"`names` must be a tuple of keys, not {names!r}.")
     schedule = decay if callable(decay) else optax.constant_schedule(decay)
 
     def init(params: Any) -> EmaState:

@@ -33,7 +33,9 @@ def test_probe_agrees_with_a_float64_pipeline():
     found = probe.linear_probe(examples)
     np.testing.assert_allclose(found[:4], wanted, atol=2e-3)
     assert found.test_rows == 2 * (1000 // 6)
-    assert found.shuffled_balanced_accuracy == pytest.approx(1 / 3, abs=0.07)
+    # One shuffle may happen to find a direction that parts the classes.
+    controls = [probe.linear_probe(examples, seed).shuffled_balanced_accuracy for seed in range(20)]
+    assert np.mean(controls) == pytest.approx(1 / 3, abs=0.04)
 
 
 def test_splitting_by_instance_stops_memorised_labels():

@@ -92,7 +92,7 @@ def test_the_single_target_probe_reads_only_shape(command, words, tokens, events
         (lambda x: x[:200], "200 events, but 240"),
         (lambda x: x[:, [0, *range(16)]], "--drop_tokens=1"),
         (lambda x: x[:, :12], "not a square grid"),
-        (lambda x: x.mean(1), "(events, tokens, width)"),
+        (lambda x: x.mean(1), "(examples, tokens, width)"),
         (lambda x: np.where(np.arange(240)[:, None, None] == 230, np.nan, x), "event 230 hold NaN"),
         (lambda x: x.astype(object), "tokens.npy"),
     ],

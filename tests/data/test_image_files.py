@@ -153,7 +153,7 @@ def test_flat_calorimeter_rows(tmp_path, warned):
     with pytest.raises(jr.InputError, match=r"`reshape`"):
         read_dataset(file)
     read_dataset(file, Reading(reshape=(5, 8, 6), channel_axis=1))
-    assert "--config.data.log=" in warned[-1]
+    assert "`log=" in warned[-1]
     data = read_dataset(file, Reading(reshape=(5, 8, 6), channel_axis=1, log=2))
     np.testing.assert_allclose(
         data.images[np.arange(60)], np.log1p(showers / 2).transpose(0, 2, 3, 1), rtol=1e-6

@@ -191,7 +191,7 @@ def test_other_column_names(tmp_path):
     assert read_corpus(path, columns={"id": "doi", "method": "Study design"}).papers == EXPECTED
     with pytest.raises(InputError, match=r"`columns=\{'id': 'NAME'\}`"):
         read_corpus(path)
-    with pytest.raises(InputError, match="--columns=method=NAME"):
+    with pytest.raises(InputError, match="'method': 'NAME'"):
         read_corpus(path, columns={"id": "doi"})
     with pytest.raises(InputError, match="no column is named journal"):
         read_corpus(path, columns={"id": "doi", "method": "Study design", "field": "journal"})

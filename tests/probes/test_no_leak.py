@@ -154,7 +154,7 @@ def test_minus_one_beside_0_and_1_must_be_explained(rng):
     x, y = separable(rng)
     with pytest.raises(InputError, match=r"'data.missing': 'none'"):
         probe(embeddings=x, factors=y - 1)
-    with pytest.raises(InputError, match="--missing=none"):
+    with pytest.raises(InputError, match="`missing='none'`"):
         audit(x, label=y - 1)
     for mark, missing in (("none", 0), (-1, 100)):
         assert (

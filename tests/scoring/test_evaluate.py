@@ -45,7 +45,11 @@ def test_objects_score_as_their_files_and_names_do(tmp_path):
     result = jr.evaluate(row_means, DATA, plants=[jr.Pattern(1), jr.Pattern(0.3)])
     columns = ["setting", "target", "amplitude", "score", "low"]
     pd.testing.assert_frame_equal(result.table[columns], named[columns])
-    assert len(result.plot().axes) == 3 and "planted factor" in str(result)
+    assert (
+        len(result.plot().axes) == 3
+        and "planted factor" in str(result)
+        and "top: " in result.finding
+    )
 
 
 def test_a_pytorch_dataset_and_module_print_nothing_and_write_nothing(
@@ -61,6 +65,30 @@ def test_a_pytorch_dataset_and_module_print_nothing_and_write_nothing(
     assert result.compare()[["first", "second"]].to_numpy().tolist() == [["flat", "means"]]
     shown = capsys.readouterr()
     assert not (shown.out or "\n" in shown.err or warned or list(tmp_path.iterdir()))
+
+
+def test_a_sample_of_the_images_is_announced(warned):
+    jr.evaluate(row_means, DATA, max_rows=60)
+    assert warned == ["Probing 60 of 240 images, chosen at random. `max_rows` changes that."]
+
+
+def test_settings_that_differ_in_their_groups_get_their_own_intervals(tmp_path):
+    split = np.array(["train", "train", "val", "test"]).repeat(60)
+    label = (np.arange(240) // 10) % 2
+    np.savez(
+        file := tmp_path / "a.npz",
+        images=IMAGES,
+        y=label,
+        patient=np.arange(240) // 10,
+        split=split,
+    )
+    config = {"grid": {"data.group": ["patient", "none"]}, "measure.probes": "ridge"}
+    rows = jr.run(tmp_path / "s", data=file, config=config, settings=["raw"], stages=["measure"])
+    rows = rows[rows.metric == "balanced_accuracy"]
+    for group, row in zip(("none", "patient"), rows.itertuples(), strict=True):
+        alone = jr.evaluate("raw", jr.read(file, groups=group)).table
+        assert row.low == alone[alone.metric == "balanced_accuracy"].low.iloc[0]
+    assert rows.low.nunique() == 2
 
 
 def test_a_users_probe_reads_any_encoder(tmp_path, command):
@@ -178,7 +206,8 @@ def test_a_study_takes_a_world_and_a_module_from_a_file(tmp_path):
         ({"encoders": [row_means]}, "not list"),
         ({"encoders": Encoder()}, "has no weights"),
         ({"encoders": {"raw": row_means}}, "name of a reference"),
-        ({"data": 3}, "not int"),
+        ({"data": 3}, "`data` can't be made a Dataset.*not int"),
+        ({"data": [(x, i % 3 - 1) for i, x in enumerate(IMAGES)]}, "`Dataset`'s `missing=-1`"),
         ({"data": Dot}, "Give an instance"),
         ({"data": IMAGES}, "no labels"),
         ({"plants": 0.1}, r"such as Pattern\(0.1\), not float"),

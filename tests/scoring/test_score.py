@@ -9,12 +9,13 @@ from scipy import stats
 from sklearn import metrics
 from sklearn.ensemble import ExtraTreesClassifier
 from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.neighbors import KNeighborsClassifier
 from sklearn.svm import LinearSVC
 
 import jepa_readability as jr
 from jepa_readability.audit import audit, load
 from jepa_readability.report.scores import COLUMNS
-from jepa_readability.scoring.readings import Reading, paired_difference
+from jepa_readability.scoring.predicted import Predicted, paired_difference
 
 ROWS = 600
 RNG = np.random.default_rng(0)
@@ -60,6 +61,35 @@ def test_a_regressor_scores_as_in_scikit_learn_and_must_suit_the_factor():
         jr.score(Z, PET, probe=LinearRegression())
 
 
+@pytest.mark.parametrize(("labels", "favoured"), [(np.arange(ROWS) % 3 + 1, 1), (PET, "dog")])
+def test_an_estimator_meets_the_callers_own_labels(labels, favoured):
+    result = jr.score(Z, labels, probe=LogisticRegression(class_weight={favoured: 1e6}))
+    assert set(result.predictions.query("setting == 'embeddings'").prediction) == {favoured}
+
+
+def test_a_factor_that_looks_like_an_id_is_named_or_asked_for(warned):
+    factors = {"pet": PET, "time": np.arange(ROWS), "subject": SIZE}
+    assert set(jr.score(Z, factors).table.target) == {"pet"}
+    assert warned == [
+        "Not probed, as ids: time, subject. To probe one, name it in `classes` or `numbers`."
+    ]
+    assert set(jr.score(Z, factors, numbers=["time", "subject"]).table.target) == set(factors)
+
+
+def test_copies_stay_together_beside_an_encoder_that_hides_them_and_one_that_collapsed():
+    twice, labels = np.tile(Z[:300], (2, 1)), np.tile(PET[300:], 2)
+    embeddings = {"a": twice, "noisy": twice + Z[::-1] / 100, "collapsed": np.sign(Z[:, :2])}
+    result = jr.score(embeddings, labels, probe=KNeighborsClassifier(1))
+    assert result.table.score.max() < 0.7
+
+
+def test_one_point_for_each_class_is_copies_or_a_perfect_encoder():
+    label = np.arange(ROWS) % 20
+    with pytest.raises(jr.InputError, match=r"are equal.*`groups='none'`"):
+        jr.score(np.eye(20)[label], label)
+    assert (scores(jr.score(np.eye(20)[label], label, groups="none")) == 1).all()
+
+
 def test_the_seed_decides_the_split_and_a_random_estimator():
     first, again, other = (
         jr.score(Z, PET, probe=ExtraTreesClassifier(3), seed=seed).predictions for seed in (1, 1, 2)
@@ -73,7 +103,7 @@ def test_arrays_of_any_framework_score_alike():
     for z, factors in (
         (tensor, {"size": torch.tensor(SIZE)}),
         (jnp.asarray(Z), {"size": SIZE.tolist()}),
-        (pd.DataFrame(Z), pd.DataFrame({"size": SIZE}, index=np.arange(ROWS)[::-1])),
+        (pd.DataFrame(Z).convert_dtypes(), pd.DataFrame({"size": SIZE}, index=np.arange(ROWS) + 5)),
     ):
         pd.testing.assert_series_equal(scores(jr.score(z, factors)), expected)
 
@@ -121,7 +151,7 @@ def test_the_paired_test_keeps_its_level_where_groups_share_their_errors():
     rng, groups, rejected = np.random.default_rng(0), np.arange(400) // 10, []
     for _ in range(1000):
         merits = rng.normal(size=(2, 40))[:, groups] + rng.normal(size=(2, 400))
-        first, second = (Reading(*[None] * 8, merits=x, groups=groups) for x in merits)
+        first, second = (Predicted(*[None] * 8, merits=x, groups=groups) for x in merits)
         rejected.append(paired_difference(first, second).p_value < 0.05)
     assert np.mean(rejected) == pytest.approx(0.05, abs=0.02)
 
@@ -156,6 +186,8 @@ def test_the_audit_and_the_probe_give_one_knn_score(tmp_path, column):
         ({"factors": None}, "no factor"),
         ({"factors": "labels.csv"}, "not str"),
         ({"factors": {"y": PET[1:]}}, "each of the 600 rows"),
+        ({"factors": pd.DataFrame({"a": SIZE, "b": SIZE})[["a", "a"]]}, "have one name"),
+        ({"embeddings": pd.DataFrame(Z), "factors": pd.Series(PET)[::-1]}, "different orders"),
         ({"groups": 3}, "`groups` must be an array"),
         ({"groups": "patient"}, "no such column"),
         ({"split": np.arange(ROWS) % 3}, "Use train, val and test"),

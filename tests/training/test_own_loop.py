@@ -7,13 +7,13 @@ import pytest
 
 from jepa_readability import InputError
 from jepa_readability.models import Encoder
-from jepa_readability.objectives import BYOL, Views, init_objective, objective_loss
+from jepa_readability.objectives import DINO, Views, init_objective, objective_loss
 from jepa_readability.runtime.plan import Plan
 from jepa_readability.training import OptimizerConfig, ema_params, track_ema
 from jepa_readability.training.trainer import Trainer
 
 VIEWS = Views(*np.random.default_rng(0).normal(size=(2, 4, 8, 8, 1)).astype("f"))
-OBJECTIVE = BYOL(Encoder(4, 8, 1, 2), 8, 8, batch_norm=True)
+OBJECTIVE = DINO(Encoder(4, 8, 1, 2), 8, 4, 16)  # It has an EMA, and state.
 
 
 def test_a_users_loop_takes_the_trainers_steps():
@@ -30,7 +30,7 @@ def test_a_users_loop_takes_the_trainers_steps():
         updates, opt_state = optimizer.update(gradients, opt_state, params)
         params = optax.apply_updates(params, updates)
         theirs, expected = jax.jit(trainer.update)(theirs, VIEWS)
-        assert float(loss) == pytest.approx(float(expected), rel=1e-3)
+        assert float(loss) == pytest.approx(float(expected), rel=1e-5)
 
 
 def test_a_missing_ema_or_a_bare_batch_is_refused():

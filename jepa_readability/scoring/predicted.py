@@ -13,7 +13,7 @@ from jepa_readability.probes.features import Outcome
 from jepa_readability.probes.metrics import leading_metric, merits
 
 
-class Reading(NamedTuple):
+class Predicted(NamedTuple):
     """Each array has an entry for each test row that has a value of the factor."""
 
     setting: str
@@ -68,7 +68,7 @@ class Difference(NamedTuple):
     p_value: float
 
 
-def paired_difference(first: Reading, second: Reading) -> Difference:
+def paired_difference(first: Predicted, second: Predicted) -> Difference:
     """The first's score less the second's, by a paired t-test in which a group counts once.
 
     The standard error is the cluster-robust one (Liang and Zeger, 1986). Where each row is a group
