@@ -23,7 +23,7 @@ from absl import app, flags
 from experiments.speed.machine import hardware
 from jepa_readability.data.source import Labels, evaluation_key
 from jepa_readability.encoders.model import Model
-from jepa_readability.encoders.saved import SavedEncoder, load_encoder
+from jepa_readability.encoders.saved import load_encoder
 from jepa_readability.formats.arrays import read_npz
 from jepa_readability.probes.attention import ProbeConfig, best_fits, scaled
 from jepa_readability.probes.movement import collapse_columns
@@ -133,7 +133,8 @@ def open_encoder(name: str, seed: int) -> tuple[Model, dict]:
     columns = {"setting": path.stem, "seed": seed}
     if path.is_dir():
         columns = {"setting": path.parent.name, "seed": int(path.name.removeprefix("seed"))}
-    return load_encoder(path), columns | {"step": SavedEncoder.read(path, None, "default").step}
+    encoder = load_encoder(path)
+    return encoder.model(), columns | {"step": encoder.step}
 
 
 def main(arguments: Sequence[str]) -> None:

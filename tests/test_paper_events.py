@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
-from experiments.paper_events import probe_events
+from experiments.paper_events import open_encoder, probe_events
 from jepa_readability.showers.source import simulate
+from tests.study.stored import HOME, TESTS
 
 
 @pytest.mark.slow
@@ -14,3 +15,9 @@ def test_our_own_particles_give_our_own_images_and_two_equal_test_sets(tmp_path)
     np.testing.assert_array_equal(events.images[120:], ours.image[110:])
     for labels in events.labels:
         np.testing.assert_array_equal(labels[120:], labels[110:120])
+
+
+def test_a_stored_encoder_opens_as_a_model_with_its_step():
+    model, columns = open_encoder(str(TESTS / "format1" / HOME / "seed2"), seed=1)
+    assert columns == {"setting": "ijepa_shared_default", "seed": 2, "step": 20}
+    assert model.tokens(np.ones((2, 16, 16, 4))).shape == (2, 16, 8)

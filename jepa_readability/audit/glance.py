@@ -80,9 +80,7 @@ def glance(
     bits, (ratio, energy) = summaries.bits(ranked), dc_figures(spread)
     outcome = verdict(bits, float(np.median(ranked.pool)), shares, energy)
     found = [unless_faint(x) if outcome == "informative" else x["collapse"] for x in (own, theirs)]
-    kinds, judged = (
-        combine(found[0], found[1], outcome),
-        min(x["standardised_rank"] for x in (own, theirs)),
-    )
+    kinds = combine(found[0], found[1], outcome)
+    judged = min(x["standardised_rank"] for x in (own, theirs))
     figures = (bits, summaries.bits_max(ranked), *shares[:2], ratio, *used, judged, kinds)
     return dict(zip(_FIGURES, figures, strict=True)) | {"verdict": outcome}

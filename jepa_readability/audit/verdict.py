@@ -134,10 +134,8 @@ def rank_limit(possible: int) -> float:
 def _directions(spread: Covariance) -> tuple[bool, dict[str, Any]]:
     """Whether the rows use few directions, and the figures that say so."""
     t, spectrum = THRESHOLDS, spread.standardised()
-    rank, possible = (
-        effective_rank(spectrum),
-        min(len(spread.mean), spread.rows - spread.categories),
-    )
+    rank = effective_rank(spectrum)
+    possible = min(len(spread.mean), spread.rows - spread.categories)
     directions, floor = 0, NoiseFloor(0, 0.0, 1.0)
     if len(spectrum):
         directions = int(np.sum(np.cumsum(spectrum) / spectrum.sum() < t.variance) + 1)

@@ -96,10 +96,8 @@ class Preprocessing:
 
     def describe(self, shape: tuple[int, ...]) -> str:
         """What happens to images of this shape, in a sentence."""
-        steps, channels = (
-            ["the alpha channel is dropped"] if self.alpha else [],
-            shape[-1] - self.alpha,
-        )
+        steps = ["the alpha channel is dropped"] if self.alpha else []
+        channels = shape[-1] - self.alpha
         if self.span:
             steps.append("pixels from {:.3g} to {:.3g} become 0 to 1".format(*self.span))
         if self.channels not in (None, channels):

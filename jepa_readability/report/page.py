@@ -134,6 +134,9 @@ class FactorReport(Report):
             yield PLANTED, _THRESHOLDS, planted.table(curves)
 
     def planted_curves(self, table: pd.DataFrame) -> pd.DataFrame:
+        return planted.curves(self._planted_scores(table))
+
+    def _planted_scores(self, table: pd.DataFrame) -> pd.DataFrame:
         """The final scores of a planted factor by the leading probe, if the study has one."""
         configs = self.configs()
         amplitudes = {name: keys.get("plant.amplitude") for name, keys in configs.items()}
@@ -144,7 +147,7 @@ class FactorReport(Report):
         rows = rows[top | (rows.probe == next(iter(rows.probe[~top]), None))]
         names = [re.sub(r"\+plant\.amplitude=(e\+|[^+ ])*", "", label) for label in rows.label]
         rows = rows.assign(encoder=[x.replace("supervised (online)", "supervised") for x in names])
-        return planted.curves(rows[rows.encoder != "constant"])
+        return rows[rows.encoder != "constant"]
 
     def lead(self, table: pd.DataFrame) -> tuple[str, tuple]:
         scores, configs = final(noise_free(table)), self.configs()
@@ -152,9 +155,10 @@ class FactorReport(Report):
         return lead(scores[scores.setting.isin(rivals)], configs)
 
     def planted_finding(self, table: pd.DataFrame) -> list[str]:
-        curves = self.planted_curves(table)
-        trained = [x for x in curves.encoder.unique() if re.search(r" \((ema|online)\)", x)]
-        return [planted.finding(curves, trained)] if trained else []
+        rows = self._planted_scores(table)
+        is_trained = (rows["copy"] != "none") & ~rows.encoder.isin(planted.TOP_LINES)
+        trained = list(rows.encoder[is_trained].unique())
+        return [planted.finding(planted.curves(rows), trained)] if trained else []
 
     def plots(self, table: pd.DataFrame, colours: Mapping) -> Iterator[Plot]:
         """Whichever figures these scores allow."""

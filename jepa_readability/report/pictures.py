@@ -27,10 +27,8 @@ def views(pairs: np.ndarray, roles: np.ndarray | None) -> Figure:
     height, width = (-(-side // roles.shape[1]) for side in pairs.shape[2:4])
     for ax, grid in zip(figure.axes[-len(roles) :], roles, strict=True):
         for row, column in np.argwhere(grid != 1):
-            corner, hatch = (
-                (column * width - 0.5, row * height - 0.5),
-                "////" if grid[row, column] else "",
-            )
+            corner = (column * width - 0.5, row * height - 0.5)
+            hatch = "////" if grid[row, column] else ""
             ax.add_patch(
                 Rectangle(
                     corner, width, height, fc="white", ec="grey", alpha=0.8, lw=0, hatch=hatch

@@ -45,9 +45,9 @@ def fingerprint(name: str) -> str:
 
 def imported_files(name: str) -> list[Path]:
     """The user's own modules that the file imports, directly or not. Installed ones don't count."""
-    file, installed = (
-        _file(name),
-        tuple({*site.getsitepackages(), site.getusersitepackages(), sys.base_prefix + "/lib"}),
+    file = _file(name)
+    installed = tuple(
+        {*site.getsitepackages(), site.getusersitepackages(), sys.base_prefix + "/lib"}
     )
     roots = [file.parent, *(Path(path) for path in sys.path if not path.startswith(installed))]
     found = [file.resolve()]

@@ -165,10 +165,8 @@ def require_storable(state: Any) -> None:
     """Refuses, from its shapes, a state that a checkpoint would lose a part of."""
     seen = set()
     for path, leaf in jax.tree.leaves_with_path(state):
-        name, is_key = (
-            ".".join(_names(path)),
-            jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key),
-        )
+        name = ".".join(_names(path))
+        is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
         require(leaf.size, f"{name} is an empty array, which can't be saved. Leave it out.")
         require(not is_key, f"{name} is a random key, which can't be saved. Use self.make_rng.")
         stored = name.replace("/", ".")  # As Orbax names it.

@@ -38,11 +38,9 @@ def field_names(corpus: Corpus) -> list[str]:
 
 def citations(corpus: Corpus) -> np.ndarray:
     """(citing, cited) pairs of papers. Those that are dropped are counted in a warning."""
-    rows, pairs, dropped = (
-        {paper.id: i for i, paper in enumerate(corpus.papers)},
-        [],
-        Counter[str](),
-    )
+    rows = {paper.id: i for i, paper in enumerate(corpus.papers)}
+    pairs = []
+    dropped = Counter[str]()
     for citing, cell in enumerate(corpus.cites):
         # One cell may list its ids as text.
         ids = [

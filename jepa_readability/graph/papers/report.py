@@ -36,10 +36,8 @@ class PaperReport(Report):
 
     @functools.cached_property
     def results(self) -> Results:
-        path, remedy = (
-            self.folder.path / "graph.json",
-            "run its `graph` command again, which keeps all work.",
-        )
+        path = self.folder.path / "graph.json"
+        remedy = "run its `graph` command again, which keeps all work."
         require(
             path.is_file(), f"{path.parent} is a graph study with no graph.json yet, so {remedy}"
         )
