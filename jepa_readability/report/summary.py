@@ -77,7 +77,16 @@ def mann_whitney(a: np.ndarray, b: np.ndarray) -> tuple[float, bool]:
     It is two-sided, since the direction is chosen after seeing the scores.
     """
     enough = 2 / math.comb(len(a) + len(b), len(a)) <= LEVEL
-    return stats.mannwhitneyu(a, b, method="exact").pvalue, enough
+    # SciPy's exact test ignores ties, so count the ways to reach each sum of ranks. A tie's mean
+    # rank is whole once it is doubled.
+    ranks = (2 * stats.rankdata(np.concatenate([a, b]))).astype(int)
+    ways = np.zeros((len(a) + 1, ranks.sum() + 1))
+    ways[0, 0] = 1
+    for rank in ranks:
+        ways[1:, rank:] += ways[:-1, :-rank].copy()
+    chances, observed = ways[-1] / ways[-1].sum(), ranks[: len(a)].sum()
+    tail = min(chances[: observed + 1].sum(), chances[observed:].sum())
+    return min(2 * float(tail), 1.0), enough
 
 
 def compare(a: np.ndarray, b: np.ndarray) -> dict[str, str]:
