@@ -47,8 +47,8 @@ FLAGS: options.Flags = {
     "drop_tokens": (0, "Leading class and register tokens."),
     "probe": (
         str,
-        "ridge (if unset), knn, linear (with a noise curve; if unset on showers), attention or "
-        "movement. On showers also single, standardised or small.",
+        "ridge (if unset), knn, mlp, linear (with a noise curve; if unset on showers), attention, "
+        "movement or FILE.py:Class. On showers also single, standardised or small.",
     ),
     "steps": (int, "The most of an attention probe; if unset 10,000, and 40,000 on showers."),
     "spots": (int, "Graininess of the fixed events; 1,000 if unset."),

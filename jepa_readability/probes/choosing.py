@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jepa_readability.probes.estimator import Estimator, is_estimator
+from jepa_readability.probes.mlp import MLP
 from jepa_readability.probes.movement import Movement
 from jepa_readability.probes.neighbours import NearestNeighbours
 from jepa_readability.probes.on_tokens import ImageAttention, NoiseCurve
@@ -22,6 +23,7 @@ PROBES: Named = {
     "movement": Movement,
     "ridge": Ridge,
     "knn": NearestNeighbours,
+    "mlp": MLP,
     "linear": NoiseCurve,
     "attention": ImageAttention,
 }

@@ -34,7 +34,7 @@ class Ridge(ImageProbe):
     def predict(
         self, features: np.ndarray, factors: Factors, splits: Splits
     ) -> dict[str, Prediction]:
-        x = _standardised(features, splits.train)
+        x = standardised(features, splits.train)
         fits = _fits(x, list(factors.values()), splits)
         predictions = {}
         for (name, y), fit in zip(factors.items(), fits, strict=True):
@@ -46,7 +46,8 @@ class Ridge(ImageProbe):
         return predictions
 
 
-def _standardised(features: np.ndarray, train: slice) -> np.ndarray:
+def standardised(features: np.ndarray, train: slice) -> np.ndarray:
+    """By the training rows, without the columns that are constant there."""
     x = features[:, varies(features[train])]
     x -= x[train].mean(0, np.float64).astype(x.dtype)
     x /= np.abs(x[train]).max(0)  # So that no square overflows or vanishes.

@@ -47,8 +47,8 @@ def score(
       embeddings: an array or a tensor with a vector, tokens or a feature map in each row. A dict
         of them is scored on the same split, and its keys become the `setting`.
       factors: a dict of arrays, a `DataFrame`, or one array.
-      probe: `ridge`, `knn`, or for tokens `linear` (with a noise curve) or `attention`. Or any
-        scikit-learn estimator, or your subclass of `probes.ImageProbe`.
+      probe: `ridge`, `knn`, `mlp`, or for tokens `linear` (with a noise curve) or `attention`. Or
+        any scikit-learn estimator, or your subclass of `probes.ImageProbe`.
       seed: of the split, and of an estimator that has no `random_state`.
       pooling: of tokens: `mean`, `class`, `grid2` or `grid`. By default the validation rows choose.
       mask: (rows, tokens), 1 for a real token and 0 for padding.

@@ -111,9 +111,9 @@ def probe(
       tokens: in place of `encoder`, the tokens of `events_file`, or the `.npy` file of them.
       drop_tokens: how many class and register tokens come before the grid.
       channel_axis: of `embeddings`, if their shape doesn't show it.
-      probe: `ridge`, `knn`, `linear` (with a noise curve), `attention` or `movement`; on showers
-        also `single`, `standardised` or `small`. By default `ridge`, or on plain showers `linear`.
-        It may also be `FILE.py:Class`, or anything that `evaluate` takes.
+      probe: `ridge`, `knn`, `mlp`, `linear` (with a noise curve), `attention` or `movement`; on
+        showers also `single`, `standardised` or `small`. By default `ridge`, or on plain showers
+        `linear`. It may also be `FILE.py:Class`, or anything that `evaluate` takes.
       steps: the most of an attention probe; 10,000 by default, and on showers Kakati's 40,000.
       spots: the graininess of the fixed events; 1,000 by default.
       events: the most examples to use; 12,000 by default, and 100,000 of `embeddings`.
