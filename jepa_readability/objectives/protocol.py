@@ -79,6 +79,7 @@ class Objective(nn.Module):
       >>> class Agreement(jr.objectives.Objective):
       ...     encoder: jr.models.Encoder
       ...     ema = ("encoder",)
+      ...
       ...     def __call__(self, batch, target):
       ...         return jnp.square(self.encoder(batch.first) - target.encoder(batch.second)).mean()
       >>> objective = Agreement(jr.models.Encoder(width=12, depth=1))

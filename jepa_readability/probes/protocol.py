@@ -63,6 +63,7 @@ class Evaluator(abc.ABC):
     Examples:
       >>> class Width(jr.probes.Evaluator):
       ...     name = "width"
+      ...
       ...     def rows(self, model, source):
       ...         images = source.probe_set(120, self.plan).inputs
       ...         return [{"target": "width", "score": model.features(images).shape[1]}]
