@@ -38,7 +38,7 @@ def test_help_has_flags_and_an_example(command, name):
         ("--config.encoder.heads=3", "multiple"),
         ("--config.views.condition=same", "views.condition"),
         ("--config.masks.context_min=60", "masks.context_min"),
-        ("--config.measure.probes=mlp", "measure.probes"),
+        ("--config.measure.probes=svm", "measure.probes"),
         ("--config.probe.events=10", "probe.events"),
         ("--config.plan.deterministic=maybe", "true or false"),
         ("--config.custom.weight=1", "no setting names one"),
