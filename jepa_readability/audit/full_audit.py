@@ -248,7 +248,7 @@ def _probes(data: Embeddings, seed: int) -> dict[str, Any]:
     }
     if data.label is not None:
         examples = labelled_examples(
-            data.candidate, data.label, sets=data.label_sets, seed=seed, **split
+            data.candidate, data.label, sets=data.label_sets, seed=seed, inspects=True, **split
         )
         probe, vote = linear_probe(examples, seed), knn_probe(examples)
         return {

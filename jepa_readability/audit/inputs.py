@@ -11,7 +11,7 @@ import numpy as np
 from jepa_readability.audit.linalg import encode, lengths, spans, widen
 from jepa_readability.data.arrays import channels_last, is_binary, kept_rows, to_numpy
 from jepa_readability.data.factors import missing_levels
-from jepa_readability.data.roles import split_column
+from jepa_readability.data.sides import split_column
 from jepa_readability.runtime.errors import InputError, require, warn
 from jepa_readability.runtime.options import option
 
@@ -191,7 +191,7 @@ def make_embeddings(
     for role, value in given.items():
         named = read_names(role, value, shape, layout.kept)
         if role == "split":
-            _, sides = split_column(role, {role: named.distinct}, "the audit")
+            _, sides = split_column(role, {role: named.distinct}, "the audit", key=role)
             fields[role] = cast(np.ndarray, sides)[named.codes]
             continue
         marks = named.missing(role, missing)

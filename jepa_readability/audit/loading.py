@@ -1,13 +1,16 @@
 """Finding the audit's arrays in a user's files."""
 
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jepa_readability.audit.inputs import check_size, read_names
-from jepa_readability.data.roles import group_columns, may_group, may_split, split_column
+from jepa_readability.audit.linalg import spans
+from jepa_readability.data.dependence import Search
+from jepa_readability.data.roles import declared_groups, is_declared_id
+from jepa_readability.data.sides import split_column
+from jepa_readability.data.sketches import SKETCH_WIDTH, Sketcher
 from jepa_readability.data.splits import NONE, linked
 from jepa_readability.formats.arrays import UNNAMED
 from jepa_readability.formats.reading import MASKS, ArrayFile, Location, open_arrays, split_source
@@ -102,10 +105,16 @@ def load(
     copies = main.copies_of({_label_name(given): arrays["label"]}) if main else None
     if main and copies:
         arrays |= {r: main.without_columns(copies).read(own[r]) for r in _PAIR if r in own}
-    if "subject" not in {*arrays, *turned_off}:
-        arrays |= _subject(opened.values(), arrays)
+    rows = len(arrays["label"])
+    beside = {k: x for saved in opened.values() for k, x in saved.side_columns(rows).items()}
+    beside = {k: x for k, x in beside.items() if not np.array_equal(x, arrays["label"])}
+    if "subject" in turned_off:
+        arrays["subject"] = np.arange(rows)
+    elif "subject" not in arrays:
+        arrays |= _subject(beside, arrays)
     if "split" not in {*arrays, *turned_off}:
-        arrays |= _split(opened.values(), len(arrays["label"]))
+        _, sides = split_column("", beside, file or "the labels", key="split")
+        arrays |= {} if sides is None else {"split": np.array(["train", "val", "test", ""])[sides]}
     return arrays
 
 
@@ -121,11 +130,19 @@ def _label_name(given: dict[str, str]) -> str:
     return split_source(source)[1] or source
 
 
-def _subject(files: Iterable[ArrayFile], arrays: dict[str, Any]) -> dict[str, np.ndarray]:
-    """The groups that the files' other columns show, if any."""
-    label = arrays["label"]
-    found = {k: x for saved in files for k, x in saved.columns(may_group, len(label)).items()}
-    columns = {k: x for k, x in group_columns(found).items() if not np.array_equal(x, label)}
+def _subject(beside: dict[str, np.ndarray], arrays: dict[str, Any]) -> dict[str, np.ndarray]:
+    """The groups that the files' other columns show, if any. One that is in doubt is taken."""
+    label, matrix = arrays["label"], np.asarray(arrays.get("candidate", arrays.get("query")))
+    columns = declared_groups(beside)
+    is_plain = label.ndim == 1 and matrix.ndim == 2 and len(matrix) == len(label)
+    others = {k: x for k, x in beside.items() if k not in (*columns, *_NAMES)}
+    if others and is_plain and matrix.dtype.kind in "fiu" and np.isfinite(matrix).all():
+        sketcher = Sketcher(SKETCH_WIDTH)
+        for span in spans(len(matrix)):
+            sketcher.add(matrix[span])
+        factors = {"label": np.unique(label, return_inverse=True)[1]}
+        groups = linked([np.arange(len(label)), *columns.values()])
+        columns |= Search([sketcher.sketch()], factors, groups).leaking(others)
     if not columns:
         return {}
     warn(
@@ -135,11 +152,11 @@ def _subject(files: Iterable[ArrayFile], arrays: dict[str, Any]) -> dict[str, np
     return {"subject": linked(list(columns.values()))}
 
 
-def _split(files: Iterable[ArrayFile], rows: int) -> dict[str, np.ndarray]:
-    """The split that one of the files' other columns gives, if any."""
-    found = {k: x for saved in files for k, x in saved.columns(may_split, rows).items()}
-    name, sides = split_column("", found, "")
-    return {} if sides is None else {"split": found[name]}
+def _splits_in(saved: ArrayFile) -> list[str]:
+    lengths = {entry.shape[0] for entry in saved.entries.values() if len(entry.shape) == 1}
+    return [
+        name for rows in lengths for name in split_column(NONE, saved.side_columns(rows), "")[0]
+    ]
 
 
 def _fitting(label: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -196,8 +213,8 @@ def _own_keys(saved: ArrayFile, key: str | None, given: dict[str, str]) -> dict[
         without={
             *used,
             *saved.ids(),
-            *filter(may_group, saved.entries),
-            *filter(may_split, saved.entries),
+            *filter(is_declared_id, saved.entries),
+            *_splits_in(saved),
         }
     ):
         names = saved.listing(unused)
@@ -226,5 +243,5 @@ def key_for(role: str, saved: ArrayFile) -> str:
     if not keys and len(only := saved.names(without={*ROLES, *saved.ids()})) == 1:
         keys = only  # Such as multi-hot labels saved as floats.
     if role == "label":
-        keys = [key for key in keys if not may_group(key)] or keys
+        keys = [key for key in keys if not is_declared_id(key)] or keys
     return saved.choose(keys, role, role)

@@ -1,25 +1,27 @@
 """The usual checks, on the split and the probes that `score` uses: a linear probe, and kNN."""
 
-import warnings
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy import special
 
 from jepa_readability.audit.linalg import encode, spans
-from jepa_readability.data.factors import Factors, is_known
+from jepa_readability.data.dependence import Search, copies_of
+from jepa_readability.data.factors import is_known
+from jepa_readability.data.sketches import SKETCH_WIDTH, Sketcher
 from jepa_readability.data.source import ProbeSet
 from jepa_readability.data.splits import MOST_ROWS, Grouping, divide, rounded_hashes
-from jepa_readability.data.statistics import Splits
 from jepa_readability.encoders.tokens import UNPOOLED, as_float32
 from jepa_readability.probes.features import Outcome
-from jepa_readability.probes.metrics import Prediction, auc, merits
+from jepa_readability.probes.metrics import auc, merits
 from jepa_readability.probes.neighbours import NearestNeighbours
-from jepa_readability.probes.per_image import ImageProbe, constant_guess
-from jepa_readability.runtime.errors import InputError
+from jepa_readability.probes.ridge import Ridge
+from jepa_readability.runtime.errors import InputError, warn
 
 MOST_CLASSES = 1024
-_MOST_FITTED = 7000  # Rows, since logistic regression iterates over them.
+_MOST_FOLDED = 16  # Multi-hot labels. The mean over more is steady enough from one fold.
 
 
 class ProbeResult(NamedTuple):
@@ -57,6 +59,7 @@ def labelled_examples(
     sets: np.ndarray | None = None,
     seed: int = 0,
     copies: bool = False,
+    inspects: bool = False,
 ) -> ProbeSet | None:
     """The labelled rows, divided as `score` would, or None if no probe could be judged on them.
 
@@ -68,32 +71,54 @@ def labelled_examples(
       sets: for multi-hot labels, the boolean rows that `label` indexes. Each column is a factor.
       seed: of the split.
       copies: whether equal rows may be parted.
+      inspects: whether to look for near copies, and for neighbouring rows that are alike.
     """
     codes = np.asarray(label).astype(int)
-    if copies:
-        hashes = np.arange(len(codes))
-    else:
-        hashes = rounded_hashes(as_float32(features[span]) for span in spans(len(codes)))
+    factors, sketcher = {"label": codes}, Sketcher(SKETCH_WIDTH)
     named = {"instance": instance, "subject": subject}
     grouping = Grouping({k: np.asarray(x) for k, x in named.items() if x is not None}, split)
+
+    def blocks() -> Iterator[np.ndarray]:
+        for span in spans(len(codes)):
+            sketcher.add(block := as_float32(features[span]))
+            yield block
+
+    hashes = np.arange(len(codes)) if copies else rounded_hashes(blocks())
+    # A subject of its own for each row says that they are independent.
+    if inspects and (subject is None or len(np.unique(subject)) < len(codes)):
+        sketches = [sketcher.sketch()]
+        hashes = copies_of(sketches, hashes, factors)
+        if split is None and sets is None and not grouping.columns:
+            try:
+                Search(sketches, factors, hashes, "subject", "split").refuse_order()
+            except InputError as error:
+                warn(str(error))
+                return None
     try:
-        splits, groups, _ = divide(
-            hashes, grouping, {"label": codes}, MOST_ROWS, seed, embedded=True
-        )
+        division = divide(hashes, grouping, factors, MOST_ROWS, seed, embedded=True)
     except InputError:  # The rest of an audit stands without probes, and says why it has none.
         return None
 
-    splits = Splits(*(rows[is_known(codes[rows])] for rows in splits))
-    examples = ProbeSet.of_rows(features, {"label": codes}, splits, groups, {})
+    examples = ProbeSet.of_rows(features, factors, division, {}, seed)
+    examples = examples if division.own_test else examples.crossed()
     codes = examples.factors["label"]
+    known = is_known(codes)
+    folds = [fold.keeping(known) for fold in examples.fits]
     if sets is None:
-        factors = {"label": encode(codes, codes)}
+        factors = {"label": np.full(len(codes), -1)}
+        factors["label"][known] = encode(codes[known], codes[known])
     else:
-        factors = {str(i): column.astype(np.int8) for i, column in enumerate(sets[codes].T)}
-    train, _, test = examples.splits
-    factors = {k: y for k, y in factors.items() if _has_several(y[train]) and _has_several(y[test])}
-    usable = all(map(len, splits)) and 0 < _classes(factors) <= MOST_CLASSES
-    return examples._replace(factors=factors) if usable else None
+        columns = np.where(known, sets[codes].T, -1).astype(np.int8)
+        factors = {str(i): column for i, column in enumerate(columns)}
+        folds = folds if len(factors) <= _MOST_FOLDED else folds[:1]
+    tested = np.concatenate([fold.test for fold in folds])
+    factors = {
+        name: y
+        for name, y in factors.items()
+        if _has_several(y[tested]) and all(_has_several(y[fold.train]) for fold in folds)
+    }
+    usable = 0 < _classes(factors) <= MOST_CLASSES
+    return examples._replace(factors=factors, folds=folds) if usable else None
 
 
 def _has_several(codes: np.ndarray) -> bool:
@@ -106,16 +131,16 @@ def _classes(factors: Any) -> int:
 
 
 def linear_probe(examples: ProbeSet | None, seed: int = 0) -> ProbeResult | None:
-    """Logistic regression, and the same on shuffled labels as a control."""
+    """The default probe, and as a control its first fold on shuffled labels."""
     if examples is None:
         return None
-    examples = _with_training_rows(examples, _MOST_FITTED)
-    features = _features(examples)
-    order = np.arange(examples.splits.test.stop)
-    np.random.default_rng([seed, 1]).shuffle(order[examples.splits.train])
-    shuffled = examples._replace(factors={k: y[order] for k, y in examples.factors.items()})
+    features, first = _features(examples), examples.folds[0]
+    order = np.arange(examples.size)
+    order[first.train] = np.random.default_rng([seed, 1]).permutation(first.train)
+    factors = {name: y[order] for name, y in examples.factors.items()}
+    shuffled = examples._replace(factors=factors, folds=[first])
 
-    real, control = (_Logistic().outcomes(features, x) for x in (examples, shuffled))
+    real, control = (Ridge().outcomes(features, x) for x in (examples, shuffled))
     return ProbeResult(
         *_accuracies(real),
         _mean_auc(real),
@@ -130,8 +155,7 @@ def linear_probe(examples: ProbeSet | None, seed: int = 0) -> ProbeResult | None
 def knn_probe(examples: ProbeSet | None) -> KnnResult | None:
     if examples is None:
         return None
-    train = examples.splits.train
-    probe = NearestNeighbours(neighbours=min(NearestNeighbours.neighbours, train.stop))
+    train, probe = examples.folds[0].train, NearestNeighbours()
     outcomes = probe.outcomes(_features(examples), examples)
     if "label" in examples.factors:
         sizes = np.bincount(examples.factors["label"][train], minlength=_classes(examples.factors))
@@ -140,7 +164,7 @@ def knn_probe(examples: ProbeSet | None) -> KnnResult | None:
     return KnnResult(
         *_accuracies(outcomes),
         _majority(examples),
-        probe.neighbours,
+        min(probe.neighbours, len(train)),
         test_rows=len(outcomes[0].truth),
         class_rows=float(np.median(sizes)),
     )  # type: ignore[misc]
@@ -148,14 +172,6 @@ def knn_probe(examples: ProbeSet | None) -> KnnResult | None:
 
 def _features(examples: ProbeSet) -> dict[str, np.ndarray]:
     return {UNPOOLED: as_float32(examples.inputs[:])}
-
-
-def _with_training_rows(examples: ProbeSet, most: int) -> ProbeSet:
-    """Those of the train split are in random order, so the first are a fair sample."""
-    places = np.arange(examples.splits.test.stop)
-    train, validation, test = (places[split] for split in examples.splits)
-    splits = Splits(train[:most], validation, test)
-    return ProbeSet.of_rows(examples.inputs, dict(examples.factors), splits, places, {})
 
 
 def _accuracies(outcomes: list[Outcome]) -> tuple[float, float]:
@@ -170,47 +186,11 @@ def _accuracies(outcomes: list[Outcome]) -> tuple[float, float]:
 def _mean_auc(outcomes: list[Outcome]) -> float:
     areas = []
     for outcome in outcomes:
-        shares = outcome.prediction.balanced
-        assert shares is not None
+        assert outcome.prediction.balanced is not None
+        shares = special.log_softmax(outcome.prediction.balanced, 1)
         areas += [auc(outcome.truth == k, shares[:, k]) for k in np.unique(outcome.truth)]
     return float(np.mean(areas))
 
 
 def _majority(examples: ProbeSet) -> float:
-    factors, splits = dict(examples.factors), examples.splits
-    guesses = constant_guess(factors, splits)
-    return float(np.mean([guesses[name].plain == y[splits.test] for name, y in factors.items()]))
-
-
-class _Logistic(ImageProbe):
-    """Logistic regression on standardised features. Several factors must all be binary."""
-
-    name: ClassVar[str] = "logistic"
-
-    def predict(
-        self, features: np.ndarray, factors: Factors, splits: Splits
-    ) -> dict[str, Prediction]:
-        # Imported late, since it takes a second and training never probes.
-        from sklearn.linear_model import LogisticRegression
-        from sklearn.neural_network import MLPClassifier
-        from sklearn.preprocessing import StandardScaler
-
-        x = features.astype(np.float64)
-        x = StandardScaler().fit(x[splits.train]).transform(x).astype(np.float32)
-        train, test = x[splits.train], x[splits.test].astype(np.float64)
-        y = np.column_stack(list(factors.values()))
-
-        with warnings.catch_warnings(action="ignore"):  # Shuffled labels needn't converge.
-            if len(factors) == 1:
-                model = LogisticRegression().fit(train, y[splits.train, 0])
-                shares = np.zeros((1, len(test), y.max() + 1))
-                shares[0][:, model.classes_] = model.predict_proba(test)
-            else:
-                # With no hidden layer, this is one regression for each factor, all fitted at once.
-                model = MLPClassifier((), solver="lbfgs", alpha=1, max_iter=100, random_state=0)
-                chances = model.fit(train, y[splits.train]).predict_proba(test).T
-                shares = np.stack([1 - chances, chances], -1)
-        return {
-            name: Prediction.of_shares(own, known[splits.train])
-            for (name, known), own in zip(factors.items(), shares, strict=True)
-        }
+    return _accuracies(Ridge().outcomes({UNPOOLED: np.ones((examples.size, 1), "f")}, examples))[0]

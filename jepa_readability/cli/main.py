@@ -20,7 +20,7 @@ from jepa_readability.runtime.options import LISTING, spelt
 COMMANDS = {
     "run": "train seeds in parallel, probe them, and write a report",
     "simulate": "write labelled events to a file",
-    "probe": "score one encoder, or tokens from any framework",
+    "probe": "score and compare encoders, or embeddings from any framework",
     "audit": "check anyone's embeddings for collapse",
     "graph": "train and audit a Graph-JEPA on a corpus of papers, or on any graphs",
     "export": "write a run's encoder as one file",

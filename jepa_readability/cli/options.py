@@ -32,7 +32,12 @@ def given(values: flags.FlagValues) -> list[str]:
 def refuse_empty(values: flags.FlagValues) -> None:
     """An unset shell variable must not stand for the default."""
     for name in given(values):
-        require(values[name].value != "", f"--{name} is empty. Give it a value, or leave it out.")
+        is_empty = values[name].value in ("", []) or "" in _listed(values[name].value)
+        require(not is_empty, f"--{name} is empty. Give it a value, or leave it out.")
+
+
+def _listed(value: Any) -> list:
+    return value if isinstance(value, list) else []
 
 
 def only(

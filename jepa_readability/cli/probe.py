@@ -1,4 +1,4 @@
-"""Scores how readable each factor is from one encoder, layer by layer, or from saved embeddings.
+"""Scores how readable each factor is from encoders, layer by layer, or from saved embeddings.
 
 Without --data or --embeddings, the images are showers. --config.KEY=VALUE sets a key of the world,
 the data, the encoder or the probe. A flag or a key that would have no effect is refused.
@@ -6,6 +6,8 @@ the data, the encoder or the probe. A flag or a key that would have no effect is
 examples:
   jepa-readability probe --embeddings=embeddings.npy --factors=labels.csv --probe=knn
   jepa-readability probe --data=images.npz --encoder=hf:facebook/dinov2-small --layers=all
+  jepa-readability probe --data=photos/ --encoder=hf:facebook/dinov2-small \\
+      --encoder=hf:microsoft/resnet-50 --shots=5
   jepa-readability probe --data=photos/ --encoder=hf:facebook/dinov2-small --plant=pattern:0.03,0.3
   jepa-readability probe --encoder=untrained --spots=100
   jepa-readability probe --encoder=runs/quick/settings/simclr_shared/seed1 --json
@@ -23,21 +25,31 @@ from jepa_readability.cli import options
 
 CONFIGURABLE = True
 FLAGS: options.Flags = {
-    "encoder": (str, "untrained, raw, a run's folder, a checkpoint, or hf:NAME (hub or folder)."),
+    "encoder": (
+        tuple,
+        "untrained, raw, a run's folder, a checkpoint, or hf:NAME (hub or folder). Repeat it to "
+        "compare several.",
+    ),
     "data": (str, "Images: a folder, .zip, .parquet, .npz or .h5; or a simulator FILE.py:Class."),
     "plant": (str, options.PLANT),
     "layers": (str, "all, or such as 1,6,12; the last if unset."),
     "plot": (
         str,
-        "File for the plot of --layers or --plant; a new layers.png or planted.png if unset.",
+        "File for the plot of --layers, --plant or several encoders; if unset a new layers.png, "
+        "planted.png or comparison.png.",
     ),
     "pictures": (
         str,
         "File for neighbours and token maps; for hf:NAME, a new pictures.png if unset.",
     ),
-    "save": (str, "A new .safetensors file for the embeddings and factors, which `audit` reads."),
+    "save": (str, "A new .safetensors file for the embeddings, factors and folds."),
+    "predictions": (str, "A new .csv file for each test row's truth and prediction."),
+    "shots": (int, "Learn from this many rows of each class, and average over draws."),
     "image_size": (int, "Side of the images that hf:NAME sees; its own if unset."),
-    "embeddings": (str, "FILE[:KEY] with a vector, tokens or a map in each row."),
+    "embeddings": (
+        tuple,
+        "FILE[:KEY] with a vector, tokens or a map in each row. It may be repeated.",
+    ),
     "factors": (str, "FILE[:KEY,KEY] with the factors of those rows."),
     "mask": (str, "KEY of --embeddings, or FILE[:KEY]: 1 for a real token, 0 for padding."),
     "join": (str, "The column of ids that pairs those files' rows, or position."),
@@ -55,7 +67,7 @@ FLAGS: options.Flags = {
     "events": (int, "The most examples to use; 12,000 if unset, or 100,000 embeddings."),
     "preset": (str, "The world and untrained encoder; paper if unset. A run has its own."),
     "seed": (int, "Of the untrained encoder or twin; 1 if unset."),
-    "checkpoint": (int, "A run's step, if not the last."),
+    "checkpoint": (list, "A run's step, if not the last, or such as 100,200 to compare them."),
     "copy": ("default", "Of a run or a checkpoint: default, ema or online."),
     "trust_code": (False, "Run the source of your own encoder, which a run's folder keeps."),
     "json": (False, "Print JSON, not a table."),
@@ -71,7 +83,11 @@ def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -
     as_json = arguments.pop("json")
     if (values.layers or values.plant) and values.probe != "movement" and not values.plot:
         arguments["plot"] = _new_file("planted" if values.plant else "layers")
-    pretrained = (values.encoder or "").startswith("hf:") and values.probe != "movement"
+    encoders = values.encoder or []
+    several = any(len(x or ()) > 1 for x in (encoders, values.embeddings, values.checkpoint))
+    if several and not arguments["plot"]:
+        arguments["plot"] = _new_file("comparison")
+    pretrained = not several and "".join(encoders).startswith("hf:") and values.probe != "movement"
     if pretrained and values.data and not (values.pictures or values.plant):
         arguments["pictures"] = _new_file("pictures")
     rows = probe(**arguments, overrides=overrides)

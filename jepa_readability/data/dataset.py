@@ -21,8 +21,9 @@ from jepa_readability.data.pixels import (
     refuse_nodata,
     suggest_logarithm,
 )
-from jepa_readability.data.roles import Annotations, factor_choice
+from jepa_readability.data.roles import Annotations, factor_choice, require_one_order
 from jepa_readability.data.rows import RowStore
+from jepa_readability.data.sketches import Sketcher
 from jepa_readability.data.splits import row_hashes
 from jepa_readability.formats.arrays import Entry
 from jepa_readability.runtime.errors import (
@@ -38,6 +39,7 @@ from jepa_readability.runtime.options import option
 FEWEST_IMAGES = 30
 _MOST_BYTES = 2**39
 _SCALE_PIXELS = 2**24
+_SKETCH_WIDTH = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +89,8 @@ class Dataset:
       groups: a value for each row, such as its patient. Rows that share one stay in one split.
         It may also name a column of `factors`, or be `"none"`.
       split: `train`, `val` or `test` for each row, or the name of such a column. By default a
-        sixth of the groups validates and a sixth tests, up to 2,000 each.
+        study holds out a sixth of the groups to validate and a sixth to test, up to 2,000 each,
+        and `evaluate` tests every row, in six folds.
       classes: the names of factors to classify, where their values don't show it.
       numbers: those to regress.
       missing: the values of a factor that stand for none, in place of NaN, `NA`, −1 and the like.
@@ -136,6 +139,7 @@ class Dataset:
             entry, labels = images_and_labels(images)
             require_images(entry, "`images`")
             factors = labels if factors is None else factors
+            require_one_order([factors, groups, split])
             annotations = Annotations.of_arrays(factors, entry.shape[0], groups, split, choice)
             self._load(entry, "`images`", annotations, reading)
 
@@ -157,10 +161,13 @@ class Dataset:
         varies = self.span[0] < self.span[1]
         require(varies, f"Every pixel of {name} is {self.span[0]:g}. Check the images.")
 
+        self.hashes = np.concatenate(pixels.hashes)
+        annotations, copies = annotations.inspect([pixels.sketcher.sketch()], self.hashes)
         self._annotations = annotations
         self.factors = annotations.factors
         self.classes = annotations.classes
-        self.splits, self.groups, self._copies = annotations.divide(np.concatenate(pixels.hashes))
+        self.division = annotations.divide(copies)
+        self.splits, self.groups = self.division.splits, self.division.groups
 
         # Of the images and the factors, whichever file or array holds them.
         pixels.digest.update(annotations.choice.digest(annotations.columns))
@@ -177,11 +184,6 @@ class Dataset:
     @property
     def image_shape(self) -> tuple[int, ...]:
         return self.images.shape[1:]
-
-    @property
-    def own_test(self) -> bool:
-        """Whether the user chose the test rows, which are then all scored."""
-        return self._annotations.grouping.sides is not None
 
     @functools.cached_property
     def labels_digest(self) -> str:
@@ -205,7 +207,7 @@ class Dataset:
             f"{self.span[0]:.4g} to {self.span[1]:.4g}",
             f"Factors: {'; '.join(map(self._describe_factor, self.factors)) or 'none'}",
             f"Groups: {self._describe_groups()}",
-            f"Split: {sizes}, {'as given' if self.own_test else 'drawn at random'}",
+            f"Split: {sizes}, {'as given' if self.division.own_test else 'drawn at random'}",
             f"Left out: {'; '.join(self._left_out()) or 'nothing'}",
             *(f"Warning: {warning}" for warning in self._warnings),
         ]
@@ -222,7 +224,7 @@ class Dataset:
         count = self.groups.max() + 1
         if columns := list(self._annotations.grouping.columns):
             return f"{count:,}, by {list_names(columns)}"
-        return f"{count:,}, since equal images stay together" if count < len(self) else "none"
+        return f"{count:,}, since copies of an image stay together" if count < len(self) else "none"
 
     def _left_out(self) -> Iterator[str]:
         if unprobed := self._annotations.unprobed:
@@ -230,8 +232,10 @@ class Dataset:
         for name, values in self.factors.items():
             if unknown := np.sum(~is_known(values)):
                 yield f"for {name}, {unknown:,} rows that have no value"
-        if self._copies:
-            yield f"as copies of held-out images, {self._copies:,} of the rows"
+        if blank := len(self) - sum(map(len, self.splits)) - self.division.dropped:
+            yield f"for a blank split, {blank:,} of the rows"
+        if self.division.dropped:
+            yield f"as copies of held-out images, {self.division.dropped:,} of the rows"
 
 
 def require_images(entry: Entry, name: str) -> None:
@@ -261,6 +265,7 @@ class _Pixels:
         self.digest = hashlib.sha256(f"{self.shape[1:]} {self.dtype}".encode())
         self.extremes: list[float] = []  # Each block's least and greatest pixel.
         self.hashes: list[np.ndarray] = []
+        self.sketcher = Sketcher(_SKETCH_WIDTH)
 
     def blocks(self) -> Iterator[np.ndarray]:
         entry = self._entry
@@ -272,6 +277,7 @@ class _Pixels:
                     self._refuse_not_finite(block)
                 self.digest.update(block.data)
                 self.hashes.append(row_hashes(block))
+                self.sketcher.add_images(block)
                 bar.update(len(block))
                 yield block
 

@@ -4,27 +4,37 @@ import dataclasses
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import NamedTuple, Protocol
 
 import ml_dtypes
 import numpy as np
 import pandas as pd
 
-from jepa_readability.formats.names import BLANKS, ID_NAME, is_named
-from jepa_readability.runtime.errors import InputError, list_names, require
+from jepa_readability.formats.names import BLANKS, CLASS_NAME, ID_NAME, is_named
+from jepa_readability.runtime.errors import InputError, blaming, list_names, require
 from jepa_readability.runtime.options import option
 
 MOST_FACTORS = 256
 MOST_CLASSES = 1000
 
-_FEW = 20  # This many whole numbers, or fewer, are classes.
+_FEW = 20  # This many whole numbers, or fewer, are classes unless the features show otherwise.
+_VERY_FEW = 10  # And this many in any case.
 _MARKS = (-1, -100, -999, -9999)  # Of a missing label or measurement.
 _NO_NUMBER = ("none", "-", "--", ".")
-_CLASS_NAME = re.compile(r"(.*_)?(labels?|class(es)?|category|categories|ids?|idx)(_.*)?")
+_CODE_NAME = re.compile(r"(.*_)?(ids?|idx)(_.*)?")
 _TARGET_NAME = re.compile(r"y(_\w+)?|targets?|factor")
 _AMOUNT = re.compile(r"\W{0,2}\d[\d\s.,']*\D{0,6}")  # Such as 1,213.27, $5 or 12 kg.
 
 # Floats are numbers, and integers from 0 are classes. NaN and −1 mark a row that has no value.
 Factors = dict[str, np.ndarray]
+
+
+class Witness(Protocol):
+    """What the features show of a column, as `trials.Evidence` tells."""
+
+    def shows_classes(self, values: np.ndarray) -> bool | None: ...
+
+    def sets_apart(self, marked: np.ndarray) -> bool: ...
 
 
 def is_class(values: np.ndarray) -> bool:
@@ -33,6 +43,10 @@ def is_class(values: np.ndarray) -> bool:
 
 def is_known(values: np.ndarray) -> np.ndarray:
     return values >= 0 if is_class(values) else ~np.isnan(values)
+
+
+def is_discrete(values: np.ndarray) -> bool:
+    return values.dtype.kind != "f" or not (values % 1 > 0).any()
 
 
 def is_uneven(values: np.ndarray) -> bool:
@@ -147,6 +161,8 @@ class FactorChoice:
       group: the column whose equal values keep rows in one split, or `none`.
       split: the column of train, val and test, or `none`.
       strict: if false, whole numbers that could be read in two ways are classes, and not refused.
+      inspect: if false, the features have no say in how a column is read, or which rows are alike.
+      ids: a regular expression for the names of further columns that group the rows.
     """
 
     factors: tuple[str, ...] = ()
@@ -156,6 +172,12 @@ class FactorChoice:
     group: str = ""
     split: str = ""
     strict: bool = True
+    inspect: bool = True
+    ids: str = ""
+
+    def __post_init__(self) -> None:
+        with blaming(f"{option('data.ids')} is no regular expression"):
+            re.compile(self.ids)
 
     def columns(self, arrays: Mapping[str, np.ndarray], origin: object) -> dict[str, np.ndarray]:
         """The chosen columns of `arrays` (examples, ...), named `KEY` or `KEY_i` from 0."""
@@ -181,16 +203,25 @@ class FactorChoice:
         return dict.fromkeys(classes, True) | dict.fromkeys(numbers, False)
 
     def read(
-        self, columns: Mapping[str, np.ndarray], origin: object, skipped: Collection[str] = ()
+        self,
+        columns: Mapping[str, np.ndarray],
+        origin: object,
+        skipped: Collection[str] = (),
+        witness: Witness | None = None,
+        draft: bool = False,
     ) -> tuple[Factors, list[str]]:
-        """The columns as factors, and notes on the rows and columns that are left out."""
-        factors, notes, types = {}, [], self.types(columns)
+        """The columns as factors, and notes on how they are read and on what is left out.
+
+        A `draft` guesses at whatever a `witness` may yet settle, and doesn't refuse it.
+        """
+        factors, notes, types = {}, list[str](), self.types(columns)
         for name, column in columns.items():
             asked = name in types or name in self.factors
             if name in skipped or (is_id(name, column) and not asked):
                 continue
             what = f"The factor {name} of {origin}"
-            values = self._typed(name, column, types.get(name), what)
+            reader = _ColumnReader(self, name, what, witness, draft, notes)
+            values = reader.typed(column, types.get(name))
             known = is_known(values)
             levels = len(np.unique(values[known]))
             if levels < 2:
@@ -209,53 +240,6 @@ class FactorChoice:
                     )
         return factors, notes
 
-    def _typed(self, name: str, column: np.ndarray, as_class: bool | None, what: str) -> np.ndarray:
-        require(column.dtype.kind in "biufSUT", f"{what} is of type {column.dtype}, not numbers.")
-        levels, codes = np.unique(column, return_inverse=True)
-        if levels.dtype.kind == "S":
-            levels = np.strings.decode(levels, errors="backslashreplace")
-        known = ~missing_levels(levels, self.missing, what, "data.missing", self.strict)
-        numbers = np.where(known, _as_numbers(levels), np.nan)
-        require(not np.isinf(numbers).any(), f"{what} holds infinity. Fix it, or make it NaN.")
-        words = levels[known & np.isnan(numbers)]
-        if as_class is None:
-            as_class = self._is_class(name, numbers[known], words, len(column), what)
-            if as_class and self.strict and len(words) <= min(MOST_CLASSES, len(column) / 2):
-                _require_one_spelling(words.tolist(), what)
-        if as_class:
-            return np.where(known, np.cumsum(known) - 1, -1)[codes]
-        if len(words):
-            raise InputError(
-                f"{what} is {str(words[0])[:40]!r} in row {np.argmax(column == words[0]) + 1}, "
-                f"which is no number. Fix it, or give {option('data.missing')} or "
-                f"{option('data.classes')}."
-            )
-        return numbers[codes]
-
-    def _is_class(
-        self, name: str, numbers: np.ndarray, words: np.ndarray, rows: int, what: str
-    ) -> bool:
-        """The one rule for a factor's type, from its distinct values, of which `words` are text."""
-        fractions = (numbers % 1 > 0).any()
-        if len(words):
-            few = len(numbers) <= _FEW and not fractions
-            amounts = len(numbers) - len(words) + sum(bool(_AMOUNT.fullmatch(w)) for w in words)
-            return not self.strict or few or 2 * amounts < len(numbers)
-        if fractions:
-            return False
-        if len(numbers) <= _FEW or is_named(_CLASS_NAME, name):
-            return True
-        numbers = np.sort(numbers)
-        counted = numbers[0] in (0, 1) and len(numbers) > 0.8 * numbers[-1]
-        if not counted or len(numbers) > min(MOST_CLASSES, rows / 2):
-            return False
-        require(
-            is_named(_TARGET_NAME, name) or not self.strict,
-            f"{what} counts from {numbers[0]:g} to {numbers[-1]:g}, as classes or a quantity "
-            f"might. Name it in {option('data.classes')} or {option('data.numbers')}.",
-        )
-        return True
-
     def digest(self, columns: Mapping[str, np.ndarray]) -> bytes:
         """Of the columns as they are stored. Folders keep it, so it must never change."""
         types, parts = self.types(columns), []
@@ -265,3 +249,118 @@ class FactorChoice:
             if 1 < len(levels) <= (min(MOST_CLASSES, len(column) / 2) if as_class else np.inf):
                 parts += [name.encode(), (codes if as_class else column.astype(float)).tobytes()]
         return b"".join(parts)
+
+
+class _ColumnReader(NamedTuple):
+    """Decides which of one column's values are missing, and whether it is classes or a number."""
+
+    choice: FactorChoice
+    name: str
+    what: str
+    witness: Witness | None
+    draft: bool
+    notes: list[str]
+
+    def typed(self, column: np.ndarray, as_class: bool | None) -> np.ndarray:
+        choice, what = self.choice, self.what
+        require(column.dtype.kind in "biufSUT", f"{what} is of type {column.dtype}, not numbers.")
+        levels, codes, counts = np.unique(column, return_inverse=True, return_counts=True)
+        if levels.dtype.kind == "S":
+            levels = np.strings.decode(levels, errors="backslashreplace")
+        known = ~missing_levels(levels, choice.missing, what, "data.missing", choice.strict)
+        numbers = np.where(known, _as_numbers(levels), np.nan)
+        require(not np.isinf(numbers).any(), f"{what} holds infinity. Fix it, or make it NaN.")
+        words = levels[known & np.isnan(numbers)]
+
+        doubts = choice.inspect and choice.strict and not choice.missing
+        if doubts and not (as_class or len(words) or is_named(CLASS_NAME, self.name)):
+            _refuse_far_value(numbers[known], counts[known], what)
+        if as_class is None:
+            as_class = self._is_class(numbers[known], words, numbers[codes])
+            if as_class and choice.strict and len(words) <= min(MOST_CLASSES, len(column) / 2):
+                _require_one_spelling(words.tolist(), what)
+        if as_class:
+            if doubts:
+                self._refuse_marked_class(levels, known, codes)
+            return np.where(known, np.cumsum(known) - 1, -1)[codes]
+        if len(words):
+            raise InputError(
+                f"{what} is {str(words[0])[:40]!r} in row {np.argmax(column == words[0]) + 1}, "
+                f"which is no number. Fix it, or give {option('data.missing')} or "
+                f"{option('data.classes')}."
+            )
+        return numbers[codes]
+
+    def _refuse_marked_class(
+        self, levels: np.ndarray, known: np.ndarray, codes: np.ndarray
+    ) -> None:
+        """A mark such as NA or −1 may be a class, by the other names or its rows' features."""
+        texts = np.strings.strip(levels.astype(str))
+        others, numbers = texts[known], _as_numbers(levels[known])
+        are_initials = (np.strings.isupper(others) & (np.strings.str_len(others) <= 4)).all()
+        # Where −1 stands for no class, the classes count from 0.
+        counts_from_one = len(numbers) and numbers.min() == 1 and len(numbers) <= _VERY_FEW
+        for code in np.flatnonzero(~known & ~np.isin(np.strings.lower(texts), ("", "nan"))):
+            mark = str(texts[code])
+            fits = (mark == "NA" and are_initials) or (mark in ("-1", "-1.0") and counts_from_one)
+            require(
+                not (fits or (self.witness and self.witness.sets_apart(codes == code))),
+                f"{self.what} holds {mark}, which looks like a class here. Give "
+                f"{option('data.missing', 'none')} if it is, or {option('data.missing', mark)} if "
+                "it means unlabelled.",
+            )
+
+    def _is_class(self, numbers: np.ndarray, words: np.ndarray, values: np.ndarray) -> bool:
+        """The one rule for a factor's type, from its distinct values, of which `words` are text."""
+        name, strict, fractions = self.name, self.choice.strict, (numbers % 1 > 0).any()
+        if len(words):
+            few = len(numbers) <= _FEW and not fractions
+            amounts = len(numbers) - len(words) + sum(bool(_AMOUNT.fullmatch(w)) for w in words)
+            return not strict or few or 2 * amounts < len(numbers)
+        if fractions:
+            return False
+        if len(numbers) <= _VERY_FEW or is_named(CLASS_NAME, name) or is_named(_CODE_NAME, name):
+            return True
+        if len(numbers) > max(min(MOST_CLASSES, len(values) / 2), _FEW):
+            return False
+
+        numbers = np.sort(numbers)
+        counted = numbers[0] in (0, 1) and len(numbers) > 0.8 * numbers[-1]
+        usual = len(numbers) <= _FEW or bool(counted)
+        shown = self.witness.shows_classes(values) if self.witness else None
+        if shown is not None:
+            if shown != usual or (counted and len(numbers) > _FEW):
+                reading, other = ("classes", "numbers") if shown else ("a number", "classes")
+                self.notes.append(
+                    f"{self.what} is read as {reading}, as the features suggest. If that is wrong, "
+                    f"name it in {option(f'data.{other}')}."
+                )
+            return shown
+        require(
+            len(numbers) <= _FEW
+            or not counted
+            or is_named(_TARGET_NAME, name)
+            or not strict
+            or self.draft,
+            f"{self.what} counts from {numbers[0]:g} to {numbers[-1]:g}, as classes or a quantity "
+            f"might. Name it in {option('data.classes')} or {option('data.numbers')}.",
+        )
+        return usual
+
+
+def _refuse_far_value(levels: np.ndarray, counts: np.ndarray, what: str) -> None:
+    """A value such as 9999, far from all others and repeated or all nines, may stand for none."""
+    if len(levels) <= _VERY_FEW:
+        return
+    order = np.argsort(levels)
+    low, high = levels[order[[2, -3]]]
+    for at in order[[0, 1, -2, -1]]:
+        value = levels[at]
+        is_far = max(low - value, value - high) > 5 * (high - low)
+        is_mark = counts[at] > 2 or re.fullmatch(r"-?99+(\.9+)?", f"{value:.10g}")
+        require(
+            not (is_far and is_mark and value),
+            f"{what} is {value:g} in {counts[at]:,} of its rows, and mostly from {low:.4g} to "
+            f"{high:.4g}. Give {option('data.missing', f'{value:.10g}')} if that stands for no "
+            f"value, or else {option('data.missing', 'none')}.",
+        )

@@ -1,7 +1,6 @@
 """A file or a folder of images, as a `Dataset`."""
 
 import dataclasses
-import functools
 import math
 import os
 from collections.abc import Sequence
@@ -102,9 +101,12 @@ def read_dataset(
         require_images(images, name)
 
         count = images.shape[0]
-        columns = choice.columns(_labels(path, arrays, count, choice), path)
-        needed = functools.partial(Annotations.needs, choice)
-        beside = ArrayFile(path, arrays).columns(needed, count)
+        file = ArrayFile(path, arrays)
+        offered = {
+            k: x for k, x in arrays.items() if not x.is_place and k not in file.episodes(count)
+        }
+        columns = choice.columns(_labels(path, offered, count, choice), path)
+        beside = file.side_columns(count, (choice.group, choice.split))
         annotations = Annotations.read(choice, columns, beside, path)
         return Dataset.of_entry(images, name, annotations, reading, said)
 

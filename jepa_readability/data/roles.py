@@ -11,81 +11,70 @@ import numpy as np
 import pandas as pd
 
 from jepa_readability.data.arrays import to_numpy
-from jepa_readability.data.factors import FactorChoice, Factors, class_names, is_class, is_id
-from jepa_readability.data.splits import NONE, Division, Grouping, divide
-from jepa_readability.data.statistics import Splits
-from jepa_readability.formats.names import GROUP_NAME, ID_NAME, INDEX_NAME, SPLIT_NAMES, is_named
+from jepa_readability.data.dependence import Search, copies_of
+from jepa_readability.data.factors import (
+    FactorChoice,
+    Factors,
+    class_names,
+    is_class,
+    is_discrete,
+    is_id,
+)
+from jepa_readability.data.sides import UNPLACED, split_column
+from jepa_readability.data.splits import (
+    FEWEST_GROUPS,
+    NONE,
+    Division,
+    Grouping,
+    divide,
+    find_groups,
+    linked,
+)
+from jepa_readability.data.trials import Evidence
+from jepa_readability.formats.names import ID_NAME, INDEX_NAME, SUBJECT_NAME, is_named
 from jepa_readability.runtime.config import coerce
 from jepa_readability.runtime.errors import list_names, require, type_name, warn
 from jepa_readability.runtime.options import option
 
 Columns = Mapping[str, np.ndarray]
 
-_SPLIT_NAME = re.compile(r"splits?|set|subset|partition")
+_EPISODE = "`episode`"  # No factor has a name in such quotes.
 
 
-def may_group(name: str) -> bool:
-    """Whether a column of this name groups the rows, once its values repeat."""
-    return is_named(GROUP_NAME, name) or (
-        is_named(ID_NAME, name) and not is_named(INDEX_NAME, name)
-    )
+def is_declared_id(name: str, pattern: str = "") -> bool:
+    """Whether the name alone says that a column is no factor, and that equal values are a group."""
+    is_id_name = is_named(ID_NAME, name) and not is_named(INDEX_NAME, name)
+    return is_id_name or is_named(re.compile(pattern) if pattern else SUBJECT_NAME, name)
 
 
-def group_columns(columns: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Those that group the rows by default: a repeated id, or such as `patient`."""
-    named = {name: column for name, column in columns.items() if may_group(name)}
+def declared_groups(columns: Columns, pattern: str = "") -> dict[str, np.ndarray]:
+    named = {name: column for name, column in columns.items() if is_declared_id(name, pattern)}
     return {name: x for name, x in named.items() if 1 < len(np.unique(x)) < len(x)}
-
-
-def may_split(name: str) -> bool:
-    return is_named(_SPLIT_NAME, name)
-
-
-def split_column(name: str, columns: Columns, origin: object) -> tuple[str, np.ndarray | None]:
-    """The column of splits, and each row's side, or None unless some train and some don't."""
-    for key in [name] if name in columns else filter(may_split, columns):
-        what = f"The split {key} of {origin}" if key != "`split`" else key
-        levels, codes = np.unique(columns[key].astype(str), return_inverse=True)
-        unknown = [level for level in levels.tolist() if level.lower() not in SPLIT_NAMES]
-        require(
-            key != name or not unknown,
-            f"{what} holds {list_names(unknown)}. Use train, val and test.",
-        )
-        if unknown:
-            continue
-        sides = np.array([SPLIT_NAMES[level.lower()] for level in levels])[codes]
-        holds_some_out = sides.min() == 0 and sides.max() > 0
-        require(
-            key != name or holds_some_out,
-            f"{what} holds only {list_names(levels.tolist())}. It needs rows "
-            "to train on, and rows to test.",
-        )
-        return key, sides if holds_some_out and name != NONE else None
-    return "", None
 
 
 @dataclasses.dataclass(frozen=True)
 class Annotations:
-    """What a user's columns say of each row.
+    """What a user's columns say of each row. It is a draft, until `inspect` has seen the features.
 
     Attributes:
       factors: the columns to probe, as numbers or as codes of classes.
       grouping: the groups and the split.
       columns: those that were offered as factors, as they were given.
-      unprobed: those of them that are neither factors, groups nor the split.
-      choice: how they were read.
+      beside: others, which may only group or split the rows.
+      roles: those of both that group or split the rows, or just name them.
+      choice: how they are read.
+      origin: where they come from, for messages.
+      given: whether the caller gave each column as a factor, and should hear of any that isn't.
     """
 
     factors: Factors
     grouping: Grouping
     columns: Columns
-    unprobed: tuple[str, ...]
+    beside: Columns
+    roles: frozenset[str]
     choice: FactorChoice
-
-    @staticmethod
-    def needs(choice: FactorChoice, name: str) -> bool:
-        """Whether to read a column that is no factor, and pass it `beside` those."""
-        return name in (choice.group, choice.split) or may_group(name) or may_split(name)
+    origin: object
+    given: bool
 
     @classmethod
     def read(
@@ -96,55 +85,44 @@ class Annotations:
         origin: object,
         given: bool = False,
     ) -> Self:
-        """From `columns`, any of which may be a factor, and others that may only group or split.
-
-        If the caller has `given` each column as a factor, a warning names any that isn't probed.
-        """
+        """From the columns' own values, so that a mistake is refused before any image is read."""
         every = {**beside, **columns}
         for key, name in (("data.group", choice.group), ("data.split", choice.split)):
             known = name in ("", NONE, *every)
             require(known, f"{option(key)} names {name!r}, but {origin} has no such column.")
-        split_name, sides = split_column(choice.split, every, origin)
-        groups = _groups(choice, columns, every, split_name)
+        asked = {*choice.factors, *(choice.types(columns) if given or choice.inspect else ())}
+        split_names, sides = split_column(choice.split, every, origin, choice.inspect)
+        groups = _groups(choice, columns, every, split_names)
 
-        asked = {*choice.factors, *choice.types(columns)} if given else set(choice.factors)
-        has_roles = {*groups, split_name}
-        unasked = {name: x for name, x in columns.items() if name not in {*asked, *has_roles}}
         # Such as `patient`, which is no factor even where it groups nothing.
-        names_rows = [] if all(map(may_group, columns)) else list(filter(may_group, unasked))
-        factors, notes = choice.read(columns, origin, {*has_roles, *names_rows})
-        ids = [name for name, x in unasked.items() if name in names_rows or is_id(name, x)]
-        if given and ids:
-            notes.append(
-                f"Not probed, as ids: {list_names(ids)}. To probe one, name it in "
-                f"{option('data.classes')} or {option('data.numbers')}."
-            )
-        wanted = choice.factors or choice.classes or choice.numbers
-        require(factors or not wanted, " ".join([f"{origin} has no factor to probe.", *notes[:1]]))
-        warn(*notes)
-
-        unprobed = tuple(k for k in columns if k not in {*factors, *groups, split_name})
-        lenient = choice.group == NONE or not choice.strict
-        return cls(factors, Grouping(groups, sides, lenient), columns, unprobed, choice)
+        ids = {name for name in columns if is_declared_id(name, choice.ids)}
+        roles = frozenset({*groups, *split_names, *(() if ids == set(columns) else ids - asked)})
+        factors, _ = choice.read(columns, origin, roles, draft=True)
+        grouping = Grouping(groups, sides, lenient=choice.group == NONE or not choice.strict)
+        return cls(factors, grouping, columns, beside, roles, choice, origin, given)
 
     @classmethod
     def of_arrays(
-        cls, factors: Any, count: int, groups: Any, split: Any, choice: FactorChoice
+        cls, factors: Any, count: int, groups: Any, split: Any, choice: FactorChoice, steps: int = 0
     ) -> Self:
-        """From a caller's arrays. `groups` and `split` are arrays too, or names among `factors`."""
-        require_one_order([factors, groups, split])
+        """From a caller's arrays. `groups` and `split` are arrays too, or names among `factors`.
+
+        With `steps`, each of the `count` rows is a sequence, and becomes that many.
+        """
         beside, names = {}, []
         for argument, given in (("groups", groups), ("split", split)):
             if given is None or isinstance(given, str):
                 names.append(given or "")
                 continue
-            names.append(name := f"`{argument}`")  # No factor has this name.
+            names.append(name := f"`{argument}`")
             beside[name] = as_column(name, given, count)
-            is_flat = beside[name].ndim == 1
+            is_flat = beside[name].shape[1:] in ((), (steps,))
             require(is_flat, f"{name} has the shape {beside[name].shape}. Give one value a row.")
         choice = dataclasses.replace(choice, group=names[0], split=names[1])
-        columns = choice.columns(as_columns(factors, count), "`factors`")
-        return cls.read(choice, columns, beside, "`factors`", given=True)
+        columns = as_columns(factors, count)
+        if steps:
+            columns, beside = by_step(columns, beside, count, steps)
+        return cls.read(choice, choice.columns(columns, "`factors`"), beside, "`factors`", True)
 
     @property
     def classes(self) -> dict[str, np.ndarray]:
@@ -152,41 +130,118 @@ class Annotations:
         coded = {name: codes for name, codes in self.factors.items() if is_class(codes)}
         return {name: class_names(self.columns[name], codes) for name, codes in coded.items()}
 
-    def divide(
-        self,
-        hashes: np.ndarray,
-        most: int | None = None,
-        seed: int = 0,
-        rows: np.ndarray | None = None,
-        embedded: bool = False,
-    ) -> Division:
-        """The split of all the rows, or of just these `rows`."""
-        rows = np.arange(len(hashes), dtype=np.int32) if rows is None else rows
+    @property
+    def unprobed(self) -> list[str]:
+        """The columns that are neither factors, groups nor the split."""
+        ids = (name for name in self.roles if is_declared_id(name, self.choice.ids))
+        used = {*self.factors, *self.grouping.columns, *self.roles.difference(ids)}
+        return [name for name in self.columns if name not in used]
+
+    def inspect(self, sketches: list[np.ndarray], hashes: np.ndarray) -> tuple[Self, np.ndarray]:
+        """With all that the rows' features show; and codes that join the rows which are copies."""
+        choice, columns = self.choice, self.grouping.columns
+        found: Columns = {}
+        if choice.inspect and choice.group != NONE:
+            hashes = copies_of(sketches, hashes, self.factors)
+        groups = find_groups(list(columns.values()), hashes)
+        if groups.max() + 1 < FEWEST_GROUPS:  # The features have collapsed, or will be refused.
+            groups = np.arange(len(hashes))
+        if choice.inspect and not choice.group:
+            found = self._dependence(Search(sketches, self.factors, groups))
+            groups = linked([groups, *found.values()])
+
+        # A measurement that groups the rows is still to be probed.
+        roles = self.roles | {name for name, x in found.items() if is_discrete(x)}
+        witness = Evidence(sketches, groups) if choice.inspect else None
+        factors, notes = choice.read(self.columns, self.origin, roles, witness)
+        grouping = self.grouping._replace(columns={**columns, **found})
+        inspected = dataclasses.replace(self, factors=factors, grouping=grouping, roles=roles)
+        inspected._say(notes)
+        return inspected, hashes
+
+    def _dependence(self, search: Search) -> Columns:
+        every = {**self.beside, **self.columns}
+        suspects = {name: x for name, x in every.items() if name not in self.roles}
+        if (sides := self.grouping.sides) is not None:
+            return search.beside_split(suspects, sides)
+        return search.everywhere(suspects, {*self.choice.factors, *self.choice.types(self.columns)})
+
+    def _say(self, notes: list[str]) -> None:
+        choice = self.choice
+        wanted = choice.factors or choice.classes or choice.numbers
+        fault = " ".join([f"{self.origin} has no factor to probe.", *notes[:1]])
+        require(self.factors or not wanted, fault)
+        if not choice.group and (names := [x for x in self.grouping.columns if x[0] != "`"]):
+            warn(
+                f"Rows with the same {list_names(names)} stay in one split. "
+                f"{option('data.group')} names another column, or {NONE}."
+            )
+        ids = [k for k in self.unprobed if k in self.roles or is_id(k, self.columns[k])]
+        if self.given and ids:
+            warn(
+                f"Not probed, as ids: {list_names(ids)}. To probe one, name it in "
+                f"{option('data.classes')} or {option('data.numbers')}."
+            )
+        if (sides := self.grouping.sides) is not None and (blank := np.sum(sides == UNPLACED)):
+            warn(f"The split is blank in {blank:,} of {len(sides):,} rows, which are left out.")
+        warn(*notes)
+
+    def of_rows(self, rows: np.ndarray) -> Self:
         columns, sides, lenient = self.grouping
-        grouping = Grouping(
-            {name: column[rows] for name, column in columns.items()},
-            None if sides is None else sides[rows],
-            lenient,
+
+        def cut(arrays: Columns) -> dict[str, np.ndarray]:
+            return {name: array[rows] for name, array in arrays.items()}
+
+        return dataclasses.replace(
+            self,
+            factors=cut(self.factors),
+            grouping=Grouping(cut(columns), None if sides is None else sides[rows], lenient),
+            columns=cut(self.columns),
+            beside=cut(self.beside),
         )
-        factors = {name: values[rows] for name, values in self.factors.items()}
-        splits, groups, copies = divide(hashes[rows], grouping, factors, most, seed, embedded)
-        every_group = np.full(len(hashes), -1)
-        every_group[rows] = groups
-        return Division(Splits(*(rows[split] for split in splits)), every_group, copies)
+
+    def divide(
+        self, hashes: np.ndarray, most: int | None = None, seed: int = 0, embedded: bool = False
+    ) -> Division:
+        return divide(hashes, self.grouping, self.factors, most, seed, embedded)
 
 
-def _groups(choice: FactorChoice, columns: Columns, every: Columns, split: str) -> Columns:
+def _groups(choice: FactorChoice, columns: Columns, every: Columns, split: list[str]) -> Columns:
+    if choice.group == NONE:
+        return {}
+    groups = {name: x for name, x in every.items() if name in (choice.group, _EPISODE)}
     if choice.group:
-        return {name: column for name, column in every.items() if name == choice.group}
-    groups = group_columns(every)
-    if columns.keys() <= {*groups, split}:  # Then they are what is to be read.
-        groups = {name: column for name, column in groups.items() if name not in columns}
-    if groups:
+        return groups
+    typed = choice.types(columns) if choice.inspect else {}
+    declared = declared_groups({k: x for k, x in every.items() if k not in typed}, choice.ids)
+    if columns.keys() <= {*declared, *split}:  # Then they are what is to be read.
+        declared = {name: column for name, column in declared.items() if name not in columns}
+    return groups | declared
+
+
+def steps_of(shape: tuple[int, ...], factors: Columns) -> int:
+    """The length of the sequences in embeddings of this shape, or 0 if no factor follows them."""
+    per_step = [
+        name
+        for name, x in factors.items()
+        if x.shape[:2] == shape[:2] and len(shape) > 2 and (x.ndim > 2 or len(shape) == 3)
+    ]
+    if per_step and all(factors[name].ndim == 2 for name in per_step):
         warn(
-            f"Rows with the same {list_names(list(groups))} stay in one split. "
-            f"{option('data.group')} names another column, or {NONE}."
+            f"The {shape[1]} columns of {list_names(per_step)} are read as the steps of a "
+            "sequence. If they are separate factors, give each a name."
         )
-    return groups
+    return shape[1] if per_step else 0
+
+
+def by_step(columns: Columns, beside: Columns, count: int, steps: int) -> tuple[dict, dict]:
+    """With a row for each step. The steps of a sequence are a group, and share its own values."""
+
+    def spread(x: np.ndarray) -> np.ndarray:
+        return x.reshape(-1, *x.shape[2:]) if x.shape[1:2] == (steps,) else x.repeat(steps, 0)
+
+    beside = {**beside, _EPISODE: np.arange(count)}
+    return {k: spread(x) for k, x in columns.items()}, {k: spread(x) for k, x in beside.items()}
 
 
 def factor_choice(**lists: Any) -> FactorChoice:

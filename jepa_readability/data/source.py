@@ -2,15 +2,17 @@
 
 import abc
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
 
 from jepa_readability.data.factors import Factors
+from jepa_readability.data.folds import Fold, cross_validation, deal
 from jepa_readability.data.pixels import Scale
 from jepa_readability.data.rows import RowStore, RowSubset
+from jepa_readability.data.splits import Division
 from jepa_readability.data.statistics import Splits
 from jepa_readability.runtime.errors import InputError
 from jepa_readability.runtime.plan import Plan
@@ -77,22 +79,57 @@ class ProbeSet(NamedTuple):
     groups: np.ndarray | None = None  # Codes, equal for examples that are not independent.
     rows: np.ndarray | None = None  # Each one's place in the user's data, if it comes from there.
     classes: Mapping[str, np.ndarray] = {}  # By factor, the classes' names by code.
+    copies: np.ndarray | None = None  # Codes, equal for examples that are copies of each other.
+    folds: Sequence[Fold] = ()  # The fits of a probe of whole images, if they aren't the `splits`.
+    parts: np.ndarray | None = None  # Under cross-validation, the fold that tests each example.
+    seed: int = 0  # Of the folds, and of the draws of a few shots.
 
     @classmethod
     def of_rows(
-        cls, store: Any, factors: Factors, splits: Splits, groups: np.ndarray, classes: Mapping
+        cls, store: Any, factors: Factors, division: Division, classes: Mapping, seed: int = 0
     ) -> "ProbeSet":
-        """Some of the user's rows, given each split's row numbers."""
-        rows = np.concatenate(splits)
-        ends = np.cumsum([0, *map(len, splits)]).tolist()
-        return cls(
+        """Some of the user's rows. A probe may learn from validation rows that we drew."""
+        rows = np.concatenate(division.splits)
+        ends = np.cumsum([0, *map(len, division.splits)]).tolist()
+        examples = cls(
             inputs=RowSubset(store, rows),
             factors={name: values[rows] for name, values in factors.items()},
             splits=Splits(*map(slice, ends, ends[1:])),
-            groups=groups[rows],
+            groups=division.groups[rows],
             rows=rows,
             classes=classes,
+            copies=division.copies[rows],
+            seed=seed,
         )
+        if division.own_validation:
+            return examples
+        # In the user's order, so that the same rows from a saved file give the same sums.
+        train, test = (at[np.argsort(rows[at])] for at in np.split(np.arange(len(rows)), ends[2:3]))
+        parts = np.zeros(len(rows), int)
+        known = {name: values[train] for name, values in examples.factors.items()}
+        parts[train] = deal(division.groups[rows[train]], known, rows[train], seed)
+        return examples._replace(folds=[Fold.of_parts(train, test, parts, division.groups[rows])])
+
+    @property
+    def size(self) -> int:
+        return self.splits.test.stop
+
+    @property
+    def fits(self) -> Sequence[Fold]:
+        return self.folds or [Fold.of_splits(self.splits, self.size)]
+
+    @property
+    def user_rows(self) -> np.ndarray:
+        return np.arange(self.size) if self.rows is None else self.rows
+
+    def crossed(self, parts: np.ndarray | None = None) -> "ProbeSet":
+        """With folds that test every example, for encoders that were trained on none of them."""
+        rows = self.user_rows
+        groups = rows if self.groups is None else self.groups
+        if parts is None:
+            parts = deal(groups, self.factors, rows, self.seed)
+        folds = cross_validation(parts, groups, rows if self.copies is None else self.copies, rows)
+        return self._replace(folds=folds, parts=parts)
 
 
 class Stream(NamedTuple):

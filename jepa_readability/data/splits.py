@@ -1,5 +1,6 @@
 """Which rows train, validate and test. Equal rows, and the rows of a group, stay together."""
 
+import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -22,8 +23,9 @@ _MOST_HELD_OUT = 2000
 
 
 def row_hashes(rows: np.ndarray) -> np.ndarray:
-    """Equal for equal rows, within this process."""
-    return np.fromiter((hash(row.tobytes()) for row in rows), np.int64, len(rows))
+    """Equal for equal rows, in any process."""
+    digests = (hashlib.sha256(row.tobytes()).digest()[:8] for row in rows)
+    return np.frombuffer(b"".join(digests), "<i8")
 
 
 def rounded_hashes(blocks: Iterable[np.ndarray]) -> np.ndarray:
@@ -52,9 +54,13 @@ def linked(columns: Sequence[np.ndarray]) -> np.ndarray:
         rows = np.flatnonzero(~blank[codes])
         edges.append((rows, start + codes[rows]))
         start += len(levels)
-    ends = np.concatenate(edges, 1)
-    graph = sparse.coo_array((np.ones(ends.shape[1], bool), tuple(ends)), (start, start))
-    return csgraph.connected_components(graph, directed=False)[1][:count]
+    return joined(np.concatenate(edges, 1), start)[:count]
+
+
+def joined(pairs: np.ndarray, count: int) -> np.ndarray:
+    """Codes from 0 for `count` items, equal for those that the `pairs` (2, pairs) connect."""
+    graph = sparse.coo_array((np.ones(pairs.shape[1], bool), tuple(pairs)), (count, count))
+    return csgraph.connected_components(graph, directed=False)[1]
 
 
 def find_groups(columns: Sequence[np.ndarray], hashes: np.ndarray) -> np.ndarray:
@@ -87,7 +93,10 @@ def _shuffled(groups: np.ndarray, rows: np.ndarray, parts: int) -> list[np.ndarr
 class Division(NamedTuple):
     splits: Splits  # Of row numbers, each in random order.
     groups: np.ndarray  # Each row's code. Intervals resample these.
-    copies: int  # The rows that are left out, since an equal row is held out.
+    copies: np.ndarray  # Each row's code, equal for rows that are copies of each other.
+    dropped: int = 0  # How many rows are left out, since a copy is held out.
+    own_test: bool = False  # Whether the user chose the test rows,
+    own_validation: bool = False  # and those to validate on.
 
 
 class Grouping(NamedTuple):
@@ -95,7 +104,8 @@ class Grouping(NamedTuple):
 
     Attributes:
       columns: by name, those whose equal values keep rows in one split.
-      sides: for each row, 0 to train, 1 to validate and 2 to test, if the user says.
+      sides: for each row, 0 to train, 1 to validate and 2 to test, if the user says. Others
+        are left out.
       lenient: whether to split row by row if there are too few groups.
     """
 
@@ -144,7 +154,10 @@ def divide(
     validation = without_copies(validation, test, hashes)
     train = without_copies(train, np.concatenate([validation, test]), hashes)
     require(len(train) and len(validation), "Every training row has a copy that is held out.")
-    return Division(Splits(train, validation, test), groups, chosen - len(train) - len(validation))
+    dropped, sides = chosen - len(train) - len(validation), grouping.sides
+    own_validation = sides is not None and bool(sides[validation[0]] == 1)
+    splits = Splits(train, validation, test)
+    return Division(splits, groups, hashes, dropped, sides is not None, own_validation)
 
 
 def _unseen_factor(factors: Factors, train: np.ndarray, test: np.ndarray) -> str | None:

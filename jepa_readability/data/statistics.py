@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 ALPHA = 0.05
+_OUR_STREAM = 0x4A455041
 _DISTANCES_AT_ONCE = 2**24
 _TEMPERATURE = 0.07  # Of DINO's kNN (Caron et al., 2021), which published figures use.
 
@@ -34,6 +35,11 @@ class Splits(NamedTuple):
         """The last rows validate and test, `held` of them each."""
         train = rows - 2 * held
         return cls(slice(0, train), slice(train, train + held), slice(train + held, rows))
+
+
+def generator(*seeds: int) -> np.random.Generator:
+    """A stream of our own. With `default_rng(0)`, a user's data could follow our very draws."""
+    return np.random.default_rng([*seeds, _OUR_STREAM])
 
 
 def bootstrap(

@@ -24,6 +24,7 @@ from jepa_readability.data.source import (
     Stream,
     Views,
 )
+from jepa_readability.data.splits import Division
 from jepa_readability.data.statistics import Splits
 from jepa_readability.runtime.devices import WHOLE, Share
 from jepa_readability.runtime.errors import require, require_range
@@ -37,6 +38,7 @@ class StoredImages(ImageSource):
     Attributes:
       aligned: both views get one crop and flip, as an objective that predicts by position needs.
       single: the second view is the first.
+      division: of the rows to probe, in place of the dataset's own.
     """
 
     data: Dataset
@@ -45,6 +47,7 @@ class StoredImages(ImageSource):
     match: tuple[str, ...] = ()
     aligned: bool = False
     single: bool = False
+    division: Division | None = None
 
     croppable = True
 
@@ -127,14 +130,16 @@ class StoredImages(ImageSource):
 
     def make_probe_set(self, size: int, plan: Plan) -> ProbeSet:
         data = self.data
-        train, validation, test = data.splits
-        validation = validation[: size // 6]
-        room = size - len(validation)
-        if not data.own_test:  # The user's own test rows are all scored, and take no room.
-            test = test[: size // 6]
-            room -= len(test)
-        splits = Splits(train[:room], validation, test)
-        return ProbeSet.of_rows(data.images, data.factors, splits, data.groups, data.classes)
+        division = self.division or data.division
+        train, validation, test = division.splits
+        if sum(map(len, division.splits)) > size:
+            validation = validation[: size // 6]
+            room = size - len(validation)
+            if not division.own_test:  # The user's own test rows are all scored, and take no room.
+                test = test[: size // 6]
+                room -= len(test)
+            division = division._replace(splits=Splits(train[:room], validation, test))
+        return ProbeSet.of_rows(data.images, data.factors, division, data.classes)
 
 
 def training_rows(data: Dataset, match: tuple[str, ...]) -> tuple[Any, Any, Any]:

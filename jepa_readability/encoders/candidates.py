@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import flax.linen as nn
 
+from jepa_readability.data.exposure import Exposure
 from jepa_readability.data.source import ImageSource
 from jepa_readability.encoders import hub
 from jepa_readability.encoders.flax_modules import FlaxEncoder, raw_model, untrained_encoder
@@ -39,6 +40,11 @@ class Entrant(NamedTuple):
 
 
 class Candidate(abc.ABC):
+    @property
+    def exposure(self) -> Exposure | None:
+        """To stored images in training, which must then not test it."""
+        return None
+
     @abc.abstractmethod
     def models(self, conditions: Conditions) -> Iterator[Entrant]:
         """The encoder, and then any twin with new weights. Each is built when it is needed."""
@@ -83,6 +89,10 @@ class UntrainedFlax(Candidate):
 @dataclasses.dataclass(frozen=True)
 class TrainedFlax(Candidate):
     encoder: FlaxEncoder
+
+    @property
+    def exposure(self) -> Exposure | None:
+        return self.encoder.exposure
 
     def models(self, conditions: Conditions) -> Iterator[Entrant]:
         encoder, shape = self.encoder, conditions.source.image_shape

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jepa_readability.data.arrays import to_numpy
+from jepa_readability.data.exposure import Exposure
 from jepa_readability.data.source import ImageSource
 from jepa_readability.encoders.layers import Output
 from jepa_readability.encoders.model import CHUNK, Model
@@ -39,6 +40,7 @@ class FlaxEncoder:
       image_shape: of the images that it was trained on, or () if that is unknown.
       copy: `ema`, `online`, or `none` if it comes from no run.
       step: of training, if it is known.
+      exposure: to stored images in training, if it had any.
     """
 
     module: nn.Module = dataclasses.field(repr=False)
@@ -47,6 +49,7 @@ class FlaxEncoder:
     image_shape: tuple[int, ...] = ()
     copy: str = "none"
     step: int | None = None
+    exposure: Exposure | None = dataclasses.field(default=None, repr=False)
 
     def __call__(self, images: Any) -> Any:
         """Traced images go through at once. Others go in batches, and give a NumPy array."""

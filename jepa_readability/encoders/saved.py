@@ -1,5 +1,6 @@
 """Trained encoders on disk: in a run's folder, or exported as one file with a checksum."""
 
+import base64
 import functools
 import hashlib
 import json
@@ -16,6 +17,7 @@ import safetensors
 import safetensors.numpy
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from jepa_readability.data.exposure import Exposure
 from jepa_readability.data.pixels import Scale
 from jepa_readability.encoders.flax_modules import FlaxEncoder, unchanged
 from jepa_readability.encoders.torch_checkpoint import read_checkpoint
@@ -45,6 +47,7 @@ class SavedEncoder(NamedTuple):
       config: its setting's. A PyTorch checkpoint has only the `encoder.*` keys, and no `step`.
       origin: the file that keeps the `source` of a user's own encoder.
       prepare: checks images, and scales them as training did.
+      trained_on: the hashes of its stored training images, if its run recorded them.
     """
 
     config: Keys
@@ -54,6 +57,7 @@ class SavedEncoder(NamedTuple):
     origin: Path = Path()
     source: bytes = b""
     prepare: Callable = unchanged
+    trained_on: np.ndarray | None = None
 
     @classmethod
     def read(
@@ -84,8 +88,22 @@ class SavedEncoder(NamedTuple):
     def build(self, trust_code: bool) -> FlaxEncoder:
         module = self._module(trust_code)
         return FlaxEncoder(
-            module, self.variables, self.prepare, self.image_shape, self.copy, self.step
+            module,
+            self.variables,
+            self.prepare,
+            self.image_shape,
+            self.copy,
+            self.step,
+            self._exposure,
         )
+
+    @property
+    def _exposure(self) -> Exposure | None:
+        config = self.config
+        if "data.digest" not in config:
+            return None
+        digests = config["data.digest"], config.get("data.labels")
+        return Exposure(self.trained_on, digests, Scale(config["data.mean"], config["data.std"]))
 
     def _module(self, trust_code: bool) -> nn.Module:
         keys = section(self.config, "encoder")
@@ -125,14 +143,21 @@ def _read_run(path: Path, step: int | None, copy: str) -> SavedEncoder:
         re.fullmatch(r"seed\d+", path.name) and path.is_dir() and path.match("settings/*/*"),
         f"{path} is not a run. Name a folder of the form WORKDIR/settings/NAME/seedN.",
     )
-    config, run = Workdir.open(path.parents[2]).config(path.parent.name) or {}, RunFolder(path)
+    folder, run = Workdir.open(path.parents[2]), RunFolder(path)
+    config = folder.config(path.parent.name) or {}
     require("objective" in config, f"{path} holds no encoder of images. Name a run of `run`.")
     variables, copy = encoder_weights(run, step, copy)
     step = run.steps()[-1] if step is None else step
     file = kept_source("encoder", path.parent, config)
-    return SavedEncoder(
-        config, variables, copy, step, file, file.read_bytes() if file.exists() else b""
-    )
+    source = file.read_bytes() if file.exists() else b""
+    record = folder.training_images(path.parent.name)
+    hashes = _as_hashes(record.read_bytes(), record) if record.exists() else None
+    return SavedEncoder(config, variables, copy, step, file, source, trained_on=hashes)
+
+
+def _as_hashes(content: bytes, origin: Path) -> np.ndarray:
+    require(content and not len(content) % 8, f"{origin} is damaged. Delete it, and repeat `run`.")
+    return np.frombuffer(content, "<i8")
 
 
 def _read_exported(path: Path, step: int | None, copy: str) -> SavedEncoder:
@@ -140,7 +165,12 @@ def _read_exported(path: Path, step: int | None, copy: str) -> SavedEncoder:
     require(step in (None, about["step"]), f"{path} holds only step {about['step']}.")
     require(copy in ("default", about["copy"]), f"{path} holds only the {about['copy']} copy.")
     config, source = migrate.config(about["config"]), bytes.fromhex(about.get("source", ""))
-    return SavedEncoder(config, variables, about["copy"], about["step"], path, source)
+    hashes = (
+        _as_hashes(base64.b64decode(about["trained_on"]), path) if "trained_on" in about else None
+    )
+    return SavedEncoder(
+        config, variables, about["copy"], about["step"], path, source, trained_on=hashes
+    )
 
 
 def export_encoder(
@@ -176,6 +206,8 @@ def export_encoder(
     about = {"config": saved.config, "step": saved.step, "copy": saved.copy}
     if is_custom(saved.config.get("encoder.module")):
         about["source"] = saved.source.hex()
+    if saved.trained_on is not None:
+        about["trained_on"] = base64.b64encode(saved.trained_on.tobytes()).decode()
     write_encoder(path, saved.variables, about)
     return path
 

@@ -54,6 +54,7 @@ class Entry(NamedTuple):
     read: Callable[[], np.ndarray]
     columns: tuple[str, ...] = ()  # The keys of a table's columns, if it is made of them.
     is_id: bool = False  # It names or numbers a table's rows.
+    is_place: bool = False  # It says where each image is kept, and is no label.
     blocks: Callable[[], Iterator[np.ndarray]] | None = None  # Reads some rows at a time.
     ordered: bool = True  # False for shards whose names don't give the order of their rows.
 

@@ -9,7 +9,7 @@ import tempfile
 import unicodedata
 import zipfile
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 from typing import IO, NamedTuple
@@ -33,6 +33,7 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")  # None of which
 _METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 _DEEP = {"I;16": "u2", "I;16B": "u2", "I;16L": "u2", "I": "f4", "F": "f4"}
 _CHUNK = 32
+_FEW_FOLDERS = 24
 
 Opener = Callable[[], IO[bytes]]
 
@@ -40,6 +41,7 @@ Opener = Callable[[], IO[bytes]]
 class ImageFiles(NamedTuple):
     files: Callable[[], Iterator[tuple[str, Opener]]]  # Each image's name and bytes, in order.
     columns: pd.DataFrame
+    places: Mapping[str, np.ndarray] = {}  # The folders below those of the classes.
 
 
 def holds_image_files(path: Path) -> bool:
@@ -76,6 +78,8 @@ def image_entries(path: Path, size: int, key: str = "") -> Entries:
                 yield np.concatenate(list(threads.map(decode, chunks))).reshape(-1, *shape[1:])
 
     entries = {str(name): entry_of(_plain(column)) for name, column in found.columns.items()}
+    for name, folders in found.places.items():
+        entries.setdefault(name, entry_of(folders)._replace(is_place=True))
     return entries | {
         key or IMAGES: Entry(shape, dtype, lambda: np.concatenate(list(blocks())), blocks=blocks)
     }
@@ -155,15 +159,17 @@ def _find(path: Path, key: str) -> ImageFiles:
         names,
         f"{path} holds no images of {', '.join(_SUFFIXES)}. It has {list_names(visible[:5])}.",
     )
-    columns = _folder_columns(path, names)
+    columns, places = _folder_columns(path, names)
     if tables := {n: openers[n] for n in visible if n.rpartition("/")[2].lower() in _METADATA}:
         metadata = _metadata(path, tables, names)
         columns = columns.drop(columns=metadata.columns, errors="ignore").join(metadata)
-    return ImageFiles(lambda: ((f"{path}/{name}", openers[name]) for name in names), columns)
+    return ImageFiles(
+        lambda: ((f"{path}/{name}", openers[name]) for name in names), columns, places
+    )
 
 
-def _folder_columns(path: Path, names: list[str]) -> pd.DataFrame:
-    """The `split` and the `label` that the images' folders give, as in torchvision's layout."""
+def _folder_columns(path: Path, names: list[str]) -> tuple[pd.DataFrame, dict[str, np.ndarray]]:
+    """The `split` and `label` of torchvision's layout, and any deeper levels, such as patients."""
     folders, columns = [name.split("/")[:-1] for name in names], {}
 
     def descend() -> list[str]:
@@ -183,7 +189,17 @@ def _folder_columns(path: Path, names: list[str]) -> pd.DataFrame:
         columns["split"], level = level, descend()
     if len(set(level) - {""}) > 1:
         columns["label"] = level
-    return pd.DataFrame(columns, range(len(names)))
+    places, whole = dict[str, np.ndarray](), level
+    while any(folders):
+        level = descend()
+        whole = [
+            f"{above}/{name}" if name else "" for above, name in zip(whole, level, strict=True)
+        ]
+        # Each class may number its own folders from the start.
+        is_numbered_anew = 2 * len(set(level)) <= len(set(whole)) and len(set(level)) < _FEW_FOLDERS
+        key = f"folder_{len(places) + 1}" if places else "folder"
+        places[key] = np.array(whole if is_numbered_anew else level)
+    return pd.DataFrame(columns, range(len(names))), places
 
 
 def _metadata(path: Path, tables: dict[str, Opener], names: list[str]) -> pd.DataFrame:

@@ -10,12 +10,10 @@ ID_NAME = re.compile(
     r"|(file|image|img)?_?paths?|file(_?name)?s?"
 )
 LABEL_NAME = re.compile(r"(label|target|group|instance|name|split)s?|class(es)?|category")
-# Rows that share a value of these are alike for reasons that no label explains.
-GROUP_NAME = re.compile(
-    r"(patient|subject|participant|person|speaker|donor|individual|slide|video|lesion|user)s?"
-    r"(_?(ids?|no|number|name))?"
-    r"|(group|case|study|series|scene|session|event|instance|animal|mouse|recording)_?ids?"
-)
+CLASS_NAME = re.compile(r"(.*_)?(labels?|class(es)?|category|categories)(_.*)?")
+ENDS_IN_ID = re.compile(r".*_(ids?|idx|index|uid|no|number)")
+# The manual's own words for a group. Any other column must show in the data that it is one.
+SUBJECT_NAME = re.compile(r"(patient|subject)s?(_?ids?)?")
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), 0),
     **dict.fromkeys(("val", "valid", "validation", "dev"), 1),

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,10 +14,10 @@ from jepa_readability.formats.arrays import (
     Entry,
     RaggedError,
     numpy_entries,
-    safetensors_entries,
 )
 from jepa_readability.formats.names import column_key
 from jepa_readability.formats.pytorch import torch_entries
+from jepa_readability.formats.saved_rows import saved_entries
 from jepa_readability.formats.shards import folder_entries
 from jepa_readability.runtime.errors import InputError, list_names, require, warn
 from jepa_readability.runtime.files import local_path
@@ -26,6 +26,8 @@ from jepa_readability.runtime.options import option
 Location = str | os.PathLike  # `PATH` or `PATH:KEY`.
 
 MASKS = ("mask", "attention_mask")
+_MOST_SIDE_FLOATS = 64
+_FEWEST_EPISODES = 12
 _TORCH = (".pt", ".pth", ".tar", ".ckpt")
 HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
 _PARQUET = (".parquet", ".pq")
@@ -120,7 +122,7 @@ class ArrayFile(NamedTuple):
         return [key for key in self.entries if key not in hidden and key not in without]
 
     def ids(self) -> list[str]:
-        return [key for key, entry in self.entries.items() if entry.is_id]
+        return [key for key, entry in self.entries.items() if entry.is_id or entry.is_place]
 
     def paired_with(self, main: "ArrayFile", key: str | None = None) -> "ArrayFile":
         """With its rows in the order of `main`."""
@@ -131,12 +133,34 @@ class ArrayFile(NamedTuple):
         files = f"{main.path} and {self.path}"
         return self._replace(entries=joined(main.entries, self.entries, files, key))
 
-    def columns(self, wanted: Callable[[str], bool], rows: int) -> dict[str, np.ndarray]:
-        """The arrays of one value for each row whose keys are `wanted`."""
+    def side_columns(self, rows: int, named: Collection[str] = ()) -> dict[str, np.ndarray]:
+        """The arrays that may group or split the rows: those `named`, and any outside a matrix."""
+        outside = self.names()
         entries = {
-            k: x for k, x in self.entries.items() if x.shape == (rows,) and x.dtype != object
+            key: entry
+            for key, entry in self.entries.items()
+            if key and entry.shape == (rows,) and entry.dtype != object
         }
-        return {key: entry.read() for key, entry in entries.items() if key and wanted(key)}
+        # Whole numbers with blanks are floats, but a table's many floats are its features.
+        floats = [key for key in entries if key in outside and entries[key].is_float]
+        kept = {*named, *outside} - set(floats if len(floats) > _MOST_SIDE_FLOATS else ())
+        return {k: x.read() for k, x in entries.items() if k in kept} | self.episodes(rows)
+
+    def episodes(self, rows: int) -> dict[str, np.ndarray]:
+        """Each row's episode, by each short array that has their lengths, starts or ends."""
+        found = {}
+        for key, entry in self.entries.items():
+            is_short = len(entry.shape) == 1 and _FEWEST_EPISODES <= entry.shape[0] <= rows / 2
+            if not is_short or entry.dtype.kind not in "iu":
+                continue
+            values = entry.read().astype(np.int64)
+            if values.min() > 0 and values.sum() == rows:
+                values = np.cumsum(values)
+            spans_rows = values[0] == 0 or values[-1] == rows
+            reaches_end = rows - values[-1] <= 4 * np.diff(values).max() and values[-1] <= rows
+            if (np.diff(values) > 0).all() and spans_rows and reaches_end:
+                found[key] = np.searchsorted(values, np.arange(rows), "right")
+        return found
 
     def copies_of(self, targets: Mapping[str, np.ndarray]) -> set[str]:
         """The columns of a matrix that have a target's name or, if unnumbered, its values."""
@@ -320,7 +344,7 @@ def _file_entries(file: Path, rows: int | None) -> Entries:
         suffix in (*_SUFFIXES, ".pkl", ".pickle", ""),
         f"Can't tell the format of {file}. Save it as one of {', '.join(_SUFFIXES)}.",
     )
-    return safetensors_entries(file) if suffix == ".safetensors" else numpy_entries(file)
+    return saved_entries(file) if suffix == ".safetensors" else numpy_entries(file)
 
 
 def _per_row(saved: ArrayFile, rows: int | None, beside: Location | None) -> list[str]:
@@ -333,7 +357,7 @@ def _per_row(saved: ArrayFile, rows: int | None, beside: Location | None) -> lis
     arrays = {
         key: entry
         for key, entry in saved.entries.items()
-        if key not in taken and not entry.columns and len(entry.shape) in (1, 2)
+        if key not in taken and not (entry.columns or entry.is_place) and len(entry.shape) in (1, 2)
     }
     require(arrays, f"{saved.path} has no labels or factors. It holds {saved.listing()}.")
     keys = [k for k, e in arrays.items() if rows in (None, e.shape[0]) and e.dtype.kind != "O"]

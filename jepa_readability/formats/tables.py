@@ -16,7 +16,14 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from jepa_readability.formats.arrays import UNNAMED, Entries, Entry, RaggedError
-from jepa_readability.formats.names import GROUP_NAME, ID_NAME, LABEL_NAME, column_key, is_named
+from jepa_readability.formats.names import (
+    ENDS_IN_ID,
+    ID_NAME,
+    LABEL_NAME,
+    SUBJECT_NAME,
+    column_key,
+    is_named,
+)
 from jepa_readability.runtime.errors import InputError, require, warn
 
 _NUMBERED = re.compile(r"(.*?)[\W_]*(\d{1,9})\]?")
@@ -81,7 +88,8 @@ def table_entries(table: Table, named: bool = True) -> Entries:
     has_vectors = any(entries[key].is_matrix for key in floats)
     if not has_vectors and set(floats).isdisjoint(n for group in groups.values() for n in group):
         taken = {name for group in groups.values() for name in group}
-        labels = {n for n in numeric if is_named(LABEL_NAME, n) or is_named(GROUP_NAME, n)}
+        labels = {n for n in numeric if is_named(LABEL_NAME, n) or is_named(SUBJECT_NAME, n)}
+        labels |= {n for n in numeric if is_named(ENDS_IN_ID, n) and not entries[n].is_float}
         rest = [name for name in numeric if name not in taken and name not in labels]
         groups.setdefault(UNNAMED, [name for name in rest if not entries[name].is_id])
     if names[1:] and len((first := entries[names[0]]).shape) == 1:
@@ -214,6 +222,20 @@ def _text(cell: object) -> str:
     return text[:_LONGEST_TEXT] + hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
+def _is_like_the_rest(rest: np.ndarray, row: np.ndarray) -> bool:
+    """Whether a row of several floats (columns,) is no summary of the `rest` (columns, rows).
+
+    An id may be a word such as ALL. A summary lies at the others' centre or outside their range.
+    """
+    if len(row) < 2 or not np.isfinite(row).all():
+        return False
+    spread = np.nanstd(rest, 1)
+    summaries = np.nanmean(rest, 1), np.nanmedian(rest, 1), spread
+    is_summary = any((np.abs(row - x) <= 0.06 * spread).all() for x in summaries)
+    is_sum = np.allclose(row, np.nansum(rest, 1), 1e-3, 0.06 * spread.max())
+    return bool((np.abs(row - summaries[0]) <= 6 * spread).all() and not (is_summary or is_sum))
+
+
 def without_totals(table: Table) -> Table:
     """Less any last rows that sum up the others, as their names or their values show."""
     kinds = {field.name: field.type for field in table.head.schema}
@@ -226,7 +248,7 @@ def without_totals(table: Table) -> Table:
 
     def is_total(row: int) -> bool:
         if any(_TOTAL.fullmatch(column_key(x[row])) and x[row] not in x[:row] for x in names):
-            return True
+            return not (floats and _is_like_the_rest(numbers[:, :row], numbers[:, row]))
         if len(floats) < 2:
             return False
         sums, last = numbers[:, :row].sum(1), numbers[:, row]

@@ -13,7 +13,14 @@ from jepa_readability.probes.on_tokens import ImageAttention, NoiseCurve
 from jepa_readability.probes.per_image import ImageProbe
 from jepa_readability.probes.protocol import Evaluator
 from jepa_readability.probes.ridge import Ridge
-from jepa_readability.runtime.errors import InputError, blaming, require, require_choice, type_name
+from jepa_readability.runtime.errors import (
+    InputError,
+    blaming,
+    require,
+    require_choice,
+    require_whole,
+    type_name,
+)
 from jepa_readability.runtime.options import option
 from jepa_readability.runtime.user_code import fingerprint, imports_digest, is_custom, load_class
 
@@ -28,7 +35,7 @@ PROBES: Named = {
     "attention": ImageAttention,
 }
 # A user's probe takes only these options of ours, so that its own defaults stand.
-_SHARED = ("events", "pooling")
+_SHARED = ("events", "pooling", "shots")
 
 
 def as_probe(
@@ -69,9 +76,13 @@ def configured(probe: Evaluator, values: Mapping[str, Any], **more: Any) -> Eval
         return dataclasses.replace(probe, **changes)
 
 
-def with_arguments(probe: Evaluator, pooling: str | None, max_rows: int | None) -> Evaluator:
+def with_arguments(
+    probe: Evaluator, pooling: str | None, max_rows: int | None, shots: int | None
+) -> Evaluator:
     """With the arguments of `score` and `evaluate` that were given, which must have an effect."""
-    given = {"pooling": pooling, "events": max_rows}
+    if shots is not None:
+        require_whole(option("shots"), shots, 1, 10**6)
+    given = {"pooling": pooling, "events": max_rows, "shots": shots}
     given = {key: value for key, value in given.items() if value is not None}
     for key in given.keys() - options_of(probe):
         raise InputError(f"{option(key)} has no effect on the {probe.title} probe. Leave it out.")

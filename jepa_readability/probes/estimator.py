@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -33,6 +33,7 @@ class Estimator(ImageProbe):
         as `class_weight` refer to.
     """
 
+    validates: ClassVar[bool] = False
     estimator: Any
     seed: int = 0
     labels: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
@@ -40,6 +41,10 @@ class Estimator(ImageProbe):
     @property
     def name(self) -> str:  # type: ignore[override]
         return type(self.estimator).__name__
+
+    @property
+    def side_by_side(self) -> bool:
+        return False
 
     def check(self, factors: Factors, rows: int) -> None:
         from sklearn import base  # It takes a second to import.

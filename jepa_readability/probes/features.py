@@ -10,7 +10,7 @@ import numpy as np
 from jepa_readability.data.source import ProbeSet, Source
 from jepa_readability.encoders.layers import Pooled
 from jepa_readability.encoders.model import Model
-from jepa_readability.probes.metrics import Prediction
+from jepa_readability.probes.metrics import Prediction, Sampling
 from jepa_readability.probes.protocol import Evaluator
 
 
@@ -18,11 +18,11 @@ class Outcome(NamedTuple):
     """One factor's predictions for the test rows that have a value of it."""
 
     target: str
-    pooling: str
+    poolings: Sequence[str]  # By fold.
     places: np.ndarray  # Of those rows, among the examples.
     truth: np.ndarray
     prediction: Prediction
-    groups: np.ndarray | None
+    sampling: Sampling
     uneven: bool
 
 

@@ -1,6 +1,6 @@
 """How good a probe's predictions are, with 95% intervals that count groups and not rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,10 @@ from jepa_readability.data.factors import is_class
 from jepa_readability.data.statistics import ALPHA, Score, bootstrap, class_weights
 
 _Z = stats.norm.isf(ALPHA / 2)
+# Folds share their training rows, so their errors go together, and a score varies more than its
+# rows alone would say. This factor on the variance is from `experiments.scores.intervals`.
+_CROSSED = 1.3
+_CROSSED_R2 = 1.8  # Accuracy needs less, since its interval is already on the safe side.
 Statistic = Callable[[np.ndarray], float]  # Of how often each row is counted.
 
 
@@ -32,8 +36,20 @@ class Prediction(NamedTuple):
         balanced = shares / np.bincount(train, minlength=shares.shape[1]).clip(1)
         return cls(shares.argmax(1), balanced / balanced.sum(1)[:, None])
 
-    def take(self, rows: slice) -> "Prediction":
-        return Prediction._make(None if part is None else part[rows] for part in self)
+    @classmethod
+    def of_logits(cls, logits: np.ndarray, train: np.ndarray) -> "Prediction":
+        """Likewise from the shares' logarithms, which rank even the rows that are certain."""
+        counts = np.bincount(train, minlength=logits.shape[1])
+        logits = np.where(counts > 0, logits, np.finfo(np.float32).min)
+        return cls(logits.argmax(1), logits - np.log(counts.clip(1)))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Prediction"]) -> "Prediction":
+        """One after another. A field that any of them lacks is left out."""
+        fields = zip(*parts, strict=True)
+        return cls._make(
+            None if any(x is None for x in own) else np.concatenate(own) for own in fields
+        )
 
     @property
     def binary_ranking(self) -> np.ndarray | None:
@@ -44,6 +60,37 @@ class Prediction(NamedTuple):
     @property
     def balanced_class(self) -> np.ndarray:
         return self.plain if self.balanced is None else self.balanced.argmax(1)
+
+
+class Sampling(NamedTuple):
+    """How the scored rows depend on each other.
+
+    Attributes:
+      groups: each row's. Intervals resample these.
+      fits: the number of the fit that predicted each row.
+      drawn: whether each fit learned from a few rows that were drawn for it.
+    """
+
+    groups: np.ndarray
+    fits: np.ndarray
+    drawn: bool = False
+
+    @classmethod
+    def of_one_fit(cls, groups: np.ndarray) -> "Sampling":
+        return cls(groups, np.zeros(len(groups), int))
+
+    @property
+    def is_crossed(self) -> bool:
+        """Whether each fit learned from the rows that the others were tested on."""
+        return not self.drawn and bool(np.ptp(self.fits))
+
+    def margin_of_draws(self, statistic: Statistic) -> float:
+        """Half a 95% interval for the mean over the draws of training rows, by the jackknife."""
+        if not self.drawn:
+            return 0
+        without = [statistic(1.0 * (self.fits != fit)) for fit in np.unique(self.fits)]
+        count = len(without)
+        return float(np.sqrt(np.var(without) * (count - 1)) * stats.t.isf(ALPHA / 2, count - 1))
 
 
 def leading_metric(truth: np.ndarray, uneven: bool) -> str:
@@ -62,23 +109,24 @@ def merits(truth: np.ndarray, prediction: Prediction, uneven: bool) -> np.ndarra
 
 
 def scores(
-    truth: np.ndarray, prediction: Prediction, groups: np.ndarray | None = None
+    truth: np.ndarray, prediction: Prediction, sampling: Sampling | None = None
 ) -> dict[str, Score]:
     """R² for a number. For a class, accuracy and balanced accuracy, and with two also the AUC."""
-    groups = np.arange(len(truth)) if groups is None else np.unique(groups, return_inverse=True)[1]
+    sampling = sampling or Sampling.of_one_fit(np.arange(len(truth)))
+    sampling = sampling._replace(groups=np.unique(sampling.groups, return_inverse=True)[1])
     if not is_class(truth):
-        return {"r2": _r2(truth, prediction.plain, groups)}
+        return {"r2": _r2(truth, prediction.plain, sampling)}
 
     right = prediction.plain == truth
-    found = {"accuracy": _share(lambda n: n @ right / n.sum(), np.ones(len(truth)), groups)}
+    found = {"accuracy": _share(lambda n: n @ right / n.sum(), np.ones(len(truth)), sampling)}
     has_several = np.ptp(truth) > 0
     weights = class_weights(truth)
     recall = _mean_recall(truth, prediction.balanced_class == truth)
-    found["balanced_accuracy"] = _share(recall, weights, groups) if has_several else Score(None)
+    found["balanced_accuracy"] = _share(recall, weights, sampling) if has_several else Score(None)
     if (ranking := prediction.binary_ranking) is not None:
         area = _area(truth == 1, ranking)
         # By chance its variance is (1/n₀ + 1/n₁) / 12, and balanced accuracy's a sixteenth.
-        found["auc"] = _share(area, weights, groups, 12 / 16) if has_several else Score(None)
+        found["auc"] = _share(area, weights, sampling, 12 / 16) if has_several else Score(None)
     return found
 
 
@@ -116,24 +164,29 @@ def _margin(statistic: Statistic, groups: np.ndarray) -> float:
 
 
 def _share(
-    statistic: Statistic, weights: np.ndarray, groups: np.ndarray, worth: float = 1
+    statistic: Statistic, weights: np.ndarray, sampling: Sampling, worth: float = 1
 ) -> Score:
     """A weighted share, with Clopper and Pearson's interval for its effective number of rows.
 
     That number follows from the bootstrap's variance (Korn and Graubard, 1998), and lies between
     the effective numbers of groups and of rows.
     """
+    groups = sampling.groups
     p = float(statistic(np.ones(len(groups))))
     fewest, most = (worth * w.sum() ** 2 / (w @ w) for w in (np.bincount(groups, weights), weights))
     n = fewest
     if groups.max() + 1 < len(groups) and (margin := _margin(statistic, groups)) > 0:
         n = np.clip(p * (1 - p) * (_Z / margin) ** 2, fewest, most)
+    if sampling.is_crossed:
+        n /= _CROSSED
+    if 0 < p < 1 and (margin := sampling.margin_of_draws(statistic)) > 0:
+        n = 1 / (1 / n + (margin / _Z) ** 2 / (p * (1 - p)))
     low = stats.beta.ppf(ALPHA / 2, p * n, (1 - p) * n + 1) if p > 0 else 0
     high = stats.beta.isf(ALPHA / 2, p * n + 1, (1 - p) * n) if p < 1 else 1
     return Score(p, float(low), float(high))
 
 
-def _r2(truth: np.ndarray, prediction: np.ndarray, groups: np.ndarray) -> Score:
+def _r2(truth: np.ndarray, prediction: np.ndarray, sampling: Sampling) -> Score:
     """1 − Σ (ŷ − y)² / Σ (y − ȳ)². Its interval is symmetric in the logarithm of that ratio."""
     if not np.ptp(truth):
         return Score(None)
@@ -144,6 +197,8 @@ def _r2(truth: np.ndarray, prediction: np.ndarray, groups: np.ndarray) -> Score:
         spread = counts @ y**2 - (counts @ y) ** 2 / counts.sum()
         return float(np.log(max(counts @ errors, 1e-300) / spread)) if spread > 1e-12 else np.nan
 
-    middle, margin = log_ratio(np.ones(len(y))), _margin(log_ratio, groups)
+    middle, margin = log_ratio(np.ones(len(y))), _margin(log_ratio, sampling.groups)
+    if sampling.is_crossed:
+        margin *= np.sqrt(_CROSSED_R2)
     ends = (1 - np.exp([middle, middle + margin, middle - margin])).tolist()
     return Score(*ends) if np.isfinite(margin) else Score(ends[0])

@@ -13,7 +13,7 @@ from jepa_readability.data.factors import Factors, is_class
 from jepa_readability.data.statistics import Splits
 from jepa_readability.probes.metrics import Prediction
 from jepa_readability.probes.per_image import ImageProbe
-from jepa_readability.probes.ridge import standardised
+from jepa_readability.probes.regression import standardising
 
 _HIDDEN = 256
 _BATCH = 128
@@ -30,8 +30,10 @@ class MLP(ImageProbe):
     def predict(
         self, features: np.ndarray, factors: Factors, splits: Splits
     ) -> dict[str, Prediction]:
-        x = standardised(features, splits.train)
-        train, validation, test = (jnp.asarray(x[split]) for split in splits)
+        centre, scale = standardising(features, features[splits.train])
+        train, validation, test = (
+            jnp.asarray((features[split] - centre) * scale, jnp.float32) for split in splits
+        )
         predictions = {}
         for name, y in factors.items():
             known = y[splits.train]

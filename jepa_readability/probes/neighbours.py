@@ -17,6 +17,7 @@ class NearestNeighbours(ImageProbe):
     """The mean or the vote of the nearest training rows, weighted by exp(cosine / 0.07)."""
 
     name: ClassVar[str] = "knn"
+    validates: ClassVar[bool] = False
     neighbours: int = 20
 
     def __post_init__(self) -> None:
@@ -24,12 +25,14 @@ class NearestNeighbours(ImageProbe):
         require_whole("probe.neighbours", self.neighbours, 1, 1000)
 
     def check(self, factors: Factors, rows: int) -> None:
-        require_range("probe.neighbours, on these data,", self.neighbours, 1, rows)
+        if self.neighbours != NearestNeighbours.neighbours:  # The default is only the most.
+            require_range("probe.neighbours, on these data,", self.neighbours, 1, rows)
 
     def predict(
         self, features: np.ndarray, factors: Factors, splits: Splits
     ) -> dict[str, Prediction]:
-        near, weights = nearest_neighbours(features, splits.train, splits.test, self.neighbours)
+        count = min(self.neighbours, len(features[splits.train, :0]))
+        near, weights = nearest_neighbours(features, splits.train, splits.test, count)
         predictions = {}
         for name, y in factors.items():
             known = y[splits.train]

@@ -55,6 +55,7 @@ class NoiseCurve(TokenProbe, Ridge):
     noise: tuple[float, ...] = NOISE
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         check_noise(self.noise)
 
     def score(self, features: Pooled, examples: ProbeSet) -> Scores:
@@ -91,6 +92,7 @@ class ImageAttention(TokenProbe):
     patience: int = 1000
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         ProbeConfig(self.steps, patience=self.patience)
 
     def check(self, factors: Factors, rows: int) -> None:

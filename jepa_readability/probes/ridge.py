@@ -1,31 +1,38 @@
-"""Jit-compiled ridge regression, which keeps faint directions in float32."""
+"""The default probe: ridge regression, with its penalty and scaling chosen on held-out rows."""
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
+from scipy import sparse
 
-from jepa_readability.data.factors import Factors, is_class, is_uneven
-from jepa_readability.data.statistics import Splits, class_weights
+from jepa_readability.data.factors import Factors, is_class
+from jepa_readability.data.folds import Fold
+from jepa_readability.data.statistics import Splits
+from jepa_readability.encoders.layers import Pooled
+from jepa_readability.probes.classes import discriminant, refit_to_residuals, sharpness
 from jepa_readability.probes.metrics import Prediction
-from jepa_readability.probes.per_image import ImageProbe, varies
+from jepa_readability.probes.per_image import Choice, ImageProbe, constant_guess
+from jepa_readability.probes.regression import PENALTIES, Fit, HeldOut, regress, scalings
 from jepa_readability.runtime.errors import require_range
 
-PENALTIES = tuple(10.0**power for power in range(-6, 4))
 _MOST_OUTPUTS = 4096
-_STRONG_DIRECTIONS = 256
+_MOST_LEFT_OUT = 2000  # Rows, each in its turn.
+_PENALTY_OF_ONE_SHOT = 10.0
+_FEWEST_FOR_MEANS = 4  # Rows for each class.
+_FEWEST_TO_REFIT = 10  # Likewise. On fewer, discriminant analysis does as well.
+_MOST_TO_REFIT = 5e8  # Rows × directions × outputs, which is the cost of a step.
 
 
 class Ridge(ImageProbe):
-    """Minimises mean ‖x w − y‖² + λ ‖w‖², on standardised features and one-hot classes.
+    """Regresses each number, and each class's indicator, on the features.
 
-    Each factor takes the λ of `PENALTIES` with the least squared error on the validation split.
-    For balanced accuracy and AUC, uneven classes are fitted again with equal weight for each.
+    For each factor, the least squared error on held-out training rows chooses the pooling, the
+    penalty, and whether the columns are standardised. `probes.classes` then decides the classes.
     """
 
     name: ClassVar[str] = "ridge"
+    validates: ClassVar[bool] = False
 
     def check(self, factors: Factors, rows: int) -> None:
         outputs = sum(y.max() + 1 if is_class(y) else 1 for y in factors.values())
@@ -34,99 +41,156 @@ class Ridge(ImageProbe):
     def predict(
         self, features: np.ndarray, factors: Factors, splits: Splits
     ) -> dict[str, Prediction]:
-        x = standardised(features, splits.train)
-        fits = _fits(x, list(factors.values()), splits)
-        predictions = {}
-        for (name, y), fit in zip(factors.items(), fits, strict=True):
-            if is_class(y):
-                balanced = _fits(x, [y], splits, balance=True)[0] if is_uneven(y) else fit
-                predictions[name] = Prediction(fit.argmax(1), balanced)
-            else:
-                predictions[name] = Prediction(fit[:, 0])
-        return predictions
+        readings = _read(features, factors, Fold.of_splits(splits, len(features)))
+        return {name: reading.prediction() for name, reading in readings.items()}
+
+    def choose(self, features: Pooled, factors: Factors, fold: Fold) -> dict[str, Choice]:
+        if type(self).predict is not Ridge.predict:  # A subclass of the user's.
+            return super().choose(features, factors, fold)
+        tried = {pooling: _read(x, factors, fold) for pooling, x in features.items()}
+        best = {name: min(tried, key=lambda key: tried[key][name].error) for name in factors}
+        return {name: Choice(key, tried[key][name].prediction()) for name, key in best.items()}
 
 
-def standardised(features: np.ndarray, train: slice) -> np.ndarray:
-    """By the training rows, without the columns that are constant there."""
-    x = features[:, varies(features[train])]
-    x -= x[train].mean(0, np.float64).astype(x.dtype)
-    x /= np.abs(x[train]).max(0)  # So that no square overflows or vanishes.
-    x /= np.sqrt(np.einsum("ij,ij->j", x[train], x[train]) / len(x[train]))
-    return x
+class _Reading(NamedTuple):
+    """One factor's regression, under the penalty and the scaling that did best."""
+
+    x: np.ndarray
+    y: np.ndarray
+    fold: Fold
+    fit: Fit
+    penalty: float
+    error: float
+    judged: np.ndarray  # The rows that were held out to choose,
+    outputs: np.ndarray  # and what was predicted for them.
+    may_refit: bool
+
+    def prediction(self) -> Prediction:
+        if not self.fit.variances.any():
+            return constant_guess({"": self.y}, self.fold)[""]
+        outputs = self.fit.predict(self.x[self.fold.test], self.penalty)
+        if not is_class(self.y):
+            return Prediction(outputs[:, 0])
+
+        both = self._likelihoods(np.concatenate([self.outputs, outputs]))
+        held_out, likelihoods = np.split(both, [len(self.judged)])
+        with np.errstate(divide="ignore"):
+            prior = np.log(self.fit.mean)
+        factor = sharpness(held_out, self.y[self.judged], prior)
+        right = (factor * held_out + prior).argmax(1) == self.y[self.judged]
+        logits = self._refitted(right)
+        if logits is None:
+            logits = factor * likelihoods + prior
+        return Prediction.of_logits(logits, self.y[self.fold.train])
+
+    def _likelihoods(self, outputs: np.ndarray) -> np.ndarray:
+        fit, train = self.fit, self.fold.train
+        likelihoods, seen = discriminant(fit, self.penalty, outputs), fit.mean > 0
+        if len(train) >= min(_FEWEST_FOR_MEANS * seen.sum(), self.x.shape[1]):
+            return likelihoods
+        # The mean of a few wide rows is mostly noise, whose length sways a discriminant. So the
+        # regression's own outputs get the greater say.
+        fitted = fit.predict(self.x[train], self.penalty)
+        wide = discriminant(fit, self.penalty, fitted)[:, seen].std(1).mean()
+        narrow = (fitted - fit.mean)[:, seen].std(1).mean()
+        return likelihoods + 1.5 * (outputs - fit.mean) * wide / (narrow or 1)
+
+    def _refitted(self, right: np.ndarray) -> np.ndarray | None:
+        """The test logits of `refit_to_residuals`, if it gets more held-out rows `right`."""
+        fit, fold, classes = self.fit, self.fold, len(self.fit.mean)
+        has_rows = fold.tuning and len(fold.train) >= _FEWEST_TO_REFIT * classes
+        if not (has_rows and self.may_refit) or right.mean() > 0.99:
+            return None
+        # Sharp borders gain from leaning on the strong directions more than least squares does.
+        penalty = np.clip(fit.variances.max(), self.penalty, 100 * self.penalty)
+
+        def whitened(rows: np.ndarray) -> np.ndarray:
+            z = fit.components(self.x[rows]) / np.sqrt(fit.variances + penalty)
+            return np.column_stack([z, np.ones(len(z))]).astype(np.float32)
+
+        rows = np.union1d(fold.train, self.judged)
+        fitted = [np.isin(rows, x) for x in (fold.train, *(pair[0] for pair in fold.tuning))]
+        validating = [np.isin(rows, held) for _, held in fold.tuning]
+        refit = refit_to_residuals(whitened(rows), self.y[rows], classes, fitted, validating)
+
+        places = np.searchsorted(rows, self.judged)
+        compared = np.any(validating, 0)[places]
+        gains = (refit.held_out.argmax(1) == self.y[rows])[places].astype(int) - right
+        return whitened(fold.test) @ refit.weights if gains[compared].sum() > 0 else None
 
 
-def _fits(
-    x: np.ndarray, factors: list[np.ndarray], splits: Splits, balance: bool = False
-) -> list[np.ndarray]:
-    """Each factor's outputs on the test rows, under the penalty that does best in validation."""
-    train, validation, test = splits
-    targets = [np.eye(y.max() + 1)[y] if is_class(y) else y[:, None] for y in factors]
-    y = np.hstack(targets)
-    train_weights = class_weights(factors[0][train]) if balance else None
-    validation_weights = class_weights(factors[0][validation]) if balance else None
+def _read(x: np.ndarray, factors: Factors, fold: Fold) -> dict[str, _Reading]:
+    columns = [_targets(y) for y in factors.values()]
+    targets = sparse.hstack(columns, "csr")
+    edges = np.cumsum([0, *(each.shape[1] for each in columns)])
 
-    mean = np.average(y[train], 0, train_weights)
-    spread = np.ptp(y[train], axis=0).clip(1e-300)
-    inputs = x[train]
-    outputs = (y[train] - mean) / spread
-    queries = np.concatenate([x[validation], x[test]])
-    if train_weights is not None:
-        centre = np.average(inputs, 0, train_weights).astype(x.dtype)
-        root = np.sqrt(train_weights)[:, None]
-        inputs = (inputs - centre) * root.astype(x.dtype)
-        outputs = outputs * root
-        queries = queries - centre
-    fits = np.asarray(ridge(inputs, outputs, queries))
+    train = x[fold.train]
+    centre, scales = scalings(x, train)
+    fits = regress(train, targets[fold.train], centre, scales)
+    judged, held_out = _held_out(x, targets, fold, fits, scales)
+    errors = np.array([sum(part.errors() for part in parts) for parts in held_out])
 
-    validating = len(y[validation])
-    edges = np.cumsum([0, *(target.shape[1] for target in targets)])
-    best = []
-    for own in map(slice, edges, edges[1:]):
-        fit = fits[..., own] * spread[own] + mean[own]
-        squares = np.square(fit[:, :validating] - y[validation, own]).mean(2)
-        errors = np.average(squares, 1, validation_weights)
-        # A penalty too small for float32 can fail to factorise; it then never wins.
-        best.append(fit[np.nanargmin(errors), validating:])
-    return best
+    may_refit = len(train) * min(train.shape) * edges[-1] <= _MOST_TO_REFIT
+
+    readings = {}
+    for (name, y), own in zip(factors.items(), map(slice, edges, edges[1:]), strict=True):
+        total = np.nan_to_num(errors[..., own].sum(2), nan=np.inf)
+        scaling, penalty = _choice(total, y[fold.train], fold.independent)
+        fit = fits[scaling].of_outputs(own)
+        outputs = np.concatenate([part.predictions(own, penalty) for part in held_out[scaling]])
+        readings[name] = _Reading(x, y, fold, fit, penalty, total.min(), judged, outputs, may_refit)
+    return readings
 
 
-@jax.jit
-def ridge(x: jax.Array, y: jax.Array, queries: jax.Array) -> jax.Array:
-    """Predictions (penalties, queries, outputs), from centred x (rows, width) and y."""
-    rows, width = x.shape
-    with jax.default_matmul_precision("highest"):
-        if width > rows:  # The dual problem is the smaller.
-            axes = strongest_axes(x.T, _STRONG_DIRECTIONS)
-            x, y = split_by_axes(x.T, axes).T, split_by_axes(y.T, axes).T
-            gram, left, right = x @ x.T / rows, queries @ x.T / rows, y
-        else:
-            axes = strongest_axes(x, _STRONG_DIRECTIONS)
-            x, queries = split_by_axes(x, axes), split_by_axes(queries, axes)
-            gram, left, right = x.T @ x / rows, queries, x.T @ y / rows
-        return jax.lax.map(lambda weights: left @ weights, solve(gram, right, PENALTIES))
+def _choice(errors: np.ndarray, y: np.ndarray, leaves_one_out: bool) -> tuple[int, float]:
+    """The scaling and the penalty, from their held-out `errors` (scalings, penalties).
 
-
-def strongest_axes(x: jax.Array, most: int) -> jax.Array:
-    """Orthonormal columns (width, at most `most`) that span the strongest directions of x.
-
-    A float32 Gram matrix rounds away the directions under about 1% of the features' size, unless
-    the strongest ones are first moved into columns of their own. Trace at the highest precision.
+    On few rows a small lead is luck. It then keeps the columns' proportions, since their spreads
+    are noisy, and for classes takes the greater penalty, since means beat borders there.
     """
-    draws = jax.random.normal(jax.random.key(0), (x.shape[1], min(*x.shape, most)))
-    return jnp.linalg.qr(x.T @ (x @ draws))[0]
+    if is_class(y) and leaves_one_out and np.bincount(y).max() == 1:
+        return -1, _PENALTY_OF_ONE_SHOT  # A row that is left out takes its whole class with it.
+    luck = 1 + 2 / len(y)
+    scaling = 0 if luck * errors[0].min() < errors[-1].min() else -1
+    is_as_good = errors[scaling] <= errors[scaling].min() * (luck if is_class(y) else 1)
+    return scaling, float(PENALTIES[is_as_good].max())
 
 
-def split_by_axes(x: jax.Array, axes: jax.Array) -> jax.Array:
-    """x's coordinates along `axes`, then its residual. Ridge's predictions don't change."""
-    along = x @ axes
-    return jnp.hstack([along, x - along @ axes.T])
+def _targets(y: np.ndarray) -> sparse.csr_array:
+    if not is_class(y):
+        return sparse.csr_array(np.nan_to_num(y, nan=0)[:, None].astype(float))
+    return sparse.eye_array(y.max() + 1, format="csr")[y]
 
 
-def solve(gram: jax.Array, right: jax.Array, penalties: Sequence[float]) -> jax.Array:
-    """(gram + λ I)⁻¹ right for each λ. One too small for float32 can give NaN."""
+def _held_out(
+    x: np.ndarray,
+    targets: sparse.csr_array,
+    fold: Fold,
+    fits: Sequence[Fit],
+    scales: list[np.ndarray],
+) -> tuple[np.ndarray, list[list[HeldOut]]]:
+    """The rows that judge, and for each scaling its fits without them."""
 
-    def one(penalty: jax.Array) -> jax.Array:
-        factor = jax.scipy.linalg.cho_factor(gram + penalty * jnp.eye(len(gram)), lower=True)
-        return jax.scipy.linalg.cho_solve(factor, right)
+    def judging(fit: Fit, rows: np.ndarray, fitted: int = 0) -> HeldOut:
+        return HeldOut(fit, fit.components(x[rows]), targets[rows].toarray(), fitted)
 
-    return jax.lax.map(one, jnp.array(penalties))
+    if fold.independent or not fold.tuning:
+        is_large = len(fold.train) > _MOST_LEFT_OUT
+        rows = _some_to_judge(fold) if is_large else fold.train
+        return rows, [[judging(fit, rows, len(fold.train))] for fit in fits]
+
+    by_pair = []
+    for train, rows in fold.tuning:
+        own = fits
+        if len(train) < len(fold.train):
+            own = regress(x[train], targets[train], x[train].mean(0, np.float64), scales)
+        by_pair.append([judging(fit, rows) for fit in own])
+    return np.concatenate([rows for _, rows in fold.tuning]), list(
+        map(list, zip(*by_pair, strict=True))
+    )
+
+
+def _some_to_judge(fold: Fold) -> np.ndarray:
+    """Evenly spaced among the rows that validate, since the user's may be sorted."""
+    rows = np.concatenate([rows for _, rows in fold.tuning] or [fold.train])
+    return rows[np.linspace(0, len(rows) - 1, min(len(rows), _MOST_LEFT_OUT)).astype(int)]

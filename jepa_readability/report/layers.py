@@ -2,6 +2,7 @@
 
 import json
 import textwrap
+from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
@@ -65,10 +66,21 @@ def planted_finding(curves: pd.DataFrame) -> str:
 def as_text(rows: pd.DataFrame) -> str:
     if "setting" not in rows:
         return _alone_as_text(rows)
+    if "finding" in rows.attrs:
+        return f"{tables_as_text(rows)}\n\n{_comparison_as_text(rows.attrs)}"
     if "amplitude" not in rows:
         return tables_as_text(rows)
     finding = textwrap.fill(planted_finding(planted_curves(rows)), 100)
     return f"{tables_as_text(rows)}\n\n{finding}".rstrip()
+
+
+def _comparison_as_text(attrs: Mapping) -> str:
+    finding = "\n".join(textwrap.fill(line, 100) for line in attrs["finding"].splitlines())
+    if not attrs.get("comparisons"):
+        return finding
+    table = pd.DataFrame(attrs["comparisons"])
+    table["p_value"] = table.p_value.map("{:.2g}".format)
+    return f"Paired differences, with 95% intervals:\n{_text(table)}\n\n{finding}"
 
 
 def tables_as_text(rows: pd.DataFrame) -> str:
@@ -144,4 +156,5 @@ def as_json(rows: pd.DataFrame) -> dict[str, Any]:
         curves = planted_curves(rows)
         result["thresholds"] = json.loads(pd.Series(planted.thresholds(curves)).to_json())
         result["finding"] = planted_finding(curves)
+    result |= json.loads(pd.Series(rows.attrs, dtype=object).to_json())
     return result | {"rows": json.loads(rows.to_json(orient="records"))}

@@ -22,6 +22,8 @@ _KEYS = ["setting", "seed", "step", "copy", "probe", "probe_spots", "probe_seed"
 _SCORES = ["score", "low", "high"]
 _DETAILS = ["collapsed", "event_distance", "position_share", "best_step", "published_as"]
 _NORMALISED = [f"normalised_{key}" for key in _SCORES]
+CONSTANT = "constant"  # The reference that sees no image.
+CEILING = "ceiling"  # A planted factor's top line, in closed form.
 _CONTEXT = ["pooling", "uneven", "missing", "audit", "outdated", "amplitude"]
 COLUMNS = (*_KEYS, *_SCORES, *_DETAILS, *_NORMALISED, "metric", "layer", *_CONTEXT)
 # What must agree for two scores to be of the same kind.

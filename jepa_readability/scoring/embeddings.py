@@ -10,6 +10,7 @@ import numpy as np
 
 from jepa_readability.data.arrays import channels_last, kept_rows, to_numpy
 from jepa_readability.data.dataset import FEWEST_IMAGES
+from jepa_readability.data.sketches import SKETCH_WIDTH, Sketcher
 from jepa_readability.data.splits import rounded_hashes
 from jepa_readability.encoders.layers import Layer, Output, check_prefix, gather
 from jepa_readability.encoders.tokens import as_float32, event_spans
@@ -41,14 +42,12 @@ class EmbeddingArray:
         mask: Any = None,
         prefix: int = 0,
         channel_axis: int | None = None,
+        steps: int = 0,
     ) -> Self:
-        is_path = isinstance(given, str | os.PathLike)
-        require(not is_path, f"{name} is a path. Read it with formats.read_matrix, or use `probe`.")
-        array = to_numpy(name, given)
-        require(
-            array.ndim,
-            f"{name} must be an array with a row for each example, not {type_name(given)}.",
-        )
+        """With `steps`, axis 1 is a sequence, each of whose steps becomes a row."""
+        array = as_array(name, given)
+        if steps:
+            array, mask = _steps_as_rows(name, array, mask, steps)
         is_real = np.can_cast(array.dtype, np.float64)
         require(is_real, f"{name} holds {array.dtype}, not real numbers.")
         array = channels_last(name, array, channel_axis)
@@ -82,17 +81,23 @@ class EmbeddingArray:
         np.copyto(tokens, total / real.sum(1, keepdims=True).clip(1), where=~real)
         return block
 
-    def hashes(self) -> np.ndarray:
-        """Equal for rows that are equal, to rounding. This pass also refuses NaN."""
-        return rounded_hashes(self._finite_blocks())
+    def survey(self) -> tuple[np.ndarray, np.ndarray]:
+        """Of the rows that are `kept`: hashes that are equal to rounding, and a sketch.
 
-    def _finite_blocks(self) -> Iterator[np.ndarray]:
-        for span in event_spans(self.array):
-            block = self[span]
-            finite = np.isfinite(block).reshape(len(block), -1).all(1)
-            row = span.start + finite.argmin()
-            require(finite.all(), f"Row {row} of {self.name} holds NaN or infinity. Fix it.")
-            yield block
+        This pass also refuses NaN.
+        """
+        sketcher = Sketcher(SKETCH_WIDTH)
+
+        def blocks() -> Iterator[np.ndarray]:
+            for span in event_spans(self.array):
+                block = self[span]
+                finite = np.isfinite(block).reshape(len(block), -1).all(1)
+                row = span.start + finite.argmin()
+                require(finite.all(), f"Row {row} of {self.name} holds NaN or infinity. Fix it.")
+                sketcher.add_tokens(block)
+                yield block
+
+        return rounded_hashes(blocks())[self.kept], sketcher.sketch()[self.kept]
 
     def layer(self, rows: np.ndarray, pooling: str | None) -> Layer:
         """The features of these rows."""
@@ -105,6 +110,33 @@ class EmbeddingArray:
         blocks = (rows[span] for span in event_spans(self.array) if span.start < len(rows))
         (layer,) = gather(map(output, blocks), len(rows), pooling)
         return layer
+
+
+def as_array(name: str, given: Any) -> np.ndarray:
+    is_path = isinstance(given, str | os.PathLike)
+    require(not is_path, f"{name} is a path. Read it with formats.read_matrix, or use `probe`.")
+    array = to_numpy(name, given)
+    require(
+        array.ndim, f"{name} must be an array with a row for each example, not {type_name(given)}."
+    )
+    return array
+
+
+def _steps_as_rows(name: str, array: np.ndarray, mask: Any, steps: int) -> tuple[np.ndarray, Any]:
+    require(
+        array.ndim > 2 and array.shape[1] == steps,
+        f"{name} has the shape {array.shape}, but the factors follow sequences of {steps} steps.",
+    )
+    rows = array.reshape(-1, *array.shape[2:])
+    if mask is None:
+        return rows, None
+    mask = to_numpy("mask", mask)
+    require(
+        mask.shape in (array.shape[:2], array.shape[:-1]),
+        f"mask has shape {mask.shape}, but the sequences need {array.shape[:2]}.",
+    )
+    rows = rows[:, None] if rows.ndim == 2 else rows  # A step of padding then has no real token.
+    return rows, np.broadcast_to(mask.reshape(len(rows), -1), (len(rows), rows[0, ..., 0].size))
 
 
 def _real(array: np.ndarray, mask: Any, prefix: int) -> np.ndarray:

@@ -1,28 +1,37 @@
 """From encoders and a source of images to a `Result`: encode, and then score."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 from tqdm.auto import tqdm
 
 from jepa_readability.data.dataset import FEWEST_IMAGES
+from jepa_readability.data.exposure import unseen_division
 from jepa_readability.data.plants import Plant, Planted, checked_plant, kind_of_plant
 from jepa_readability.data.source import ImageSource, ProbeSet
 from jepa_readability.data.stored import StoredImages
-from jepa_readability.encoders.candidates import RAW, Candidate, Conditions, Entrant, Pixels
+from jepa_readability.encoders.candidates import (
+    RAW,
+    Candidate,
+    Conditions,
+    Entrant,
+    Pixels,
+    TrainedFlax,
+)
+from jepa_readability.encoders.layers import Layer
 from jepa_readability.encoders.model import Layers, Model
 from jepa_readability.probes.ceiling import WITH_CEILING, Ceiling
-from jepa_readability.probes.features import FeatureProbe
+from jepa_readability.probes.features import FeatureProbe, Outcome
 from jepa_readability.probes.per_image import ImageProbe
 from jepa_readability.probes.protocol import Evaluator
 from jepa_readability.report.layers import TWIN
+from jepa_readability.report.scores import CEILING
 from jepa_readability.runtime import devices
-from jepa_readability.runtime.errors import require, require_whole, warn
+from jepa_readability.runtime.errors import require, require_whole
 from jepa_readability.runtime.options import option
 from jepa_readability.scoring.result import Result
-from jepa_readability.scoring.scorecard import CEILING, Scorecard
+from jepa_readability.scoring.scorecard import Scorecard, warn_of_sample
 
 UNNAMED = ""  # The key of a lone encoder, whose setting is then its role.
 
@@ -37,7 +46,8 @@ class Evaluation:
       plants: the images are scored once with each, from the faintest up.
       seed: of untrained weights.
       pixels: the reference that keeps everything. With None, there are no references at all.
-      inspect: gets the first encoder, the examples, and their vectors from its deepest layer.
+      inspect: gets each encoder's setting and model, the examples, and its deepest layer with the
+        outcomes there.
     """
 
     probe: Evaluator
@@ -45,7 +55,7 @@ class Evaluation:
     plants: Sequence[Plant] = ()
     seed: int = 1
     pixels: Pixels | None = None
-    inspect: Callable[[Model, ProbeSet, np.ndarray], None] | None = None
+    inspect: Callable[[str, Model, ProbeSet, Layer, Sequence[Outcome]], None] | None = None
 
     def __post_init__(self) -> None:
         require_whole(option("events"), self._events, FEWEST_IMAGES, 10**7)
@@ -67,37 +77,42 @@ class Evaluation:
 
     def of(self, encoders: Mapping[str, Candidate], source: ImageSource) -> Result:
         """Scores each encoder, by name, on the same examples of `source`."""
+        source, crosses = _unseen(source, encoders.values())
         planted = [_planted(source, plant) for plant in self.plants]
         sources: Sequence[ImageSource] = planted or [source]
         devices.announce("float32")
         if isinstance(source, StoredImages) and isinstance(self.probe, FeatureProbe):
             used = len(source.probe_set(self._events, self.probe.plan).inputs)
-            if used < (count := sum(map(len, source.data.splits))):
-                warn(
-                    f"Probing {used:,} of {count:,} images, chosen at random. "
-                    f"{option('events')} changes that."
-                )
+            warn_of_sample(used, sum(map(len, source.data.splits)), "images")
         card = Scorecard(self.probe, audits=self.pixels is not None)
         own: list[str] = []
         for each in tqdm(sources, "amplitudes", leave=False, delay=2, disable=not planted):
-            own = self._score_all(card, encoders, each)
+            own = self._score_all(card, encoders, each, crosses)
         example = planted[-1].example(self._events, self.probe.plan) if planted else None
         return card.result(own, self.seed, example)
 
     def _score_all(
-        self, card: Scorecard, encoders: Mapping[str, Candidate], source: ImageSource
+        self, card: Scorecard, encoders: Mapping[str, Candidate], source: ImageSource, crosses: bool
     ) -> list[str]:
         """Returns the settings of the encoders themselves."""
         plant = source.plant.plant if isinstance(source, Planted) else None
         shared = {} if plant is None else {"amplitude": float(plant.amplitude)}
+        examples = None
+        if isinstance(self.probe, FeatureProbe):
+            examples = source.probe_set(self.probe.events, self.probe.plan)
+            require(examples.factors, "These images have no labels to probe.")
+            examples = examples.crossed() if crosses and examples.objects is None else examples
         own: list[str] = []
         for setting, entrant, is_own in self._entrants(encoders, source):
             where = {"setting": setting, "copy": entrant.copy, "step": entrant.step, **shared}
-            self._score(card, where, entrant, source, inspected=not own)
+            if examples is None:
+                card.add_rows(where, self.probe.complete(self.probe.rows(entrant.model, source)))
+            else:
+                self._score(card, where, entrant, examples, is_own)
             if is_own:
                 own.append(setting)
-        if self.pixels:
-            card.score_constant(shared, source.probe_set(self._events, self.probe.plan))
+        if self.pixels and examples is not None:
+            card.score_constant(shared, examples)
         if self.pixels and plant and kind_of_plant(plant) in WITH_CEILING:
             ceiling = Ceiling(plan=self.probe.plan, events=self._events)
             card.add_rows(
@@ -126,20 +141,31 @@ class Evaluation:
         card: Scorecard,
         where: dict[str, Any],
         entrant: Entrant,
-        source: ImageSource,
-        inspected: bool,
+        examples: ProbeSet,
+        is_own: bool,
     ) -> None:
-        probe, model = self.probe, entrant.model
-        if not isinstance(probe, FeatureProbe):
-            return card.add_rows(where, probe.complete(probe.rows(model, source)))
-        examples = source.probe_set(probe.events, probe.plan)
-        require(examples.factors, "These images have no labels to probe.")
-        is_pixels = entrant.role == RAW
-        layers = model.layers(examples.inputs, None if is_pixels else self.layers, probe.reads)
+        assert isinstance(self.probe, FeatureProbe)
+        model, is_pixels = entrant.model, entrant.role == RAW
+        layers = model.layers(examples.inputs, None if is_pixels else self.layers, self.probe.reads)
         for layer in tqdm(layers, "probing", leave=False, delay=2):
-            card.score(where | {"layer": 0 if is_pixels else layer.number}, layer, examples)
-        if inspected and self.inspect:
-            self.inspect(model, examples, layers[-1].vectors)
+            scores = card.score(
+                where | {"layer": 0 if is_pixels else layer.number}, layer, examples
+            )
+        if is_own and self.inspect:
+            self.inspect(where["setting"], model, examples, layers[-1], scores.outcomes)
+
+
+def _unseen(source: ImageSource, encoders: Collection[Candidate]) -> tuple[ImageSource, bool]:
+    """The source with test rows that no encoder was trained on, and whether every row is such."""
+    if not isinstance(source, StoredImages):
+        # A simulator's examples are all new, but a run's encoder should score as in its study.
+        return source, not any(isinstance(x, TrainedFlax) for x in encoders)
+    division = unseen_division(
+        source.data, [x.exposure for x in encoders if x.exposure is not None]
+    )
+    if division is None:
+        return source, not source.data.division.own_test
+    return dataclasses.replace(source, division=division), False
 
 
 def _planted(source: ImageSource, plant: Plant) -> Planted:

@@ -10,11 +10,11 @@ from scipy import stats
 from jepa_readability.data.source import ProbeSet
 from jepa_readability.data.statistics import ALPHA
 from jepa_readability.probes.features import Outcome
-from jepa_readability.probes.metrics import leading_metric, merits
+from jepa_readability.probes.metrics import Sampling, leading_metric, merits
 
 
 class Predicted(NamedTuple):
-    """Each array has an entry for each test row that has a value of the factor."""
+    """Each array has an entry for each test row that has a value of the factor, fit by fit."""
 
     setting: str
     layer: int | None
@@ -25,7 +25,7 @@ class Predicted(NamedTuple):
     truth: np.ndarray
     prediction: np.ndarray
     merits: np.ndarray  # Their mean is the score by `metric`.
-    groups: np.ndarray
+    sampling: Sampling
 
     @classmethod
     def of(cls, where: Mapping[str, Any], outcome: Outcome, examples: ProbeSet) -> Self:
@@ -43,13 +43,13 @@ class Predicted(NamedTuple):
             truth=truth,
             prediction=prediction,
             merits=merits(outcome.truth, outcome.prediction, outcome.uneven),
-            groups=rows if outcome.groups is None else outcome.groups,
+            sampling=outcome.sampling,
         )
 
     def frame(self) -> pd.DataFrame:
-        order = np.argsort(self.rows)
+        order = np.argsort(self.rows, kind="stable")
         columns = {key: getattr(self, key) for key in ("setting", "layer", "amplitude", "target")}
-        columns["row"] = self.rows[order]
+        columns |= {"row": self.rows[order], "fit": self.sampling.fits[order]}
         columns |= {"truth": self.truth[order], "prediction": self.prediction[order]}
         return pd.DataFrame(columns).astype({"layer": "Int64", "amplitude": float})
 
@@ -59,6 +59,10 @@ def _named(codes: np.ndarray, names: np.ndarray) -> np.ndarray:
     valid = np.isin(codes, np.arange(len(names)))
     named = names[np.where(valid, codes, 0).astype(int)]
     return named if valid.all() else np.where(valid, named.astype(object), np.array(None))
+
+
+# As `metrics._CROSSED`. More of a difference than of a score comes from the training rows.
+_CROSSED = 1.5
 
 
 class Difference(NamedTuple):
@@ -72,17 +76,24 @@ def paired_difference(first: Predicted, second: Predicted) -> Difference:
     """The first's score less the second's, by a paired t-test in which a group counts once.
 
     The standard error is the cluster-robust one (Liang and Zeger, 1986). Where each row is a group
-    of its own, this is Student's paired test.
+    of its own, this is Student's paired test, which is widened for folds and for draws of shots.
     """
-    differences = first.merits - second.merits
+    shared = min(len(first.merits), len(second.merits))  # Very wide features meet only one fold.
+    differences = first.merits[:shared] - second.merits[:shared]
+    sampling = min(first.sampling, second.sampling, key=lambda x: len(x.fits))
     mean = float(differences.mean())
-    _, codes = np.unique(first.groups, return_inverse=True)
+    _, codes = np.unique(sampling.groups, return_inverse=True)
     count = codes.max() + 1
     if count < 2:
         return Difference(mean, np.nan, np.nan, np.nan)
     sums = np.bincount(codes, differences - mean)
     error = float(np.sqrt(sums @ sums * count / (count - 1)) / len(differences))
-    margin = error * float(stats.t.isf(ALPHA / 2, count - 1))
+    critical = float(stats.t.isf(ALPHA / 2, count - 1))
+    if sampling.is_crossed:
+        error *= np.sqrt(_CROSSED)
+    of_draws = sampling.margin_of_draws(lambda n: n @ differences / n.sum())
+    error = float(np.hypot(error, of_draws / critical))
+    margin = error * critical
     if error > 0:
         p_value = 2 * stats.t.sf(abs(mean) / error, count - 1)
     else:  # Every group agrees, so this is the sign test.

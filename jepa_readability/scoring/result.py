@@ -25,8 +25,8 @@ class Result:
 
     Attributes:
       table: a row for each setting, layer, factor and metric, with the columns of `results.csv`.
-      predictions: a row for each of those and each test row, with its `row` in your data, and the
-        `truth` and the `prediction` in your own labels.
+      predictions: a row for each of those and each test row, with its `row` in your data, the
+        `fit` (a fold or a draw) that tested it, and the `truth` and `prediction` in your labels.
       collapse: of `evaluate`, the audit's figures for each setting and layer.
       finding: what the scores show, in words.
 
@@ -39,7 +39,7 @@ class Result:
         first second target
       0   all   rest   sign
       >>> len(result.predictions.query("setting == 'all'"))
-      100
+      600
     """
 
     def __init__(
@@ -52,7 +52,8 @@ class Result:
     ) -> None:
         self.rows = rows  # Only the columns that apply, with the figures of collapse.
         self._predicted = predicted
-        self._own = own
+        self.encoders = list(own)
+        self.has_predictions = bool(predicted)
         self._split = split
         self._planted_example = planted_example
 
@@ -77,11 +78,12 @@ class Result:
         rows = self._strongest()
         curve = self._is_curve() and layers.planted_finding(layers.planted_curves(self.rows))
         if not curve:
-            return finding(rows, self._own, self._deepest())
+            return finding(rows, self.encoders, self._deepest())
         others = rows[rows.target != PLANTED]
         if others.empty:
             return curve
-        return f"{curve}\nAt the greatest amplitude:\n{finding(others, self._own, self._deepest())}"
+        rest = finding(others, self.encoders, self._deepest())
+        return f"{curve}\nAt the greatest amplitude:\n{rest}"
 
     def compare(self) -> pd.DataFrame:
         """Tests each pair of your encoders on the same rows, or a lone one against its references.
@@ -94,10 +96,10 @@ class Result:
         """
         self._require_predicted()
         predicted = self._deepest()
-        pairs = list(itertools.combinations(self._own, 2))
+        pairs = list(itertools.combinations(self.encoders, 2))
         if not pairs:
             settings = dict.fromkeys(setting for setting, _ in predicted)
-            pairs = [(self._own[0], other) for other in settings if other not in self._own]
+            pairs = [(self.encoders[0], other) for other in settings if other not in self.encoders]
         targets = dict.fromkeys(target for _, target in predicted)
         rows = [
             (

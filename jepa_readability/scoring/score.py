@@ -1,23 +1,31 @@
 """From embeddings and their factors to a `Result`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jepa_readability.data.dataset import FEWEST_IMAGES
-from jepa_readability.data.roles import Annotations, factor_choice, require_one_order
+from jepa_readability.data.roles import (
+    Annotations,
+    as_columns,
+    factor_choice,
+    require_one_order,
+    steps_of,
+)
 from jepa_readability.data.source import MAX_SEED, ProbeSet
 from jepa_readability.data.splits import FEWEST_GROUPS, MOST_ROWS, linked, row_hashes
+from jepa_readability.encoders.layers import Layer
 from jepa_readability.probes.choosing import as_probe, with_arguments
 from jepa_readability.probes.features import FeatureProbe
 from jepa_readability.probes.protocol import Evaluator
+from jepa_readability.report.scores import CONSTANT
 from jepa_readability.runtime import devices
 from jepa_readability.runtime.errors import InputError, require, require_whole, warn
 from jepa_readability.runtime.options import option
-from jepa_readability.scoring.embeddings import EmbeddingArray
+from jepa_readability.scoring.embeddings import EmbeddingArray, as_array
 from jepa_readability.scoring.result import Result
-from jepa_readability.scoring.scorecard import CONSTANT, Scorecard
+from jepa_readability.scoring.scorecard import Scorecard, warn_of_sample
 
 LONE = "embeddings"  # The setting of an array that has no name.
 
@@ -38,23 +46,27 @@ def score(
     drop_tokens: int = 0,
     channel_axis: int | None = None,
     max_rows: int | None = None,
+    shots: int | None = None,
 ) -> Result:
     """Scores how well each factor can be read from embeddings, on rows that the probe never saw.
 
+    Without a `split`, every row is tested once, in six folds; past 20,000 rows, one fold is.
     `groups`, `split`, `classes`, `numbers` and `missing` are as in `Dataset`.
 
     Args:
       embeddings: an array or a tensor with a vector, tokens or a feature map in each row. A dict
-        of them is scored on the same split, and its keys become the `setting`.
-      factors: a dict of arrays, a `DataFrame`, or one array.
+        of them is scored on the same folds, and its keys become the `setting`.
+      factors: a dict of arrays, a `DataFrame`, or one array. For sequences of (episodes, steps,
+        width), one of (episodes, steps, ...) is read from each step, and an episode is a group.
       probe: `ridge`, `knn`, `mlp`, or for tokens `linear` (with a noise curve) or `attention`. Or
         any scikit-learn estimator, or your subclass of `probes.ImageProbe`.
-      seed: of the split, and of an estimator that has no `random_state`.
-      pooling: of tokens: `mean`, `class`, `grid2` or `grid`. By default the validation rows choose.
+      seed: of the folds, and of an estimator that has no `random_state`.
+      pooling: of tokens: `mean`, `class`, `grid2` or `grid`. By default training rows choose.
       mask: (rows, tokens), 1 for a real token and 0 for padding.
       drop_tokens: how many class and register tokens come before the others.
       channel_axis: of a feature map, if its shape doesn't show it.
       max_rows: the most rows to use, apart from a test split of your own; 100,000 by default.
+      shots: learn from this many rows of each class, and average over 18 draws of them.
 
     Returns:
       A `Result`, which also has the score of a `constant` guess.
@@ -66,26 +78,32 @@ def score(
       >>> from sklearn.datasets import load_digits
       >>> pixels, digit = load_digits(return_X_y=True)
       >>> print(jr.score(pixels, {"digit": digit}, probe="knn").finding)
-      digit: embeddings has accuracy 0.9... (...), against 0.0... for constant.
+      digit: embeddings has accuracy 0.9... (...), against 0.1... for constant.
     """
     devices.set_up()
     require_whole(option("seed"), seed, 0, MAX_SEED)
-    reader = with_arguments(as_probe(probe, seed=seed), pooling, max_rows)
+    reader = reading_features(with_arguments(as_probe(probe, seed=seed), pooling, max_rows, shots))
 
     if isinstance(embeddings, Mapping):
         given = named_settings(embeddings, "embeddings", reserved=[CONSTANT])
     else:
         given = {LONE: embeddings}
-    arrays = {
-        name: EmbeddingArray.of(f"`{name}`", array, mask, drop_tokens, channel_axis)
-        for name, array in given.items()
-    }
-    counts = {name: len(array) for name, array in arrays.items()}
+    require_one_order([*given.values(), factors, groups, split])
+    given = {name: as_array(f"`{name}`", array) for name, array in given.items()}
+    counts = {name: len(array) for name, array in given.items()}
     require(len(set(counts.values())) == 1, f"The embeddings differ in their rows: {counts}.")
 
-    require_one_order([*given.values(), factors, groups, split])
+    shape = next(iter(given.values())).shape
+    columns = as_columns(factors, shape[0])
+    steps = 0 if pooling or drop_tokens else steps_of(shape, columns)
+    arrays = {
+        name: EmbeddingArray.of(f"`{name}`", array, mask, drop_tokens, channel_axis, steps)
+        for name, array in given.items()
+    }
     choice = factor_choice(classes=classes, numbers=numbers, missing=missing)
-    annotations = Annotations.of_arrays(factors, max(counts.values()), groups, split, choice)
+    annotations = Annotations.of_arrays(columns, shape[0], groups, split, choice, steps)
+    if max_rows is None and reader.events != FeatureProbe.events:
+        max_rows = reader.events  # A probe object's own.
     return score_embeddings(arrays, annotations, reader, max_rows, seed)
 
 
@@ -99,57 +117,69 @@ def named_settings(given: Mapping, what: str, reserved: Sequence[str]) -> dict[s
     return named
 
 
+def reading_features(probe: Evaluator) -> FeatureProbe:
+    if not isinstance(probe, FeatureProbe):
+        raise InputError(f"The {probe.title} probe needs an encoder, and not just its embeddings.")
+    return probe
+
+
 def score_embeddings(
     arrays: Mapping[str, EmbeddingArray],
     annotations: Annotations,
-    probe: Evaluator,
+    probe: FeatureProbe,
     max_rows: int | None = None,
     seed: int = 0,
     audits: bool = False,
 ) -> Result:
     """Divides the rows once, and scores each array on them."""
-    if not isinstance(probe, FeatureProbe):
-        raise InputError(f"The {probe.title} probe needs an encoder, and not just its embeddings.")
-    require(annotations.factors, "There is no factor to probe: only constants, ids or groups.")
-    if max_rows is None:
-        # A probe's default suits rows that must be encoded, and these cost far less.
-        max_rows = MOST_ROWS if probe.events == FeatureProbe.events else probe.events
+    max_rows = MOST_ROWS if max_rows is None else max_rows
     require_whole(option("events"), max_rows, FEWEST_IMAGES, 10**7)
+    kept = next(iter(arrays.values())).kept
+    annotations, copies = inspected(arrays.values(), annotations)
 
-    examples = _examples(list(arrays.values()), annotations, max_rows, seed)
-    assert examples.rows is not None
-    devices.announce("float32")
-    card = Scorecard(probe, audits)
-    for name, array in arrays.items():
-        card.score(
-            {"setting": name, "step": None}, array.layer(examples.rows, probe.reads), examples
-        )
-    card.score_constant({}, examples)
-    return card.result(list(arrays), seed)
+    division = annotations.divide(copies, max_rows, seed, embedded=True)
+    examples = ProbeSet.of_rows(None, annotations.factors, division, annotations.classes, seed)
+    examples = examples._replace(rows=kept[examples.user_rows])
+    if len(kept) > max_rows:
+        warn_of_sample(examples.size, len(kept), "rows")
+    if division.dropped:
+        warn(f"{division.dropped:,} rows are left out, since a copy of each is held out.")
+    if not division.own_test:
+        examples = examples.crossed()
+    layers = ((name, x.layer(examples.user_rows, probe.reads)) for name, x in arrays.items())
+    return score_layers(layers, examples, probe, audits)
 
 
-def _examples(
-    arrays: list[EmbeddingArray], annotations: Annotations, max_rows: int, seed: int
-) -> ProbeSet:
-    first = arrays[0]
-    division = annotations.divide(_copies(arrays), max_rows, seed, first.kept, embedded=True)
-    if len(first.kept) > max_rows:
-        warn(
-            f"Probing {max_rows:,} of {len(first.kept):,} rows, chosen at random. "
-            f"{option('events')} changes that."
-        )
-    if division.copies:
-        warn(f"{division.copies:,} rows are left out, since a copy of each is held out.")
-    return ProbeSet.of_rows(
-        first, annotations.factors, division.splits, division.groups, annotations.classes
+def inspected(
+    arrays: Iterable[EmbeddingArray], annotations: Annotations
+) -> tuple[Annotations, np.ndarray]:
+    """`Annotations.inspect`, of the rows that are more than padding."""
+    arrays = list(arrays)
+    hashes, sketches = zip(*(array.survey() for array in arrays), strict=True)
+    annotations, copies = annotations.of_rows(arrays[0].kept).inspect(
+        list(sketches), _copies(hashes)
     )
+    require(annotations.factors, "There is no factor to probe: only constants, ids or groups.")
+    return annotations, copies
 
 
-def _copies(arrays: list[EmbeddingArray]) -> np.ndarray:
+def score_layers(
+    layers: Iterable[tuple[str, Layer]], examples: ProbeSet, probe: FeatureProbe, audits: bool
+) -> Result:
+    """Each is the features of the `examples`, after its setting."""
+    devices.announce("float32")
+    card, settings = Scorecard(probe, audits), []
+    for name, layer in layers:
+        card.score({"setting": name, "step": None}, layer, examples)
+        settings.append(name)
+    card.score_constant({}, examples)
+    return card.result(settings, examples.seed)
+
+
+def _copies(hashes: Sequence[np.ndarray]) -> np.ndarray:
     """Codes that join the rows which are equal in any of the arrays, and so may be one input.
 
     An array that has collapsed to a few points shows no copies, unless all have collapsed.
     """
-    hashes = [array.hashes() for array in arrays]
     telling = [x for x in hashes if len(np.unique(x)) >= FEWEST_GROUPS]
     return linked(telling) if telling else row_hashes(np.column_stack(hashes))

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from jepa_readability.audit import collapse_figures
+from jepa_readability.data.folds import DRAWS
 from jepa_readability.data.source import ProbeSet
 from jepa_readability.data.statistics import Score
 from jepa_readability.encoders.candidates import RAW
@@ -15,11 +16,12 @@ from jepa_readability.encoders.layers import Layer
 from jepa_readability.probes.features import FeatureProbe, Scores
 from jepa_readability.probes.protocol import Evaluator
 from jepa_readability.report.layers import FIGURES
+from jepa_readability.report.scores import CONSTANT
 from jepa_readability.runtime.errors import note, require, warn
+from jepa_readability.runtime.options import option
 from jepa_readability.scoring.predicted import Predicted
 from jepa_readability.scoring.result import Result
 
-CONSTANT, CEILING = "constant", "ceiling"
 _WIDEST_AUDITED = 4096  # A wider covariance would cost more than the probes.
 
 
@@ -37,16 +39,17 @@ class Scorecard:
     _predicted: list[Predicted] = dataclasses.field(default_factory=list)
     _split: str = ""
 
-    def score(self, where: Mapping[str, Any], layer: Layer, examples: ProbeSet) -> None:
+    def score(self, where: Mapping[str, Any], layer: Layer, examples: ProbeSet) -> Scores:
         assert isinstance(self.probe, FeatureProbe)
         if not self._split:
-            sizes = (split.stop - split.start for split in examples.splits)
-            self._split = "Rows: {:,} train, {:,} validate and {:,} test.".format(*sizes)
+            self._split = _protocol(examples, getattr(self.probe, "shots", 0))
             note(self._split)
         details = _figures(layer.vectors, where["setting"]) if self.audits else {}
         if layer.name:
             details["layer_name"] = layer.name
-        self._add_scores(where, self.probe.score(layer.features, examples), examples, details)
+        scores = self.probe.score(layer.features, examples)
+        self._add_scores(where, scores, examples, details)
+        return scores
 
     def score_constant(self, where: Mapping[str, Any], examples: ProbeSet) -> None:
         """The guess that sees no image, for the targets that the probe has read."""
@@ -73,6 +76,26 @@ class Scorecard:
         rows = pd.DataFrame(self._rows).assign(seed=seed)
         types = {"layer": "Int64", "step": "Int64"} | {k: float for k in Score._fields if k in rows}
         return Result(rows.astype(types), self._predicted, own, self._split, planted)
+
+
+def warn_of_sample(used: int, count: int, what: str) -> None:
+    if used < count:
+        warn(
+            f"Probing {used:,} of {count:,} {what}, chosen at random. "
+            f"{option('events')} changes that."
+        )
+
+
+def _protocol(examples: ProbeSet, shots: int) -> str:
+    if len(examples.folds) > 1:
+        rows = f"Rows: each of {examples.size:,} is tested in one of {len(examples.folds)} folds."
+    elif examples.folds:
+        (fold,) = examples.folds
+        rows = f"Rows: {len(fold.train):,} train and {len(fold.test):,} test."
+    else:
+        sizes = (split.stop - split.start for split in examples.splits)
+        rows = "Rows: {:,} train, {:,} validate and {:,} test.".format(*sizes)
+    return f"{rows} Each of {DRAWS} fits learns from {shots:,} of each class." if shots else rows
 
 
 def _figures(vectors: np.ndarray, setting: str) -> dict[str, Any]:

@@ -18,7 +18,6 @@ from jepa_readability.data.statistics import Score
 from jepa_readability.encoders.tokens import LARGEST_VALUE, check_shape, event_spans, usable_block
 from jepa_readability.models.transformer import normalise
 from jepa_readability.probes.on_tokens import NOISE, check_noise
-from jepa_readability.probes.ridge import solve, split_by_axes, strongest_axes
 from jepa_readability.runtime.devices import on_threads
 from jepa_readability.showers.score import ParticleProbe, median_error, score_rows, scores_by_target
 from jepa_readability.showers.source import TARGETS
@@ -269,3 +268,29 @@ class LinearProbe(ParticleProbe):
             for row in score_rows(scores, noise=noise, position_share=share):
                 normalised = curve[noise][row["target"]]._asdict() if curve else {}
                 yield row | {f"normalised_{key}": value for key, value in normalised.items()}
+
+
+def strongest_axes(x: jax.Array, most: int) -> jax.Array:
+    """Orthonormal columns (width, at most `most`) that span the strongest directions of x.
+
+    A float32 Gram matrix rounds away the directions under about 1% of the features' size, unless
+    the strongest ones are first moved into columns of their own. Trace at the highest precision.
+    """
+    draws = jax.random.normal(jax.random.key(0), (x.shape[1], min(*x.shape, most)))
+    return jnp.linalg.qr(x.T @ (x @ draws))[0]
+
+
+def split_by_axes(x: jax.Array, axes: jax.Array) -> jax.Array:
+    """x's coordinates along `axes`, then its residual. Ridge's predictions don't change."""
+    along = x @ axes
+    return jnp.hstack([along, x - along @ axes.T])
+
+
+def solve(gram: jax.Array, right: jax.Array, penalties: Sequence[float]) -> jax.Array:
+    """(gram + λ I)⁻¹ right for each λ. One too small for float32 can give NaN."""
+
+    def one(penalty: jax.Array) -> jax.Array:
+        factor = jax.scipy.linalg.cho_factor(gram + penalty * jnp.eye(len(gram)), lower=True)
+        return jax.scipy.linalg.cho_solve(factor, right)
+
+    return jax.lax.map(one, jnp.array(penalties))

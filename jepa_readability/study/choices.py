@@ -15,6 +15,7 @@ _SHORTHANDS = {
     "steps": "probe.steps",
     "spots": "measure.spots",
     "events": "probe.events",
+    "shots": "probe.shots",
 }
 
 

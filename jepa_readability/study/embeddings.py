@@ -1,12 +1,16 @@
 """Finds embeddings, their mask and their factors in a user's files. Any may be an array instead."""
 
-import functools
+import dataclasses
+from collections.abc import Mapping
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from jepa_readability.audit.loading import key_for
 from jepa_readability.data.arrays import to_numpy
 from jepa_readability.data.factors import FactorChoice
-from jepa_readability.data.roles import Annotations, as_columns
+from jepa_readability.data.roles import Annotations, as_columns, by_step, steps_of
+from jepa_readability.data.splits import NONE
 from jepa_readability.formats.arrays import entry_of
 from jepa_readability.formats.reading import (
     MASKS,
@@ -16,12 +20,17 @@ from jepa_readability.formats.reading import (
     open_arrays,
     split_source,
 )
+from jepa_readability.formats.saved_rows import GROUP, SPLIT, Record
+from jepa_readability.probes.features import FeatureProbe
 from jepa_readability.runtime.errors import require
 from jepa_readability.runtime.files import local_path
 from jepa_readability.scoring.embeddings import EmbeddingArray
+from jepa_readability.scoring.result import Result
+from jepa_readability.scoring.score import LONE, inspected, score_embeddings, score_layers
+from jepa_readability.study.saved_rows import saved_examples, saved_layer
 
 
-class SavedRows(NamedTuple):
+class GivenRows(NamedTuple):
     """As the user gave them: arrays, or `FILE[:KEY]`."""
 
     embeddings: Any
@@ -43,7 +52,7 @@ class _Matrix(NamedTuple):
         return self.file.entries[self.file.keys(self.key)[0]].shape[0]
 
 
-def read_embeddings(saved: SavedRows, choice: FactorChoice) -> tuple[EmbeddingArray, Annotations]:
+def read_embeddings(saved: GivenRows, choice: FactorChoice) -> tuple[EmbeddingArray, Annotations]:
     embeddings, factors, mask, join, prefix, channel_axis = saved
     if isinstance(embeddings, Location):
         name = str(embeddings)
@@ -76,14 +85,15 @@ def read_embeddings(saved: SavedRows, choice: FactorChoice) -> tuple[EmbeddingAr
         key = key_for("mask", file) if key is None else key
         mask_place, mask = (file.path, key), file.read(key)
 
-    needed = functools.partial(Annotations.needs, choice)
-    beside = main.columns(needed, count) if main else {}
+    named = choice.group, choice.split
+    beside = main.side_columns(count, named) if main else {}
     if isinstance(factors, Location):
         origin = str(factors)
         file, listed = paired(factors)
         own = f"{file.path}:{matrix.key}" if matrix and file is main else None
         columns = columns_in(file, listed, count, own)
-        beside |= file.columns(needed, count)
+        beside |= file.side_columns(count, named)
+        choice = _as_saved(choice, file, columns)
         if mask_place and mask_place[0] == file.path and listed is None:
             columns.pop(mask_place[1], None)
     else:
@@ -96,13 +106,77 @@ def read_embeddings(saved: SavedRows, choice: FactorChoice) -> tuple[EmbeddingAr
     if matrix:
         targets = {k: x for k, x in columns.items() if not choice.factors or k in choice.factors}
         embeddings = matrix.file.without_columns(matrix.file.copies_of(targets)).read(matrix.key)
-    checked = EmbeddingArray.of(name, embeddings, mask, prefix, channel_axis)
+    steps = 0 if prefix else steps_of(embeddings.shape, columns)
+    checked = EmbeddingArray.of(name, embeddings, mask, prefix, channel_axis, steps)
+    if steps:
+        columns, beside = by_step(columns, beside, count, steps)
     annotations = Annotations.read(choice, choice.columns(columns, origin), beside, origin)
-    require(annotations.factors, f"{origin} has no factor to probe: only constants, ids or groups.")
     return checked, annotations
 
 
-def _find_matrix(saved: SavedRows, choice: FactorChoice) -> tuple[_Matrix, Any]:
+def _as_saved(choice: FactorChoice, file: ArrayFile, columns: dict) -> FactorChoice:
+    """The factors in a file that `probe` saved are read as they were then, unless the user says."""
+    if (record := Record.read(file.path)) is None:
+        return choice
+    for key in record.poolings:
+        columns.pop(key, None)
+    given = {*choice.classes, *choice.numbers}
+    chosen = choice.columns(columns, file.path)
+    kinds = {k: x is not None for k, x in record.factors.items() if k in chosen and k not in given}
+    return dataclasses.replace(
+        choice,
+        classes=(*choice.classes, *(name for name in kinds if kinds[name])),
+        numbers=(*choice.numbers, *(name for name in kinds if not kinds[name])),
+        missing=choice.missing or (NONE,),
+    )
+
+
+def score_given(
+    sources: Mapping[str, Any],
+    given: GivenRows,
+    choice: FactorChoice,
+    probe: FeatureProbe,
+    max_rows: int | None,
+) -> Result:
+    """Scores each of the `sources`, by its setting, in the place of `given.embeddings`."""
+    first = next(iter(sources.values()))
+    path, key = split_source(first) if isinstance(first, Location) else (None, None)
+    record = Record.read(path) if path and len(sources) == 1 else None
+    keys = {}  # Of the matrices of a saved file, by setting.
+    if record and key in (None, *record.poolings):
+        keys = {LONE: key} if key else {name: name for name in record.poolings}
+        sources = {name: f"{path}:{key}" for name, key in keys.items()}
+
+    read = {k: read_embeddings(given._replace(embeddings=x), choice) for k, x in sources.items()}
+    arrays = {name: array for name, (array, _) in read.items()}
+    annotations, *others = (annotations for _, annotations in read.values())
+    for other in others:
+        require(
+            all(
+                np.array_equal(y, other.factors.get(k, ()), True)
+                for k, y in annotations.factors.items()
+            ),
+            "The embeddings have different rows, or the same in different orders. Save them alike.",
+        )
+    is_as_saved = not (choice.group or choice.split or max_rows) and probe.reads == "auto"
+    if not (record and keys and is_as_saved):
+        return score_embeddings(arrays, annotations, probe, max_rows, audits=True)
+
+    own = annotations.columns.keys() <= record.factors.keys()
+    # The images have shown all that the saved factors depend on.
+    settled = dataclasses.replace(annotations.choice, inspect=not own, group=GROUP if own else "")
+    found, _ = inspected(arrays.values(), dataclasses.replace(annotations, choice=settled))
+    has_own_split = found.grouping.sides is not None and SPLIT not in found.roles
+    if found.grouping.columns.keys() - {GROUP} or has_own_split:
+        return score_embeddings(arrays, annotations, probe, max_rows, audits=True)
+    examples = saved_examples(record, found)
+    layers = (
+        (k, saved_layer(record, keys[k], x[:], examples.user_rows)) for k, x in arrays.items()
+    )
+    return score_layers(layers, examples, probe, audits=True)
+
+
+def _find_matrix(saved: GivenRows, choice: FactorChoice) -> tuple[_Matrix, Any]:
     """The embeddings, and the mask: as it was given, or as the `FILE:KEY` that it stands for."""
     path, key = split_source(saved.embeddings)
     file, mask = open_arrays(path), saved.mask

@@ -7,6 +7,7 @@ from typing import Any
 
 import flax.linen as nn
 
+from jepa_readability.data.exposure import Exposure
 from jepa_readability.encoders import candidates
 from jepa_readability.encoders.flax_modules import FlaxEncoder
 from jepa_readability.encoders.model import Layers
@@ -133,5 +134,6 @@ def as_candidate(
         return candidates.Function(encoder, drop_tokens, listed=layers is not None)
     if isinstance(encoder, Encoder):
         module, variables = encoder.unbind()
-        encoder = FlaxEncoder(module, dict(variables))
+        # From the user's own loop, which draws from a dataset's training rows.
+        encoder = FlaxEncoder(module, dict(variables), exposure=Exposure())
     return candidates.TrainedFlax(encoder)

@@ -14,13 +14,13 @@ from jepa_readability.encoders.saved import load_encoder
 from jepa_readability.probes.choosing import PROBES, as_probe, with_arguments
 from jepa_readability.probes.features import FeatureProbe
 from jepa_readability.report.layers import TWIN
+from jepa_readability.report.scores import CEILING, CONSTANT
 from jepa_readability.runtime import devices
 from jepa_readability.runtime.errors import require, require_whole
 from jepa_readability.runtime.options import arguments_of, option
 from jepa_readability.scoring.encoding import UNNAMED, Evaluation
 from jepa_readability.scoring.result import Result
 from jepa_readability.scoring.score import named_settings
-from jepa_readability.scoring.scorecard import CEILING, CONSTANT
 from jepa_readability.study.encoders import (
     ON_DISK,
     as_candidate,
@@ -46,11 +46,15 @@ def evaluate(
     max_rows: int | None = None,
     drop_tokens: int = 0,
     image_size: int | None = None,
+    shots: int | None = None,
 ) -> Result:
     """Encodes images, and scores how well each factor can be read from the result.
 
     Each encoder stands beside its untrained twin, if it has one, the `raw` pixels and a `constant`
     guess. A lone encoder's setting is `trained`, and its twin's `untrained`.
+
+    Every image is tested, in six folds, unless the data bring a split. An encoder of ours is tested
+    only on images that it wasn't trained on. For any other that was, give the data a `split`.
 
     Args:
       encoders: a PyTorch module; `hf:NAME` on the Hugging Face hub or on disk; a run's folder, an
@@ -70,6 +74,7 @@ def evaluate(
       max_rows: the most examples to use, apart from a test split of your own; 12,000 by default.
       drop_tokens: how many class and register tokens a function or a module gives first.
       image_size: the side that images are resized to for a PyTorch model, in place of its own.
+      shots: as in `score`.
 
     Returns:
       A `Result`.
@@ -86,16 +91,16 @@ def evaluate(
     """
     devices.set_up()
     require_whole(option("seed"), seed, 0, MAX_SEED)
-    given = _by_name(encoders)
+    given = by_name(encoders)
     kinds = {name: kind_of(encoder) for name, encoder in given.items()}
-    _refuse_names_of_references(kinds)
+    refuse_names_of_references(kinds)
     require_whole(option("drop_tokens"), drop_tokens, 0, 1024)
     arguments = {"layers": layers, "drop_tokens": drop_tokens or None, "image_size": image_size}
     refuse_idle_arguments(dict.fromkeys(kinds.values()), arguments)
     layers = layer_numbers(layers)
     plants = () if plants is None else as_plants(plants)
     named = showers().PROBES if is_world(data) else PROBES
-    reader = with_arguments(as_probe(probe, named, seed), pooling, max_rows)
+    reader = with_arguments(as_probe(probe, named, seed), pooling, max_rows, shots)
 
     if is_world(data):
         source, untrained = showers().in_world(data)
@@ -137,13 +142,13 @@ def source_of(data: Data) -> ImageSource:
     return Simulated(data, data.scale)
 
 
-def _by_name(encoders: Any) -> dict[str, Any]:
+def by_name(encoders: Any) -> dict[str, Any]:
     if isinstance(encoders, Mapping):
         return named_settings(encoders, "encoders", reserved=[CONSTANT, CEILING])
     return {UNNAMED: encoders}
 
 
-def _refuse_names_of_references(kinds: Mapping[str, str]) -> None:
+def refuse_names_of_references(kinds: Mapping[str, str]) -> None:
     for name, kind in kinds.items():
         is_twins = name.endswith(TWIN) and name.removesuffix(TWIN) in kinds
         is_pixels = name == RAW and kind != "raw"

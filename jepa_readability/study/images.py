@@ -149,6 +149,12 @@ class ImageSetting(FactorSetting):
     def read_keys(self) -> set[str]:
         return super().read_keys() | set(self._data_keys())
 
+    @property
+    def training_images(self) -> bytes:
+        if not (self.trains and isinstance(self.data, Dataset)):
+            return b""
+        return np.sort(self.data.hashes[self.data.splits.train]).tobytes()
+
     def draw_pictures(self, folder: Workdir) -> None:
         """Those of its first seed, at its latest checkpoint."""
         runs = [(seed, run) for seed, run in folder.runs(self.name).items() if run.steps()]

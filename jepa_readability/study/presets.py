@@ -3,13 +3,11 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from jepa_readability.report.scores import CEILING, CONSTANT
 from jepa_readability.runtime.config import Keys
 
 REFERENCES = ("untrained", "raw")
-CONSTANT = "constant"  # The reference that sees no image. It joins the others for per-image probes.
-
-# The top lines of a planted factor: a closed form, and an encoder that is trained on the factor.
-CEILING, SUPERVISED = "ceiling", "supervised"
+SUPERVISED = "supervised"  # A planted factor's top line: an encoder that is trained on it.
 NOT_TRAINED = (*REFERENCES, CONSTANT, CEILING)
 
 # Sizes of heads are given for Kakati's encoder, and scale with the encoder in use.

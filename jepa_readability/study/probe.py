@@ -18,7 +18,6 @@ from jepa_readability.probes.choosing import as_probe, configured, options_of
 from jepa_readability.probes.features import FeatureProbe
 from jepa_readability.probes.per_image import ImageProbe
 from jepa_readability.probes.protocol import Evaluator
-from jepa_readability.report import drawing, score_figures
 from jepa_readability.runtime.config import flatten, section, set_up
 from jepa_readability.runtime.errors import (
     require,
@@ -26,19 +25,18 @@ from jepa_readability.runtime.errors import (
 )
 from jepa_readability.runtime.files import local_path
 from jepa_readability.runtime.options import as_override, option, spelt
-from jepa_readability.scoring.encoding import UNNAMED, Evaluation
+from jepa_readability.scoring.encoding import Evaluation
 from jepa_readability.scoring.result import Result
-from jepa_readability.scoring.score import LONE, score_embeddings
+from jepa_readability.scoring.score import LONE, reading_features
 from jepa_readability.scoring.tokens import score_tokens
 from jepa_readability.study.arguments import require_no_keys_of
 from jepa_readability.study.choices import Choices
-from jepa_readability.study.embeddings import SavedRows, read_embeddings
+from jepa_readability.study.embeddings import GivenRows, score_given
 from jepa_readability.study.encoders import (
     KINDS,
     ON_DISK,
     PYTORCH,
     as_candidate,
-    kind_of,
     layer_numbers,
     refuse_idle_arguments,
 )
@@ -50,7 +48,13 @@ from jepa_readability.study.inputs import (
 )
 from jepa_readability.study.kinds import setting_class, showers
 from jepa_readability.study.probe_files import ProbeFiles
-from jepa_readability.study.probe_inputs import own_images, read_saved, shower_images
+from jepa_readability.study.probe_inputs import (
+    own_images,
+    read_saved,
+    require_one_world,
+    shower_images,
+)
+from jepa_readability.study.subjects import leading_kind, subjects_of
 
 _PLAN_KEYS = ("plan.deterministic", "plan.kernels", "plan.render_chunk", "plan.renderer")
 
@@ -75,17 +79,19 @@ def probe(
     events: int | None = None,
     preset: str | None = None,
     seed: int | None = None,
-    checkpoint: int | None = None,
+    checkpoint: int | Sequence[int] | None = None,
     copy: str = "default",
     image_size: int | None = None,
     trust_code: bool = False,
     plot: str | os.PathLike | None = None,
     pictures: str | os.PathLike | None = None,
     save: str | os.PathLike | None = None,
+    predictions: str | os.PathLike | None = None,
+    shots: int | None = None,
     plant: Any = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> pd.DataFrame:
-    """Scores one encoder, and returns rows like those of `results.csv`.
+    """Scores one encoder or several, and returns rows like those of `results.csv`.
 
     This is the `probe` command, which takes files and config keys. For arrays and objects, `score`
     and `evaluate` are simpler, and give a `Result`.
@@ -94,14 +100,15 @@ def probe(
       encoder: `untrained`, `raw`, a run's folder, a released PyTorch checkpoint, `hf:NAME` on the
         Hugging Face hub or on disk, a PyTorch module, or any function from NumPy images (images,
         height, width, channels) to vectors, tokens (images, tokens, width) or maps. The probes of
-        particles need a square row-major grid.
+        particles need a square row-major grid. A list of names, or a dict, is compared on the same
+        rows.
       data: a `Dataset`, a folder or a file of images, or a simulator as an object or
         `FILE.py:Class`, in place of showers.
       world: the showers' `World`, in place of the preset's.
       layers: `all`, or their numbers from 1; the last by default. With it, a function may return
         a list with one entry for each layer.
       embeddings: in place of `encoder`, an array or `FILE[:KEY]` with a vector, tokens or a map
-        in each row.
+        in each row. Several are given as encoders are.
       factors: of `embeddings`: `FILE[:KEY]`, an array, a dict of arrays or a `DataFrame`.
       mask: of `embeddings`, 1 for a real token and 0 for padding: an array, a key of their file,
         or `FILE[:KEY]`. By default their file's `mask` or `attention_mask`, if its shape fits.
@@ -120,13 +127,16 @@ def probe(
       preset: the world and the untrained encoder; `paper` by default, but `images` for image
         files and objects. A run brings its own.
       seed: of the untrained encoder or twin; 1 by default.
-      checkpoint: the step of a run to load; the latest by default.
+      checkpoint: the step of a run to load, or a list to compare; the latest by default.
       copy: which of a run's or a checkpoint's encoders: `default`, `ema` or `online`.
       image_size: the side that images are resized to for a PyTorch model, in place of its own.
       trust_code: allows running the source of a user's own encoder, which a run's folder keeps.
-      plot: a `.png`, `.pdf` or `.svg` file for the scores of `layers` or of `plant`.
+      plot: a `.png`, `.pdf` or `.svg` file for the scores of `layers`, `plant` or several encoders.
       pictures: such a file for some test images, their nearest neighbours and maps of their tokens.
-      save: a new `.safetensors` file for `audit`, with the probed images' mean tokens and factors.
+      save: a new `.safetensors` file with the probed images' embeddings, factors and folds, in
+        your order. As `embeddings` and `factors` it gives the same scores, and `audit` reads it.
+      predictions: a new `.csv` file for each test row's truth and prediction.
+      shots: learn from this many rows of each class, and average over 18 draws of them.
       plant: `KIND:AMPLITUDE[,AMPLITUDE...]` adds the factor `planted` to the images, and gives the
         rows of each `amplitude`. The kinds: `pattern`, `texture`, `bits` and `FILE.py:Class`.
         It may also be a `Plant`, or a list of them.
@@ -136,6 +146,7 @@ def probe(
       Rows with `target`, `metric`, `score`, and its 95% interval `low` to `high`. With `ridge`,
       `knn`, `layers` or a PyTorch model, they also have `layer`, the figures of collapse, and
       `setting`: `trained` or `embeddings`, and the references `untrained`, `raw` and `constant`.
+      For several encoders, its `attrs` have the `finding` and the paired `comparisons`.
 
     Raises:
       InputError: for unusable input, and for an argument or a key that would have no effect.
@@ -152,10 +163,13 @@ def probe(
     with spelt(as_override):
         set_up(overrides)
         keys = flatten(overrides or {})
-        kind = _kind(encoder, tokens, embeddings, factors, events_file)
+        role, given = _given(encoder, tokens, embeddings, factors, events_file)
+        subjects = subjects_of(role, given, checkpoint)
+        kinds = list(dict.fromkeys(subject.kind for subject in subjects.values()))
+        kind, several = leading_kind(kinds), len(subjects) > 1
         require_whole(option("drop_tokens"), drop_tokens, 0, 1024)
         refuse_idle_arguments(
-            [kind],
+            kinds,
             {
                 "seed": seed,
                 "checkpoint": checkpoint,
@@ -181,7 +195,7 @@ def probe(
         cls = setting_class("images" if own_data else "showers")
         path = os.fspath(data) if is_path else None
         choices = Choices.of(
-            keys, cls.defaults(), data=path, steps=steps, spots=spots, events=events
+            keys, cls.defaults(), data=path, steps=steps, spots=spots, events=events, shots=shots
         )
 
         layers = layer_numbers(layers)
@@ -194,33 +208,40 @@ def probe(
             f"The {reader.title} probe draws its own events. Give only an encoder.",
         )
         # Whether the encoder stands beside its references, layer by layer.
-        by_layer = layers is not None or kind in PYTORCH
+        by_layer = layers is not None or several or kind in PYTORCH
         compared = isinstance(reader, ImageProbe) or (by_layer and reads_features)
+        require(compared or not several, f"The {reader.title} probe takes one encoder at a time.")
         _check_seed(seed, has_new_weights=compared or kind == "untrained")
         remedy = f"Choose it with {option('probe')}."
         choices.require_same({"measure.probes": (probe,)}, "the probe", remedy)
         reader = _configured(reader, choices, quick=compared and not own_data)
-        files = ProbeFiles.of(plot, pictures, save)
+        files = ProbeFiles.of(plot, pictures, save, predictions)
         files.check(
             encodes=compared and kind not in ("raw", "tokens", "embeddings"),
             has_plant=plant is not None,
-            has_curve=reads_features and (layers is not None or plant is not None),
+            has_curve=reads_features and (layers is not None or plant is not None or several),
+            predicts=isinstance(reader, ImageProbe),
         )
 
-        applied = _keys_of_probe(reader, kind, compared)
+        applied = {key for each in kinds for key in _keys_of_probe(reader, each, compared)}
         work = f"the {reader.title} probe of {KINDS[kind]} here"
         if kind == "embeddings":
             choices.refuse_all_but({*applied, *FACTOR_KEYS}, work)
-            given = SavedRows(embeddings, factors, mask, join, drop_tokens, channel_axis)
-            array, annotations = read_embeddings(given, factor_choice_of(choices.values))
-            max_rows = choices.values.get("probe.events")
-            result = score_embeddings({LONE: array}, annotations, reader, max_rows, audits=True)
+            sources = {name or LONE: subject.given for name, subject in subjects.items()}
+            rows = GivenRows(None, factors, mask, join, drop_tokens, channel_axis)
+            choice, max_rows = factor_choice_of(choices.values), choices.values.get("probe.events")
+            result = score_given(sources, rows, choice, reading_features(reader), max_rows)
+            files.write(result, by_layer=False)
             return _as_rows(result, compared)
 
-        saved = None
-        if kind in ON_DISK:
-            saved = read_saved(local_path(encoder), checkpoint, copy, trust_code, choices)
-            applied |= {key for key in saved.config if key.startswith("encoder.")}
+        on_disk = {
+            name: read_saved(local_path(subject.given), subject.step, copy, trust_code, choices)
+            for name, subject in subjects.items()
+            if subject.kind in ON_DISK
+        }
+        require_one_world(on_disk)
+        saved = next((x for name, x in on_disk.items() if subjects[name].kind == kind), None)
+        applied |= {key for x in on_disk.values() for key in x.config if key.startswith("encoder.")}
         if own_data:
             choices.refuse_all_but(
                 {*applied, *keys_read_by_data(choices.values, data_object)}, work
@@ -228,46 +249,49 @@ def probe(
             require(
                 compared or kind != "raw", "Movement is of tokens. For pixels, use ridge or knn."
             )
-            images = own_images(choices, data_object, kind, preset, saved, image_size)
+            images = own_images(choices, data_object, kinds, preset, saved, image_size)
         else:
             run = saved if kind == "run" else None
             chosen = showers().choose_showers(choices, preset, events_file, run, kind != "tokens")
             choices.refuse_all_but({*applied, *chosen.keys}, work)
-            images = shower_images(chosen, kind, compared)
+            images = shower_images(chosen, kinds, compared)
 
         if kind == "tokens":
             assert isinstance(reader, FeatureProbe)
             tokens = read_matrix(tokens, "tokens") if isinstance(tokens, Location) else tokens
             examples = images.source.probe_set(reader.events, reader.plan)
-            return _as_rows(score_tokens(tokens, drop_tokens, examples, reader), compared)
+            result = score_tokens(tokens, drop_tokens, examples, reader)
+            files.write(result, by_layer=False)
+            return _as_rows(result, compared)
 
-        candidate: Candidate
-        if kind == "raw":
-            candidate = images.pixels
-        elif images.untrained:
-            candidate = UntrainedFlax(images.untrained)
-        else:
-            built = saved.build(trust_code) if saved else encoder
-            candidate = as_candidate(
-                built, drop_tokens=drop_tokens, image_size=image_size, layers=layers
-            )
+        candidates: dict[str, Candidate] = {}
+        for name, subject in subjects.items():
+            if subject.kind == "raw":
+                candidates[name] = images.pixels
+            elif subject.kind == "untrained" and images.untrained:
+                candidates[name] = UntrainedFlax(images.untrained)
+            else:
+                built = on_disk[name].build(trust_code) if name in on_disk else subject.given
+                candidates[name] = as_candidate(
+                    built, drop_tokens=drop_tokens, image_size=image_size, layers=layers
+                )
         evaluation = Evaluation(
             probe=reader,
             layers=layers,
             plants=() if plant is None else as_plants(plant),
             seed=1 if seed is None else seed,
             pixels=images.pixels if compared else None,
-            inspect=files.write_of_encoder,
+            inspect=files.inspect,
         )
-        result = evaluation.of({UNNAMED: candidate}, images.source)
-        if files.plot:
-            drawing.save(
-                result.plot() if plant else score_figures.by_layer(result.rows), files.plot
-            )
+        result = evaluation.of(candidates, images.source)
+        files.write(result, by_layer=layers is not None and plant is None)
         return _as_rows(result, compared)
 
 
-def _kind(encoder: Any, tokens: Any, embeddings: Any, factors: Any, events_file: Any) -> str:
+def _given(
+    encoder: Any, tokens: Any, embeddings: Any, factors: Any, events_file: Any
+) -> tuple[str, Any]:
+    """What is to be probed, after the name of its argument."""
     sources = {"tokens": tokens, "embeddings": embeddings, "encoder": encoder}
     given = [name for name, source in sources.items() if source is not None]
     require(len(given) == 1, "Give either an encoder or tokens or embeddings.")
@@ -279,7 +303,7 @@ def _kind(encoder: Any, tokens: Any, embeddings: Any, factors: Any, events_file:
         (embeddings is None) == (factors is None),
         f"{option('embeddings')} and {option('factors')} go together. Give both.",
     )
-    return given[0] if encoder is None else kind_of(encoder)
+    return given[0], sources[given[0]]
 
 
 def _refuse_mixed_images(
@@ -334,4 +358,9 @@ def _keys_of_probe(probe: Evaluator, kind: str, compared: bool) -> set[str]:
 def _as_rows(result: Result, compared: bool) -> pd.DataFrame:
     """The columns that apply. An encoder that stands alone needs no `setting` and no `layer`."""
     alone = [] if compared else ["setting", "layer"]
-    return result.rows.drop(columns=["seed", "step", *alone])
+    rows = result.rows.drop(columns=["seed", "step", *alone])
+    if len(result.encoders) > 1:
+        rows.attrs = {"finding": result.finding}
+        if result.has_predictions:
+            rows.attrs["comparisons"] = result.compare().to_dict("records")
+    return rows

@@ -1,5 +1,7 @@
 """What `probe` opens: a saved encoder, and the images that suit it."""
 
+import itertools
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +14,7 @@ from jepa_readability.formats.images import holds_image_files
 from jepa_readability.models import Encoder
 from jepa_readability.runtime.config import flatten, section
 from jepa_readability.runtime.errors import (
+    list_names,
     require,
     require_choice,
     require_range,
@@ -45,6 +48,14 @@ def read_saved(
     return saved
 
 
+def require_one_world(saved: Mapping[str, SavedEncoder]) -> None:
+    worlds = {name: section(x.config, "world") for name, x in saved.items() if x.step is not None}
+    require(
+        all(a == b for a, b in itertools.pairwise(worlds.values())),
+        f"{list_names(list(worlds))} were trained in different worlds. Probe each by itself.",
+    )
+
+
 class Images(NamedTuple):
     source: ImageSource
     pixels: Pixels
@@ -54,7 +65,7 @@ class Images(NamedTuple):
 def own_images(
     choices: Choices,
     given: Any,
-    kind: str,
+    kinds: Collection[str],
     preset: str | None,
     saved: SavedEncoder | None,
     image_size: int | None,
@@ -65,22 +76,22 @@ def own_images(
         preset = "images" if not path or holds_image_files(local_path(path)) else "paper"
     require_choice("The preset", preset, tuple(PRESETS))
     size = Reading.size
-    if kind == "untrained":
-        size = PRESETS[preset].keys.get("data.size", size)
-    elif saved and saved.image_shape:
+    if saved and saved.image_shape:
         size = min(saved.image_shape[:2])
+    elif set(kinds) - {"raw"} == {"untrained"}:
+        size = PRESETS[preset].keys.get("data.size", size)
     elif image_size:
         size = min(max(image_size, size), SIDES[1])
     source = source_of(open_data({"data.size": size} | choices.values, given))
-    if kind != "untrained":
+    if "untrained" not in kinds:
         return Images(source, pixels_for(source.image_shape))
     untrained = preset_encoder(preset, source.image_shape, choices.values)
     return Images(source, Pixels(untrained.patch), untrained)
 
 
-def shower_images(chosen: Any, kind: str, compared: bool) -> Images:
+def shower_images(chosen: Any, kinds: Collection[str], compared: bool) -> Images:
     setting = chosen.setting
-    if kind == "untrained" or (kind == "raw" and not compared):
+    if "untrained" in kinds or ("raw" in kinds and not compared):
         setting.check_grid()
     require_range("encoder.patch", patch := setting.config.encoder.patch, 1, 64)
-    return Images(chosen.source, Pixels(patch), setting.encoder if kind == "untrained" else None)
+    return Images(chosen.source, Pixels(patch), setting.encoder if "untrained" in kinds else None)

@@ -11,7 +11,7 @@ from pathlib import Path
 from jepa_readability.probes.protocol import Evaluator
 from jepa_readability.runtime.config import Keys, flatten
 from jepa_readability.runtime.errors import require
-from jepa_readability.runtime.files import read_json, write_json
+from jepa_readability.runtime.files import read_json, write_bytes, write_json
 from jepa_readability.runtime.options import option
 from jepa_readability.runtime.user_code import is_kept, keep_source, kept_source
 from jepa_readability.study.kinds import require_kind
@@ -59,6 +59,8 @@ def register(
             stored = read_json(home / "config.json")
             if (updated := migrate.with_later_digests(stored, identity)) != stored:
                 write_json(home / "config.json", updated)
+            if hashes := setting.training_images:
+                write_bytes(folder.training_images(setting.name), hashes)
             for probe in setting.evaluators if measures else ():
                 path, method = _method(folder, setting, probe)
                 if _changes(path, method, implied, "Delete it.") != []:

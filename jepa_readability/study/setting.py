@@ -95,6 +95,11 @@ class Setting(abc.ABC):
     def prepare_report(self, folder: Workdir) -> None:
         """Writes whatever the report needs, apart from the runs' own files."""
 
+    @property
+    def training_images(self) -> bytes:
+        """Their hashes, if it trains on stored ones, so that no later probe tests on those."""
+        return b""
+
     def draw_pictures(self, folder: Workdir) -> None:  # noqa: B027
         """Stores what the page shows of this setting's own views and encoder, if anything."""
 

@@ -11,11 +11,11 @@ from jepa_readability.runtime.files import read_json, write_bytes
 # behaved otherwise, give the value here, by kind of study.
 EARLIER: dict[str, Keys] = {}
 
-# What a folder's `format.json` says once it was begun under today's rules.
-DEFAULTS = 2
 # Digests that earlier releases didn't store. A config takes them when it is next run.
 _LATER_DIGESTS = ("data.labels", "objective_imports", "encoder_imports", "data_imports")
-REVISION = 3  # Of the estimators, which rows of scores record. From 3, attention goes by epochs.
+# Of the estimators, which rows of scores record. From 3, attention goes by epochs. From 4, ridge
+# unmasks ordered classes, and it and kNN learn from validation rows that the user didn't choose.
+REVISION = 4
 
 GRAPH_FILES = ("corpus.json", "references.json", "graph.json")
 
@@ -24,6 +24,7 @@ class Rules(NamedTuple):
     """How a command becomes configs. A folder keeps those that began it, and so resumes.
 
     Attributes:
+      number: what the folder's `format.json` has as `defaults`.
       data_preset: the default preset on the user's data.
       keys: defaults in place of today's.
       safeguards: whether the EMA and the clipping follow the run's length and objective.
@@ -31,6 +32,7 @@ class Rules(NamedTuple):
       refuses_idle_keys: if not, a key that has no effect only gets a warning.
     """
 
+    number: int = 3
     data_preset: str = "images"
     keys: Keys = {}  # noqa: RUF012
     safeguards: bool = True
@@ -39,13 +41,22 @@ class Rules(NamedTuple):
 
 
 CURRENT_RULES = Rules()
+# These knew groups by name alone. A run must keep the training rows that it began with.
+_BY_NAME = {
+    "data.inspect": False,
+    "data.ids": r"(patient|subject|participant|person|speaker|donor|individual|slide|video"
+    r"|lesion|user)s?(_?(ids?|no|number|name))?"
+    r"|(group|case|study|series|scene|session|event|instance|animal|mouse|recording)_?ids?",
+}
 FIRST_RULES = Rules(
+    number=1,
     data_preset="quick",
-    keys={"data.strict": False, "data.split": "none", "probe.pooling": "mean"},
+    keys={"data.strict": False, "data.split": "none", "probe.pooling": "mean"} | _BY_NAME,
     safeguards=False,
     plain_names=False,
     refuses_idle_keys=False,
 )
+RULES = FIRST_RULES, Rules(number=2, keys=_BY_NAME), CURRENT_RULES
 
 
 def kind(folder: Path, configs: Iterable[Keys]) -> str | None:
@@ -99,7 +110,11 @@ def is_outdated(row: dict) -> bool:
     """Whether a row's estimator has been corrected since.
 
     The first linear probe rounded faint factors away. The first probes of whole images let equal
-    rows straddle a split, and kNN gave every neighbour the same weight.
+    rows straddle a split, and kNN gave every neighbour the same weight. Until revision 4, ridge
+    masked a class that lies between others.
     """
     first_linear = row.get("probe") == "linear" and "metric" not in row
-    return "revision" not in row and (first_linear or row.get("metric") in ("r2", "accuracy"))
+    is_of_images = row.get("metric") in ("r2", "accuracy", "balanced_accuracy", "auc")
+    if "revision" not in row:
+        return first_linear or is_of_images
+    return is_of_images and row["revision"] < 4 and row.get("probe") in ("ridge", "linear", "knn")

@@ -24,7 +24,7 @@ _OURS = ("results.csv", "report.html", "versions.json", "examples.npz", "figures
 _LIBRARIES = ("jepa_readability", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 _FIX_FORMAT = (
     f'Restore it, or write {{"format": {FORMAT}}} in it if no later release worked here, with '
-    f'"defaults": {migrate.DEFAULTS} if this one began the study.'
+    f'"defaults": {migrate.CURRENT_RULES.number} if this one began the study, or 2 if the last did.'
 )
 
 
@@ -104,17 +104,22 @@ class Workdir:
         """Those under which this study was begun, or today's if it hasn't been."""
         marker = self.path / "format.json"
         begun = marker.is_file() and any(self.path.glob("settings/*/config.json"))
-        if begun and "defaults" not in read_json(marker, _FIX_FORMAT, dict):
-            return migrate.FIRST_RULES
-        return migrate.CURRENT_RULES
+        if not begun:
+            return migrate.CURRENT_RULES
+        number = read_json(marker, _FIX_FORMAT, dict).get("defaults", migrate.FIRST_RULES.number)
+        return next((x for x in migrate.RULES if x.number == number), migrate.CURRENT_RULES)
 
     def set_kind(self, kind: str) -> None:
-        is_current = self.rules() == migrate.CURRENT_RULES
-        defaults = {"defaults": migrate.DEFAULTS} if is_current else {}
+        rules = self.rules()
+        defaults = {} if rules == migrate.FIRST_RULES else {"defaults": rules.number}
         write_json(self.path / "format.json", {"format": FORMAT, "kind": kind, **defaults})
 
     def setting(self, name: str) -> Path:
         return self.path / "settings" / name
+
+    def training_images(self, setting: str) -> Path:
+        """The file of their hashes, of 8 bytes each."""
+        return self.setting(setting) / "trained_on.bin"
 
     def run(self, setting: str, seed: int) -> RunFolder:
         return RunFolder(self.setting(setting) / f"seed{seed}")

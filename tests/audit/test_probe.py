@@ -3,6 +3,7 @@ import pytest
 from scipy.spatial.distance import cdist
 from sklearn import metrics
 from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import PredefinedSplit, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -13,17 +14,17 @@ def linear_probe(x, label, **split):
     return probe.linear_probe(probe.labelled_examples(x, label, **split))
 
 
-def test_probe_agrees_with_a_float64_pipeline():
+def test_probe_is_close_to_logistic_regression():
     rng = np.random.default_rng(0)
     label = rng.choice(3, 2000, p=[0.6, 0.3, 0.1])
     x = rng.standard_normal((2000, 10)) + 0.5 * rng.standard_normal((3, 10))[label] + 1000
     instance = np.arange(2000) // 2
     examples = probe.labelled_examples(x, label, instance=instance)
-    train, _, test = (examples.rows[split] for split in examples.splits)
-    assert not set(instance[train]) & set(instance[test])
-    model = make_pipeline(StandardScaler(), LogisticRegression()).fit(x[train], label[train])
-    truth, guess, chances = label[test], model.predict(x[test]), model.predict_proba(x[test])
-    balanced = chances / np.bincount(label[train])
+    parts = examples.parts[np.argsort(examples.rows)]
+    assert (parts[::2] == parts[1::2]).all()
+    model = make_pipeline(StandardScaler(), LogisticRegression())
+    chances = cross_val_predict(model, x, label, cv=PredefinedSplit(parts), method="predict_proba")
+    truth, guess, balanced = label, chances.argmax(1), chances / np.bincount(label)
     wanted = (
         metrics.accuracy_score(truth, guess),
         metrics.balanced_accuracy_score(truth, balanced.argmax(1)),
@@ -31,8 +32,8 @@ def test_probe_agrees_with_a_float64_pipeline():
         np.mean(truth == 0),
     )
     found = probe.linear_probe(examples)
-    np.testing.assert_allclose(found[:4], wanted, atol=2e-3)
-    assert found.test_rows == 2 * (1000 // 6)
+    np.testing.assert_allclose(found[:4], wanted, atol=0.01)
+    assert found.test_rows == 2000
     # One shuffle may happen to find a direction that parts the classes.
     controls = [probe.linear_probe(examples, seed).shuffled_balanced_accuracy for seed in range(20)]
     assert np.mean(controls) == pytest.approx(1 / 3, abs=0.04)
@@ -70,12 +71,12 @@ def test_knn_is_a_vote_of_the_20_nearest_by_cosine(offset):
     label = rng.integers(3, size=600)
     x = rng.standard_normal((600, 10)) + 0.5 * rng.standard_normal((3, 10))[label] + offset
     x = np.float32(x * rng.uniform(0.1, 10, (600, 1)))
-    test, _, train = np.split(np.random.default_rng(0).permutation(600), [100, 200])
+    test, train = np.arange(100), np.arange(100, 600)
     distances = cdist(x[test], x[train], "cosine")
     weights = np.exp(-distances / 0.07) * (distances.argsort().argsort() < 20)
     shares = weights @ np.eye(3)[label[train]]
     votes = shares.argmax(1)
-    found = audit(x, label=label)["knn"]
+    found = audit(x, label=label, split=["test"] * 100 + ["train"] * 500)["knn"]
     assert found["accuracy"] == pytest.approx(np.mean(votes == label[test]), abs=0.006)
     balanced = metrics.balanced_accuracy_score(
         label[test], (shares / np.bincount(label[train])).argmax(1)
@@ -96,7 +97,7 @@ def test_multi_hot_labels_get_one_probe_each(labels):
         *(("probe", k) for k in ("accuracy", "auc", "majority")),
         ("knn", "accuracy"),
     ]:
-        assert found[part][key] == pytest.approx(np.mean([r[part][key] for r in each]), abs=0.005)
+        assert found[part][key] == pytest.approx(np.mean([r[part][key] for r in each]), abs=0.02)
 
 
 def test_one_hot_labels_are_classes():

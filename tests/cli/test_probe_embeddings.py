@@ -43,12 +43,14 @@ def test_ridge_reads_what_is_there_and_nothing_else(command, saved):
 
 def test_knn_agrees_with_scikit_learn(saved):
     x, table, _ = saved
-    test, _, train = np.split(np.random.default_rng(0).permutation(ROWS), [50, 100])
+    test, train = np.arange(50), np.arange(50, ROWS)
+    split = np.where(np.arange(ROWS) < 50, "test", "train")
     y = table["sum"].to_numpy()
     expected = KNeighborsRegressor(20, metric="cosine", weights=lambda d: np.exp(-d / 0.07)).fit(
         x[train], y[train]
     )
-    assert scores(x, y, probe="knn") == {"factor": pytest.approx(expected.score(x[test], y[test]))}
+    found = scores(x, {"y": y, "split": split}, probe="knn")
+    assert found == {"y": pytest.approx(expected.score(x[test], y[test]))}
 
 
 def test_tokens_and_maps_are_pooled(saved):

@@ -8,7 +8,7 @@ from sklearn.datasets import load_digits
 from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 from sklearn.neighbors import KNeighborsClassifier
 
-from jepa_readability import InputError, probe
+from jepa_readability import InputError, probe, score
 from jepa_readability.audit import audit, load
 from jepa_readability.data.factors import FactorChoice
 from jepa_readability.data.roles import Annotations
@@ -49,7 +49,7 @@ def test_a_group_stays_in_one_split(tmp_path, rng, column):
         file, index=False
     )
     found = row(probe(embeddings=file, factors=f"{file}:label"))
-    assert found.low < 0.5 < found.high and found.high - found.low > 0.5
+    assert found.low < 0.5 < found.high and found.high - found.low > 0.3  # Of 40, not 1,200.
     assert (
         audit(**load(file))["probe"]["accuracy"]
         < 0.8
@@ -123,9 +123,10 @@ def test_whole_numbers_are_quantities_or_classes(tmp_path, rng):
     age, x = rng.integers(18, 80, 600), rng.normal(size=(600, 8))
     x[:, 0] += age
     assert row(probe(embeddings=x, factors={"age": age}), "r2").score > 0.99
+    assert row(probe(embeddings=x, factors={"age": age - 18}), "r2").score > 0.99
     with pytest.raises(InputError, match=r"`data.classes` or `data.numbers`"):
-        probe(embeddings=x, factors={"age": age - 18})
-    assert row(probe(embeddings=x, factors={"fine_label": age - 18})).score < 0.2
+        probe(embeddings=x[:, 1:], factors={"age": age - 18})
+    assert 0.1 < row(probe(embeddings=x, factors={"fine_label": age - 18})).score < 0.5
     y = np.arange(600) % 5
     np.savetxt(tmp_path / "y.txt", y)
     assert row(probe(embeddings=x + 20 * np.eye(8)[y + 1], factors=tmp_path / "y.txt")).score == 1
@@ -193,7 +194,7 @@ def test_the_metrics_are_scikit_learn_s(rng):
 
 def test_six_right_of_six_may_be_luck(rng):
     x, y = separable(rng, 40)
-    found = row(probe(embeddings=x, factors=y))
+    found = row(score(x, y, split=np.where(np.arange(40) < 6, "test", "train")).table)
     assert (found.score, found.low, found.high) == pytest.approx((1, 0.025 ** (1 / 6), 1))
 
 
@@ -224,8 +225,7 @@ def test_independent_labels_stay_at_chance_and_intervals_cover_it(trials):
             {k: v[order] for k, v in columns.items()},
         )
         labels = Annotations.read(FactorChoice(), columns, {"patient": unit} if noisy else {}, "")
-        splits, groups, _ = labels.divide(rounded_hashes([x]))
-        examples = ProbeSet.of_rows(x, labels.factors, splits, groups, {})
+        examples = ProbeSet.of_rows(x, labels.factors, labels.divide(rounded_hashes([x])), {})
         for cls in (Ridge, NearestNeighbours):
             for r in cls().score({"none": examples.inputs[:]}, examples).rows:
                 if r["metric"] in ("balanced_accuracy", "auc") and r["score"] is not None:

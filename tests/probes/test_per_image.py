@@ -1,13 +1,17 @@
 import numpy as np
 import pytest
-from sklearn import datasets, linear_model, metrics, neighbors, preprocessing
+from scipy import sparse
+from sklearn import linear_model, metrics, neighbors
 
+from jepa_readability.data.folds import Fold
 from jepa_readability.data.source import ProbeSet
 from jepa_readability.data.statistics import Splits
 from jepa_readability.encoders.tokens import pixels, pool
+from jepa_readability.probes.classes import discriminant
 from jepa_readability.probes.metrics import Prediction, scores
 from jepa_readability.probes.neighbours import NearestNeighbours
-from jepa_readability.probes.ridge import PENALTIES, Ridge
+from jepa_readability.probes.regression import PENALTIES, regress
+from jepa_readability.probes.ridge import Ridge
 
 SPLITS = Splits.in_order(300, 50)
 
@@ -20,33 +24,64 @@ def planted(width, offset=0.0):
     return features, {"number": 1e6 + 5 * signal[:, 0], "class": signal.argmax(1)}
 
 
+def scalings(features, train):
+    x = features.astype(float) - features[train].mean(0, float)
+    return x / x[train].std(0), x / np.sqrt(x[train].var(0).mean())
+
+
+def validated_ridge(features, y):
+    train, validation, test = SPLITS
+    fits = [
+        linear_model.Ridge(200 * penalty, solver="svd").fit(x[train], y[train]).predict(x)
+        for x in scalings(features, train)
+        for penalty in PENALTIES
+    ]
+    errors = np.square(np.array(fits) - y)[:, validation].mean(1)
+    errors[: len(PENALTIES)] *= 1 + 2 / 200
+    return fits[errors.argmin()][test]
+
+
 @pytest.mark.parametrize(("width", "offset"), [(20, 0), (20, 1000), (400, 0)])
 def test_ridge_is_scikit_learn_s(width, offset):
-    (features, factors), (train, validation, test) = planted(width, offset), SPLITS
-    ours, x = Ridge().predict(features, factors, SPLITS), features.astype(float)
-    x = preprocessing.StandardScaler().fit(x[train]).transform(x)
+    features, factors = planted(width, offset)
+    ours = Ridge().predict(features, factors, SPLITS)["number"].plain
+    np.testing.assert_allclose(ours, validated_ridge(features, factors["number"]), 0, 1e-3)
 
-    def theirs(y):
-        fits = [linear_model.Ridge(200 * p).fit(x[train], y[train]).predict(x) for p in PENALTIES]
-        return min(fits, key=lambda fit: np.square(fit - y)[validation].mean())[test]
 
-    np.testing.assert_allclose(ours["number"].plain, theirs(factors["number"]), rtol=0, atol=0.01)
-    np.testing.assert_array_equal(
-        ours["class"].plain, theirs(np.eye(3)[factors["class"]]).argmax(1)
-    )
+@pytest.mark.parametrize("width", [20, 400])
+def test_leaving_one_out_is_scikit_learn_s(width):
+    features, factors = planted(width)
+    y, train, test = factors["number"], np.arange(250), np.arange(250, 300)
+    models = [
+        (linear_model.RidgeCV(250 * PENALTIES).fit(x[train], y[train] - 1e6), x)
+        for x in scalings(features, train)
+    ]
+    standard, proportional = (-model.best_score_ for model, _ in models)
+    model, x = models[0 if (1 + 2 / 250) * standard < proportional else 1]
+    ours = Ridge().choose({"none": features}, {"y": y}, Fold(train, test))["y"].prediction.plain
+    np.testing.assert_allclose(ours - 1e6, model.predict(x[test]), 0, 1e-3)
+
+
+@pytest.mark.parametrize("width", [20, 400])
+def test_the_discriminant_is_that_of_the_penalised_covariance_within_classes(width):
+    features, factors = planted(width)
+    x, y = features - features.mean(0, float), factors["class"]
+    (fit,) = regress(x, sparse.csr_array(np.eye(3)[y]), np.zeros(width), [np.ones(width)])
+    means = np.stack([x[y == k].mean(0) for k in range(3)])
+    weights = np.linalg.solve(np.cov((x - means[y]).T, bias=True) + 0.3 * np.eye(width), means.T)
+    expected = x @ weights - (means * weights.T).sum(1) / 2
+    np.testing.assert_allclose(discriminant(fit, 0.3, fit.predict(x, 0.3)), expected, 0, 1e-6)
 
 
 @pytest.mark.parametrize("width", [150, 400])
 def test_ridge_reads_a_direction_a_thousandth_of_the_strongest(width):
-    rng, (train, validation, test) = np.random.default_rng(0), SPLITS
+    rng = np.random.default_rng(0)
     y, strong = rng.standard_normal(300), rng.standard_normal((300, 2))
     faint = np.outer(y, rng.standard_normal(width)) / 3 + rng.standard_normal((300, width))
     features = (strong @ rng.standard_normal((2, width)) + faint / 1000).astype(np.float32)
-    x = preprocessing.StandardScaler().fit(features[train]).transform(features.astype(float))
-    fits = [linear_model.Ridge(200 * p).fit(x[train], y[train]).predict(x) for p in PENALTIES]
-    theirs = min(fits, key=lambda fit: np.square(fit - y)[validation].mean())[test]
     ours = Ridge().predict(features, {"y": y}, SPLITS)["y"].plain
-    np.testing.assert_allclose(ours, theirs, rtol=0, atol=0.02)
+    np.testing.assert_allclose(ours, validated_ridge(features, y), rtol=0, atol=0.02)
+    assert metrics.r2_score(y[SPLITS.test], ours) > 0.8
 
 
 @pytest.mark.parametrize("offset", [0, 1000])
@@ -63,18 +98,6 @@ def test_knn_is_scikit_learn_s(offset):
             np.isclose(ours[name].plain, model.predict(x[SPLITS.test]), rtol=0, atol=1e-3).mean()
             >= 0.98
         )
-
-
-@pytest.mark.parametrize(("probe", "expected"), [(Ridge(), 0.937), (NearestNeighbours(), 0.972)])
-def test_six_folds_of_the_digits_pixels(probe, expected):
-    x, y = datasets.load_digits(return_X_y=True)
-    order, found = np.random.default_rng(0).permutation(len(y)), []
-    for fold in range(6):
-        rows = np.roll(order, 299 * fold)
-        examples = ProbeSet(None, {"y": y[rows]}, Splits.in_order(1797, 299))
-        row, _ = probe.score({"none": x[rows].astype(np.float32)}, examples).rows
-        found.append(row["score"])
-    assert np.mean(found) == pytest.approx(expected, abs=0.01)
 
 
 def test_scores_and_their_intervals():

@@ -124,7 +124,11 @@ def test_a_bound_encoder_has_layers_and_a_twin():
     result = jr.evaluate(bound, DATA, layers="all", pooling="mean")
     places = result.collapse[["setting", "layer"]].to_numpy().tolist()
     assert places == [[x, n] for x in ("trained", "untrained") for n in (1, 2)] + [["raw", 0]]
-    plain = jr.evaluate(lambda images: bound(images), DATA, pooling="mean")
+    # It may come from the user's own loop, so it is tested on the held-out rows alone.
+    split = np.where(np.isin(np.arange(240), DATA.splits.test), "test", "train")
+    plain = jr.evaluate(
+        lambda x: bound(x), jr.Dataset(IMAGES, FACTORS, split=split), pooling="mean"
+    )
     deepest = scores(result.table[result.table.layer == 2])
     assert deepest == pytest.approx(scores(plain.table), abs=1e-3)
 

@@ -14,6 +14,7 @@ from sklearn.svm import LinearSVC
 
 import jepa_readability as jr
 from jepa_readability.audit import audit, load
+from jepa_readability.probes.metrics import Sampling
 from jepa_readability.report.scores import COLUMNS
 from jepa_readability.scoring.predicted import Predicted, paired_difference
 
@@ -94,7 +95,7 @@ def test_the_seed_decides_the_split_and_a_random_estimator():
     first, again, other = (
         jr.score(Z, PET, probe=ExtraTreesClassifier(3), seed=seed).predictions for seed in (1, 1, 2)
     )
-    assert first.equals(again) and set(first.row) != set(other.row)
+    assert first.equals(again) and not first.fit.equals(other.fit)
 
 
 def test_arrays_of_any_framework_score_alike():
@@ -110,8 +111,8 @@ def test_arrays_of_any_framework_score_alike():
 
 def test_groups_stay_together_and_a_given_split_is_kept():
     patient = np.arange(ROWS) // 10
-    tested = jr.score(Z, PET, groups=patient).predictions.query("setting == 'constant'").row
-    assert (np.bincount(patient[tested]) % 10 == 0).all()
+    fits = jr.score(Z, PET, groups=patient).predictions.query("setting == 'constant'").fit
+    assert len(fits) == ROWS and (fits.groupby(patient).nunique() == 1).all()
     tested = jr.score(Z, PET, split=SPLIT).predictions.query("setting == 'constant'").row
     assert tested.tolist() == np.flatnonzero(SPLIT == "test").tolist()
     with pytest.raises(jr.InputError, match=r"both to train and to test.*`groups='none'`"):
@@ -129,7 +130,7 @@ def test_rows_of_padding_alone_keep_the_others_in_their_places():
 
 
 def test_a_comparison_is_students_paired_test_on_the_same_rows():
-    result = jr.score({"all": Z, 10: Z[:, 1:], "same": Z}, {"pet": PET})
+    result = jr.score({"all": Z, 10: Z[:, 1:], "same": Z}, {"pet": PET}, split=SPLIT)
     right = result.predictions.assign(right=lambda x: 1.0 * (x.truth == x.prediction))
     right = right.pivot_table("right", "row", "setting")
     expected = stats.ttest_rel(right["all"], right["10"])
@@ -149,9 +150,10 @@ def test_a_difference_is_that_of_the_leading_scores():
 
 def test_the_paired_test_keeps_its_level_where_groups_share_their_errors():
     rng, groups, rejected = np.random.default_rng(0), np.arange(400) // 10, []
+    sampling = Sampling.of_one_fit(groups)
     for _ in range(1000):
         merits = rng.normal(size=(2, 40))[:, groups] + rng.normal(size=(2, 400))
-        first, second = (Predicted(*[None] * 8, merits=x, groups=groups) for x in merits)
+        first, second = (Predicted(*[None] * 8, merits=x, sampling=sampling) for x in merits)
         rejected.append(paired_difference(first, second).p_value < 0.05)
     assert np.mean(rejected) == pytest.approx(0.05, abs=0.02)
 
