@@ -93,6 +93,6 @@ def main(_: Sequence[str]) -> None:
 
 if __name__ == "__main__":
     flags.DEFINE_integer("seed", 1, "The intervals were widened by what seed 0 showed.")
-    flags.DEFINE_integer("trials", 300, "For each population.")
+    flags.DEFINE_integer("trials", 200, "For each population.")
     flags.DEFINE_string("out", "intervals.csv", "Where the rows go.")
     app.run(main)

@@ -5,7 +5,6 @@ features' size. Rows are padded to a few sizes, so that folds share their compil
 """
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -52,33 +51,44 @@ class HeldOut(NamedTuple):
     targets: np.ndarray
     fitted: int = 0
 
-    def errors(self) -> np.ndarray:
-        """The summed squares (penalties, outputs)."""
-        fit, share = self.fit, 1 / self.fitted if self.fitted else 0.0
+    def moments(self) -> np.ndarray:
+        """(3, penalties, outputs): the sums of y², y ŷ and ŷ², each about the fitted rows' mean."""
+        fit = self.fit
         rows = padded(self.components), padded(self.targets - fit.mean)
         with _in_float64():
-            return np.asarray(_errors(*rows, fit.variances, fit.covariances, share))
+            return np.asarray(_moments(*rows, fit.variances, fit.covariances, self._share))
 
     def predictions(self, outputs: slice, penalty: float) -> np.ndarray:
-        fit, share = self.fit.of_outputs(outputs), 1 / self.fitted if self.fitted else 0.0
-        y = self.targets[:, outputs]
-        centred = y - fit.mean
-        return y - _residuals(
-            self.components, centred, fit.variances, fit.covariances, share, penalty
-        )
+        fit = self.fit.of_outputs(outputs)
+        z, y = self.components, self.targets[:, outputs] - fit.mean
+        _, guess = _held_out(z, y, fit.variances, fit.covariances, self._share, penalty)
+        return guess + fit.mean
+
+    @property
+    def _share(self) -> float:
+        return 1 / self.fitted if self.fitted > 1 else 0.0
 
 
-def _residuals(z: Any, y: Any, variances: Any, covariances: Any, share: Any, penalty: Any) -> Any:
-    """Of NumPy's or JAX's arrays. Without a row, its residual grows by 1 / (1 − its leverage)."""
+def _held_out(z: Any, y: Any, variances: Any, covariances: Any, share: Any, penalty: Any) -> Any:
+    """The truth and the prediction, about the mean of the other rows. Of NumPy's or JAX's arrays.
+
+    Leaving out a row, which is this `share` of a fit, divides its residual by 1 − its leverage.
+    """
     shrunk = 1 / (variances + penalty)
     leverage = share * (1 + z**2 @ shrunk)
-    return (y - z @ (covariances * shrunk[:, None])) / (1 - leverage).clip(1e-14)[:, None]
+    residuals = (y - z @ (covariances * shrunk[:, None])) / (1 - leverage).clip(1e-14)[:, None]
+    return y / (1 - share), y / (1 - share) - residuals
 
 
 @jax.jit
-def _errors(*arguments: jax.Array) -> jax.Array:
-    residuals = functools.partial(_residuals, *arguments)
-    return jax.lax.map(lambda penalty: jnp.square(residuals(penalty)).sum(0), PENALTIES)
+def _moments(
+    z: jax.Array, y: jax.Array, variances: jax.Array, covariances: jax.Array, share: float
+) -> jax.Array:
+    def under(penalty: jax.Array) -> jax.Array:
+        truth, guess = _held_out(z, y, variances, covariances, share, penalty)
+        return jnp.stack([(truth**2).sum(0), (truth * guess).sum(0), (guess**2).sum(0)])
+
+    return jax.lax.map(under, PENALTIES).swapaxes(0, 1)
 
 
 def varies(features: np.ndarray) -> np.ndarray:

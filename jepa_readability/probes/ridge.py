@@ -89,11 +89,12 @@ class _Reading(NamedTuple):
         if len(train) >= min(_FEWEST_FOR_MEANS * seen.sum(), self.x.shape[1]):
             return likelihoods
         # The mean of a few wide rows is mostly noise, whose length sways a discriminant. So the
-        # regression's own outputs get the greater say.
+        # regression's own outputs get a say, and the more so the fewer the rows.
         fitted = fit.predict(self.x[train], self.penalty)
         wide = discriminant(fit, self.penalty, fitted)[:, seen].std(1).mean()
         narrow = (fitted - fit.mean)[:, seen].std(1).mean()
-        return likelihoods + 1.5 * (outputs - fit.mean) * wide / (narrow or 1)
+        say = _FEWEST_FOR_MEANS * seen.sum() / len(train)
+        return likelihoods + say * (outputs - fit.mean) * wide / (narrow or 1)
 
     def _refitted(self, right: np.ndarray) -> np.ndarray | None:
         """The test logits of `refit_to_residuals`, if it gets more held-out rows `right`."""
@@ -102,10 +103,12 @@ class _Reading(NamedTuple):
         if not (has_rows and self.may_refit) or right.mean() > 0.99:
             return None
         # Sharp borders gain from leaning on the strong directions more than least squares does.
-        penalty = np.clip(fit.variances.max(), self.penalty, 100 * self.penalty)
+        top = fit.variances.max()
+        penalty = min(100 * self.penalty, top)
+        spreads = np.sqrt((fit.variances + penalty) * top / (top + penalty))
 
         def whitened(rows: np.ndarray) -> np.ndarray:
-            z = fit.components(self.x[rows]) / np.sqrt(fit.variances + penalty)
+            z = fit.components(self.x[rows]) / spreads
             return np.column_stack([z, np.ones(len(z))]).astype(np.float32)
 
         rows = np.union1d(fold.train, self.judged)
@@ -128,18 +131,26 @@ def _read(x: np.ndarray, factors: Factors, fold: Fold) -> dict[str, _Reading]:
     centre, scales = scalings(x, train)
     fits = regress(train, targets[fold.train], centre, scales)
     judged, held_out = _held_out(x, targets, fold, fits, scales)
-    errors = np.array([sum(part.errors() for part in parts) for parts in held_out])
+    moments = np.array([sum(part.moments() for part in parts) for parts in held_out])
 
     may_refit = len(train) * min(train.shape) * edges[-1] <= _MOST_TO_REFIT
 
     readings = {}
     for (name, y), own in zip(factors.items(), map(slice, edges, edges[1:]), strict=True):
-        total = np.nan_to_num(errors[..., own].sum(2), nan=np.inf)
+        total = _errors(moments[..., own].sum(-1), is_class(y))
         scaling, penalty = _choice(total, y[fold.train], fold.independent)
         fit = fits[scaling].of_outputs(own)
         outputs = np.concatenate([part.predictions(own, penalty) for part in held_out[scaling]])
         readings[name] = _Reading(x, y, fold, fit, penalty, total.min(), judged, outputs, may_refit)
     return readings
+
+
+def _errors(moments: np.ndarray, of_classes: bool) -> np.ndarray:
+    """Squared errors (scalings, penalties). Classes don't mind that a penalty shrinks outputs."""
+    truth, product, guess = moments.swapaxes(0, 1)
+    if of_classes:
+        return truth - product.clip(0) ** 2 / guess.clip(1e-300)
+    return np.nan_to_num(truth - 2 * product + guess, nan=np.inf).clip(0)
 
 
 def _choice(errors: np.ndarray, y: np.ndarray, leaves_one_out: bool) -> tuple[int, float]:
