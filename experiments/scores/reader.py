@@ -184,7 +184,7 @@ def main(arguments: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
-    flags.DEFINE_list("seeds", ["2"], "The probe was developed on seeds 0 and 1.")
+    flags.DEFINE_list("seeds", ["3"], "The probe was developed on seeds 0 to 2.")
     flags.DEFINE_string("cache", "cifar_features.npz", "Where the models' features are kept.")
     flags.DEFINE_string("out", "reader.csv", "Where the rows go.")
     app.run(main)

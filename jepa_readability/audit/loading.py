@@ -65,6 +65,8 @@ def load(
     if file:
         path, key = split_source(file)
         main = open_arrays(path)
+        if key is None or not main.has(key):
+            main = main.with_sides_joined(*given.values(), *main.named_by(given.values()))
         keys = {name for source in names if main.has(source) for name in main.keys(source)}
         main = opened[path] = main.without_columns(keys | main.named_by(names))
         own = _own_keys(main, key, given)

@@ -76,6 +76,8 @@ def as_flag(name: str, value: object) -> str:
     flag = f"--config.{name}" if is_key else f"--{name}"
     if isinstance(value, dict):
         value = ",".join(f"{key}={item}" for key, item in value.items())
+    if isinstance(value, list):
+        value = ",".join(value)
     return flag if value is None or value is True else f"{flag}={value}"
 
 

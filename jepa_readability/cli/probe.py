@@ -50,7 +50,7 @@ FLAGS: options.Flags = {
         tuple,
         "FILE[:KEY] with a vector, tokens or a map in each row. It may be repeated.",
     ),
-    "factors": (str, "FILE[:KEY,KEY] with the factors of those rows."),
+    "factors": (str, "FILE[:KEY,KEY] with the factors of those rows, or of the files in --data."),
     "mask": (str, "KEY of --embeddings, or FILE[:KEY]: 1 for a real token, 0 for padding."),
     "join": (str, "The column of ids that pairs those files' rows, or position."),
     "channel_axis": (int, "Of --embeddings, if their shape doesn't show it."),

@@ -22,6 +22,7 @@ _RETRY = "Try a lower train.learning_rate in a new --workdir."
 FLAGS: options.Flags = {
     "workdir": (str, "The study's folder. Required."),
     "data": (str, "Images: a folder, .zip, .parquet, .npz or .h5; or a simulator FILE.py:Class."),
+    "factors": (str, "FILE[:KEY,KEY], a table of the factors of the image files in --data."),
     "plant": (str, options.PLANT),
     "preset": (
         str,
@@ -49,6 +50,9 @@ def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -
     sbatch = dict(map(_option, values.sbatch))
     shard = _shard(values.shard)
     require(shard == (0, 1) or not values.executor, "Give --shard or --executor, not both.")
+    if values.factors:
+        require("data.table" not in overrides, "Give --factors or --config.data.table, not both.")
+        overrides = overrides | {"data.table": values.factors}
     arguments: dict = {name: values[name].value for name in _PASSED_ON} | {"overrides": overrides}
     import jax
 
@@ -80,7 +84,9 @@ def execute(values: flags.FlagValues, _: list[str], overrides: dict[str, str]) -
 def _refuse_idle_flags(values: flags.FlagValues) -> None:
     options.refuse_empty(values)
     if values.list:
-        options.only(values, "list", ("preset", "settings", "config", "data", "plant"), {})
+        options.only(
+            values, "list", ("preset", "settings", "config", "data", "factors", "plant"), {}
+        )
     if values.executor:
         require_choice("The executor", values.executor, ("slurm", "local"))
     works = set(values.stages) != {"report"}

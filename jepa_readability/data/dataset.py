@@ -48,6 +48,9 @@ class Reading:
 
     Attributes:
       images: the key of the images; by default the one array with three or more axes.
+      table: `FILE[:KEY,KEY]` with the images' factors, and a column that names their files.
+      folders: what each level of folders is, from the top, such as `split,label` or `site,_,label`;
+        and `FOLDER=train`, `val`, `test` or `none` for a split whose name doesn't tell.
       channel_axis: 1 or -1, if the shape doesn't show it.
       nodata: the value of a pixel that has no data, or `none`.
       size: the most pixels on the shorter side of an image that is decoded from a file.
@@ -56,6 +59,8 @@ class Reading:
     """
 
     images: str = ""
+    table: str = ""
+    folders: tuple[str, ...] = ()
     channel_axis: int = 0
     nodata: str = ""
     size: int = 256
@@ -195,6 +200,20 @@ class Dataset:
     def scale(self) -> Scale:
         return Scale.of(self._sample())
 
+    @functools.cached_property
+    def usual_span(self) -> tuple[float, float]:
+        """`span`, less a few pixels that lie far outside the rest."""
+        if self.images.dtype == np.uint8:
+            return self.span
+        sample = self._sample()
+        lit = sample[sample != sample.min()]
+        if not lit.size:
+            return self.span
+        low, high = float(np.quantile(sample, 0.002)), float(np.quantile(lit, 0.998))
+        reach = 3 * (high - low) or np.inf
+        least, most = self.span
+        return low if least < low - reach else least, high if most > high + reach else most
+
     def _sample(self) -> np.ndarray:
         return self.images[self.splits.train[: 1 + _SCALE_PIXELS // math.prod(self.image_shape)]]
 
@@ -233,7 +252,7 @@ class Dataset:
             if unknown := np.sum(~is_known(values)):
                 yield f"for {name}, {unknown:,} rows that have no value"
         if blank := len(self) - sum(map(len, self.splits)) - self.division.dropped:
-            yield f"for a blank split, {blank:,} of the rows"
+            yield f"as in no split, {blank:,} of the rows"
         if self.division.dropped:
             yield f"as copies of held-out images, {self.division.dropped:,} of the rows"
 
@@ -242,6 +261,14 @@ def require_images(entry: Entry, name: str) -> None:
     count = entry.shape[0]
     require(count >= FEWEST_IMAGES, f"{name} has {count} images; a study needs {FEWEST_IMAGES}.")
     require(entry.dtype.kind in "biuf", f"{name} must be numbers, not {entry.dtype}.")
+
+
+def _in_fewest_bytes(image: np.ndarray) -> np.ndarray:
+    """So that a picture has one hash, whichever type holds its values."""
+    if image.dtype == np.uint8 or not 0 <= image.min() <= image.max() <= 255:
+        return image
+    small = image.astype(np.uint8)
+    return small if np.array_equal(small, image) else image
 
 
 class _Pixels:
@@ -276,7 +303,7 @@ class _Pixels:
                 if not np.isfinite(self.extremes[-2:]).all():
                     self._refuse_not_finite(block)
                 self.digest.update(block.data)
-                self.hashes.append(row_hashes(block))
+                self.hashes.append(row_hashes(map(_in_fewest_bytes, block)))
                 self.sketcher.add_images(block)
                 bar.update(len(block))
                 yield block

@@ -18,17 +18,20 @@ from jepa_readability.data.splits import FEWEST_GROUPS, NONE, linked
 from jepa_readability.data.statistics import generator
 from jepa_readability.data.trials import Trial, sample
 from jepa_readability.formats.names import CLASS_NAME, ENDS_IN_ID, is_named
-from jepa_readability.runtime.errors import InputError
+from jepa_readability.runtime.errors import InputError, require
 from jepa_readability.runtime.options import option
 
 _FAR = 25  # Rows apart in the file, at which neighbours are compared with others.
 _RUN = 100  # The most rows that a trial takes of one value, or in one stretch of the file.
+_FEW_COPIES, _TIGHT_JUMP = 12, 20  # More rows, that are less near than this, may be no copies.
 _SERIAL = re.compile(r"\d+")
 
 Columns = Mapping[str, np.ndarray]
 
 
-def copies_of(sketches: Sequence[np.ndarray], hashes: np.ndarray, factors: Factors) -> np.ndarray:
+def copies_of(
+    sketches: Sequence[np.ndarray], hashes: np.ndarray, factors: Factors, least_jump: float = 0
+) -> np.ndarray:
     """Codes that join equal rows, and near copies in any of the sketches.
 
     A good encoder draws the rows of a class together too, so a cluster that holds most of one is
@@ -36,7 +39,7 @@ def copies_of(sketches: Sequence[np.ndarray], hashes: np.ndarray, factors: Facto
     """
     found = [hashes]
     for sketch in sketches:
-        codes = near_copies(sketch, hashes)
+        codes = near_copies(sketch, hashes, least_jump)
         is_a_class = np.zeros(len(codes), bool)
         for y in filter(is_discrete, factors.values()):
             table = pd.DataFrame({"y": y, "cluster": codes})
@@ -45,6 +48,30 @@ def copies_of(sketches: Sequence[np.ndarray], hashes: np.ndarray, factors: Facto
             is_a_class |= np.isin(codes, codes[is_most & is_known(y)])
         found.append(np.where(is_a_class, np.nan, codes))
     return linked(found)
+
+
+def copies_among_embeddings(
+    sketches: Sequence[np.ndarray], hashes: np.ndarray, factors: Factors, is_settled: bool
+) -> np.ndarray:
+    """As `copies_of`. An encoder's large, loose clusters may instead be classes that have no name.
+
+    Those are refused if they matter, unless the user's own groups or split have settled it.
+    """
+    loose = copies_of(sketches, hashes, factors)
+    if np.median(np.bincount(loose)[loose]) <= _FEW_COPIES:
+        return loose
+    tight = copies_of(sketches, hashes, factors, _TIGHT_JUMP)
+    if is_settled:
+        return tight
+    classes = [name for name, y in factors.items() if is_class(y)]
+    for trial in Search(sketches, factors, tight).both_ways(classes, loose):
+        require(
+            not trial.differ,
+            f"The rows lie in {loose.max() + 1:,} tight clusters: {trial}. If each is one source, "
+            f"such as a patient, name those with {option('data.group')}. If they are finer "
+            f"classes, give {option('data.group', NONE)}.",
+        )
+    return loose
 
 
 class BothWays(NamedTuple):
@@ -82,11 +109,11 @@ class Search(NamedTuple):
 
         `asked` are the factors that the user named, which stay factors.
         """
-        found, search = {}, self
+        found, search = self._few_ids(columns, asked), self
         for name, codes in _suspects(columns).items():
             is_id = _looks_like_id(name, columns[name])
             targets = search._targets_of(name, columns[name], codes)
-            worst = next((x for x in search._both_ways(targets, codes) if x.differ), None)
+            worst = next((x for x in search.both_ways(targets, codes) if x.differ), None)
             if worst and not search._is_settled(name, worst, is_id, asked):
                 raise InputError(
                     f"Rows with the same {name} are alike: {worst}. If {name} is an id, such as a "
@@ -101,6 +128,20 @@ class Search(NamedTuple):
         search.refuse_order()
         return found
 
+    def _few_ids(self, columns: Columns, asked: Collection[str]) -> dict[str, np.ndarray]:
+        """Those that are too few to try both ways, and each of which has one value of a target."""
+        found = {}
+        for name, column in columns.items():
+            if not is_named(ENDS_IN_ID, name) or is_named(CLASS_NAME, name) or name in asked:
+                continue
+            levels, codes = np.unique(column, return_inverse=True)
+            for target in (
+                self._targets_of(name, column, codes) if 3 < len(levels) < FEWEST_GROUPS else ()
+            ):
+                if pd.Series(self.factors[target]).groupby(codes).nunique().max() == 1:
+                    found[name] = column
+        return found
+
     def leaking(self, columns: Columns) -> dict[str, np.ndarray]:
         """The `columns` that matter, whether they are ids or finer classes."""
         return {
@@ -108,7 +149,7 @@ class Search(NamedTuple):
             for name, codes in _suspects(columns).items()
             if any(
                 x.differ
-                for x in self._both_ways(self._targets_of(name, columns[name], codes), codes)
+                for x in self.both_ways(self._targets_of(name, columns[name], codes), codes)
             )
         }
 
@@ -123,7 +164,7 @@ class Search(NamedTuple):
                     targets and is_discrete(columns[name]) and (is_id or name not in self.factors)
                 )
             else:
-                trials = self._both_ways(targets, codes)
+                trials = self.both_ways(targets, codes)
                 groups_rows = any(x.differ and (is_id or not x.keeps_skill) for x in trials)
             if groups_rows:
                 found[name] = columns[name]
@@ -157,7 +198,7 @@ class Search(NamedTuple):
                 targets.append(target)
         return targets
 
-    def _both_ways(self, targets: Sequence[str], codes: np.ndarray) -> Iterator[BothWays]:
+    def both_ways(self, targets: Sequence[str], codes: np.ndarray) -> Iterator[BothWays]:
         joined = linked([self.groups, codes])
         if not targets or not 2 * FOLDS <= joined.max() + 1 <= self.groups.max():
             return
@@ -205,7 +246,7 @@ class Search(NamedTuple):
         near, far = _apart(1, count), _apart(_FAR, count)
         for target, y in self.factors.items():
             # A grid of factors is written in order, and so is a file that is sorted by a number.
-            by_design = target in periodic or (_is_sorted(y) and (periodic or not is_class(y)))
+            by_design = target in periodic or (_is_sorted(y) and (periodic or has_sorted_number))
             if by_design:
                 continue
             if is_class(y) and not has_sorted_number and self._drifts(y):

@@ -20,6 +20,7 @@ MOST_CLASSES = 1000
 _FEW = 20  # This many whole numbers, or fewer, are classes unless the features show otherwise.
 _VERY_FEW = 10  # And this many in any case.
 _MARKS = (-1, -100, -999, -9999)  # Of a missing label or measurement.
+_MOST_MARKS = 3  # At either end of a factor's values, such as 997, 998 and 999.
 _NO_NUMBER = ("none", "-", "--", ".")
 _CODE_NAME = re.compile(r"(.*_)?(ids?|idx)(_.*)?")
 _TARGET_NAME = re.compile(r"y(_\w+)?|targets?|factor")
@@ -273,7 +274,7 @@ class _ColumnReader(NamedTuple):
         words = levels[known & np.isnan(numbers)]
 
         doubts = choice.inspect and choice.strict and not choice.missing
-        if doubts and not (as_class or len(words) or is_named(CLASS_NAME, self.name)):
+        if doubts and not (self.draft or as_class or len(words) or is_named(CLASS_NAME, self.name)):
             _refuse_far_value(numbers[known], counts[known], what)
         if as_class is None:
             as_class = self._is_class(numbers[known], words, numbers[codes])
@@ -353,13 +354,13 @@ def _refuse_far_value(levels: np.ndarray, counts: np.ndarray, what: str) -> None
     if len(levels) <= _VERY_FEW:
         return
     order = np.argsort(levels)
-    low, high = levels[order[[2, -3]]]
-    for at in order[[0, 1, -2, -1]]:
+    low, high = levels[order[[_MOST_MARKS, -1 - _MOST_MARKS]]]
+    for at in (*order[:_MOST_MARKS], *order[-_MOST_MARKS:]):
         value = levels[at]
         is_far = max(low - value, value - high) > 5 * (high - low)
         is_mark = counts[at] > 2 or re.fullmatch(r"-?99+(\.9+)?", f"{value:.10g}")
         require(
-            not (is_far and is_mark and value),
+            not (is_far and is_mark),
             f"{what} is {value:g} in {counts[at]:,} of its rows, and mostly from {low:.4g} to "
             f"{high:.4g}. Give {option('data.missing', f'{value:.10g}')} if that stands for no "
             f"value, or else {option('data.missing', 'none')}.",

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,8 @@ from jepa_readability.data.factors import FactorChoice, names_column
 from jepa_readability.data.roles import Annotations, factor_choice
 from jepa_readability.formats.arrays import Entries, numpy_entries
 from jepa_readability.formats.hdf5 import hdf5_datasets
-from jepa_readability.formats.images import holds_image_files, image_entries
-from jepa_readability.formats.reading import HDF5_SUFFIXES, ArrayFile
+from jepa_readability.formats.images import Wishes, holds_image_files, image_entries
+from jepa_readability.formats.reading import HDF5_SUFFIXES, ArrayFile, split_source
 from jepa_readability.runtime.config import coerce
 from jepa_readability.runtime.errors import collecting_warnings, list_names, require, warn
 from jepa_readability.runtime.files import local_path
@@ -33,6 +33,8 @@ def read(
     numbers: Sequence[str] | None = None,
     missing: Any = None,
     images: str = "",
+    table: str | os.PathLike = "",
+    folders: Sequence[str] | Mapping[str, str] = (),
     size: int = Reading.size,
     reshape: Sequence[int] = (),
     channel_axis: int | None = None,
@@ -50,6 +52,10 @@ def read(
       groups: the column whose equal values keep rows in one split, or `"none"`.
       split: the column of train, val and test, or `"none"`.
       images: the key of the images; by default the one array with three or more axes.
+      table: a file with the images' factors, and a column that names their files. `factors` may
+        name it too.
+      folders: what each level of folders is, from the top, such as `["site", "label"]`, with `_`
+        for none. Or which are splits, such as `{"A": "train", "B": "test", "C": "none"}`.
       size: the most pixels on the shorter side of an image that is decoded from a file.
       reshape: the shape of one image, if each is stored as a flat row.
 
@@ -63,6 +69,10 @@ def read(
       >>> data.images.shape, list(data.factors)
       ((60, 8, 8, 1), ['corner'])
     """
+    if isinstance(factors, str | os.PathLike) and not table and split_source(factors)[0].is_file():
+        table, factors = factors, None
+    if isinstance(folders, Mapping):
+        folders = [f"{name}={side}" for name, side in folders.items()]
     choice = dataclasses.replace(
         factor_choice(factors=factors, classes=classes, numbers=numbers, missing=missing),
         group=coerce("`groups`, the name of a column,", groups, ""),
@@ -70,6 +80,8 @@ def read(
     )
     reading = Reading(
         images=coerce("`images`, the name of a column,", images, ""),
+        table=os.fspath(table),
+        folders=coerce("Each of `folders`", folders, ("",)),
         channel_axis=0 if channel_axis is None else channel_axis,
         nodata="" if nodata is None else str(nodata),
         size=size,
@@ -86,11 +98,28 @@ def read_dataset(
 ) -> Dataset:
     require(path.exists(), f"There is no file or folder {path}.")
     with collecting_warnings() as said:
+        table, keys = split_source(reading.table) if reading.table else (None, None)
+        if keys:
+            require(
+                not choice.factors,
+                f"Name the factors once: in {option('data.factors')}, or after the table.",
+            )
+            choice = dataclasses.replace(choice, factors=tuple(keys.split(",")))
         if holds_image_files(path):
-            arrays = image_entries(path, reading.size, reading.images)
+            arrays = image_entries(
+                path, Wishes(reading.size, reading.images, table, reading.folders, choice.inspect)
+            )
             reading = dataclasses.replace(reading, channel_axis=LAST)  # As they are decoded.
         else:
-            arrays = _arrays(path)
+            for key, given in (("data.table", table), ("data.folders", reading.folders)):
+                require(
+                    not given, f"{option(key)} is for image files, unlike {path}. Leave it out."
+                )
+            arrays = (
+                ArrayFile(path, _arrays(path))
+                .with_sides_joined(reading.images, *choice.factors)
+                .entries
+            )
         for name, entry in arrays.items():
             if reading.reshape and entry.shape[1:] == (math.prod(reading.reshape),):
                 arrays[name] = entry._replace(shape=(entry.shape[0], *reading.reshape))
@@ -102,9 +131,8 @@ def read_dataset(
 
         count = images.shape[0]
         file = ArrayFile(path, arrays)
-        offered = {
-            k: x for k, x in arrays.items() if not x.is_place and k not in file.episodes(count)
-        }
+        episodes = file.episodes(count)
+        offered = {k: x for k, x in arrays.items() if not x.is_place and k not in episodes}
         columns = choice.columns(_labels(path, offered, count, choice), path)
         beside = file.side_columns(count, (choice.group, choice.split))
         annotations = Annotations.read(choice, columns, beside, path)

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from jepa_readability.data.arrays import to_numpy
-from jepa_readability.data.dependence import Search, copies_of
+from jepa_readability.data.dependence import Search, copies_among_embeddings, copies_of
 from jepa_readability.data.factors import (
     FactorChoice,
     Factors,
@@ -20,7 +20,7 @@ from jepa_readability.data.factors import (
     is_discrete,
     is_id,
 )
-from jepa_readability.data.sides import UNPLACED, split_column
+from jepa_readability.data.sides import UNPLACED, labelled_sides, split_column, unseen_classes
 from jepa_readability.data.splits import (
     FEWEST_GROUPS,
     NONE,
@@ -28,10 +28,12 @@ from jepa_readability.data.splits import (
     Grouping,
     divide,
     find_groups,
+    is_blank,
     linked,
 )
 from jepa_readability.data.trials import Evidence
 from jepa_readability.formats.names import ID_NAME, INDEX_NAME, SUBJECT_NAME, is_named
+from jepa_readability.formats.saved_rows import SPLIT
 from jepa_readability.runtime.config import coerce
 from jepa_readability.runtime.errors import list_names, require, type_name, warn
 from jepa_readability.runtime.options import option
@@ -91,13 +93,26 @@ class Annotations:
             known = name in ("", NONE, *every)
             require(known, f"{option(key)} names {name!r}, but {origin} has no such column.")
         asked = {*choice.factors, *(choice.types(columns) if given or choice.inspect else ())}
-        split_names, sides = split_column(choice.split, every, origin, choice.inspect)
+        unasked = {k: x for k, x in every.items() if k not in asked or k == choice.split}
+        split_names, sides = split_column(
+            choice.split, unasked if choice.inspect else every, origin, choice.inspect
+        )
+        if sides is not None and not choice.split and set(split_names) - {"split", SPLIT}:
+            warn(
+                f"The split is {list_names(split_names)} of {origin}. "
+                f"{option('data.split', NONE)} draws one."
+            )
         groups = _groups(choice, columns, every, split_names)
 
         # Such as `patient`, which is no factor even where it groups nothing.
         ids = {name for name in columns if is_declared_id(name, choice.ids)}
         roles = frozenset({*groups, *split_names, *(() if ids == set(columns) else ids - asked)})
         factors, _ = choice.read(columns, origin, roles, draft=True)
+        if sides is not None and choice.inspect:
+            apart = {name: columns[name] for name in unseen_classes(sides, factors, origin)}
+            factors = {name: y for name, y in factors.items() if name not in apart}
+            groups, roles = {**groups, **apart}, roles.union(apart)
+            sides = labelled_sides(sides, factors, origin)
         grouping = Grouping(groups, sides, lenient=choice.group == NONE or not choice.strict)
         return cls(factors, grouping, columns, beside, roles, choice, origin, given)
 
@@ -137,12 +152,14 @@ class Annotations:
         used = {*self.factors, *self.grouping.columns, *self.roles.difference(ids)}
         return [name for name in self.columns if name not in used]
 
-    def inspect(self, sketches: list[np.ndarray], hashes: np.ndarray) -> tuple[Self, np.ndarray]:
+    def inspect(
+        self, sketches: list[np.ndarray], hashes: np.ndarray, embedded: bool = False
+    ) -> tuple[Self, np.ndarray]:
         """With all that the rows' features show; and codes that join the rows which are copies."""
         choice, columns = self.choice, self.grouping.columns
         found: Columns = {}
         if choice.inspect and choice.group != NONE:
-            hashes = copies_of(sketches, hashes, self.factors)
+            hashes = self._copies(sketches, hashes, embedded)
         groups = find_groups(list(columns.values()), hashes)
         if groups.max() + 1 < FEWEST_GROUPS:  # The features have collapsed, or will be refused.
             groups = np.arange(len(hashes))
@@ -157,12 +174,27 @@ class Annotations:
         grouping = self.grouping._replace(columns={**columns, **found})
         inspected = dataclasses.replace(self, factors=factors, grouping=grouping, roles=roles)
         inspected._say(notes)
+        for name, column in grouping.columns.items() if choice.inspect else ():
+            _check_blanks(name, column)
         return inspected, hashes
+
+    def _copies(self, sketches: list[np.ndarray], hashes: np.ndarray, embedded: bool) -> np.ndarray:
+        if embedded:
+            is_settled = bool(self.grouping.columns) or self.grouping.sides is not None
+            codes = copies_among_embeddings(sketches, hashes, self.factors, is_settled)
+        else:
+            codes = copies_of(sketches, hashes, self.factors)
+        if codes.max() + 1 < (distinct := len(np.unique(hashes))):
+            warn(
+                f"Near copies stay in one split, which makes {codes.max() + 1:,} groups of "
+                f"{distinct:,} distinct rows. {option('data.group', NONE)} parts them."
+            )
+        return codes
 
     def _dependence(self, search: Search) -> Columns:
         every = {**self.beside, **self.columns}
         suspects = {name: x for name, x in every.items() if name not in self.roles}
-        if (sides := self.grouping.sides) is not None:
+        if (sides := self.grouping.sides) is not None and sides.max() > 0:
             return search.beside_split(suspects, sides)
         return search.everywhere(suspects, {*self.choice.factors, *self.choice.types(self.columns)})
 
@@ -183,7 +215,7 @@ class Annotations:
                 f"{option('data.classes')} or {option('data.numbers')}."
             )
         if (sides := self.grouping.sides) is not None and (blank := np.sum(sides == UNPLACED)):
-            warn(f"The split is blank in {blank:,} of {len(sides):,} rows, which are left out.")
+            warn(f"{blank:,} of {len(sides):,} rows are in no split, and are left out.")
         warn(*notes)
 
     def of_rows(self, rows: np.ndarray) -> Self:
@@ -219,8 +251,27 @@ def _groups(choice: FactorChoice, columns: Columns, every: Columns, split: list[
     return groups | declared
 
 
+def _check_blanks(name: str, column: np.ndarray) -> None:
+    """A row with no id is a group of its own, which leaks if it does belong to another."""
+    if not (count := np.sum(is_blank(column))) or not is_discrete(column):
+        return
+    what = f"{name} is blank in {count:,} of {len(column):,} rows"
+    require(
+        10 * count <= len(column),
+        f"{what}, which may belong to any group. Leave those rows out, or give each an id.",
+    )
+    warn(f"{what}, each of which counts as a group of its own.")
+
+
 def steps_of(shape: tuple[int, ...], factors: Columns) -> int:
     """The length of the sequences in embeddings of this shape, or 0 if no factor follows them."""
+    for name, x in factors.items():
+        if len(shape) == x.ndim == 3:
+            require(
+                abs(x.shape[1] - shape[1]) != 1,
+                f"The factor {name} has {x.shape[1]} steps, and the embeddings {shape[1]}. Cut one "
+                "of them, so that each step has its own value.",
+            )
     per_step = [
         name
         for name, x in factors.items()
@@ -290,6 +341,8 @@ def require_one_order(arguments: Iterable[Any]) -> None:
 
 def as_column(name: str, values: Any, count: int) -> np.ndarray:
     """An array with `count` rows, in which objects have become text, and None empty text."""
+    if np.ma.is_masked(values):
+        values = np.where(values.mask, "" if values.dtype.kind == "U" else np.nan, values.data)
     column = to_numpy(name, values)
     require(column.ndim, f"{name} must be an array or a list, not {type_name(values)}.")
     require(

@@ -57,7 +57,7 @@ def squared_distances(x: np.ndarray) -> np.ndarray:
     return np.maximum(distances, 1e-13 * squares.max() + 1e-30, out=distances)
 
 
-def near_copies(sketch: np.ndarray, hashes: np.ndarray) -> np.ndarray:
+def near_copies(sketch: np.ndarray, hashes: np.ndarray, least_jump: float = 0) -> np.ndarray:
     """Codes that join rows which are equal by their `hashes`, or far nearer than any others."""
     _, distinct, codes = np.unique(hashes, return_index=True, return_inverse=True)
     order = np.argsort(distinct)  # Hashes may differ from one process to the next.
@@ -73,8 +73,10 @@ def near_copies(sketch: np.ndarray, hashes: np.ndarray) -> np.ndarray:
         if len(x) <= _EXACT or len(jumps) < len(x) / 200:
             break
     if len(np.unique(pairs)) < len(x) / 25:  # Chance makes a few of the lesser jumps.
-        pairs = pairs[:, jumps > np.log(_SURE_JUMP)]
-    return joined(pairs, len(x))[np.argsort(order)[codes]]
+        least_jump = max(least_jump, _SURE_JUMP)
+    return joined(pairs[:, jumps > np.log(max(least_jump, _LEAST_JUMP))], len(x))[
+        np.argsort(order)[codes]
+    ]
 
 
 def _leaves(x: np.ndarray, rows: np.ndarray, rng: np.random.Generator) -> Iterator[np.ndarray]:

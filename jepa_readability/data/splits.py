@@ -22,7 +22,7 @@ MOST_ROWS = 100_000  # Of embeddings, that are probed unless the user says other
 _MOST_HELD_OUT = 2000
 
 
-def row_hashes(rows: np.ndarray) -> np.ndarray:
+def row_hashes(rows: Iterable[np.ndarray]) -> np.ndarray:
     """Equal for equal rows, in any process."""
     digests = (hashlib.sha256(row.tobytes()).digest()[:8] for row in rows)
     return np.frombuffer(b"".join(digests), "<i8")
@@ -35,6 +35,9 @@ def rounded_hashes(blocks: Iterable[np.ndarray]) -> np.ndarray:
         rows = np.asarray(block, np.float64).reshape(len(block), -1)
         if directions is None:
             directions = np.random.default_rng(0).standard_normal((rows.shape[1], 8))
+            spreads = rows.std(0)
+            if spreads.any():  # So that a column in large units doesn't round the others away.
+                directions /= np.maximum(spreads / np.median(spreads[spreads > 0]), 1)[:, None]
         sketches.append(rows @ directions)
     sketch = np.concatenate(sketches)
     spread = np.median(np.abs(sketch - np.median(sketch, 0))) or sketch.std(0).mean()
@@ -42,16 +45,18 @@ def rounded_hashes(blocks: Iterable[np.ndarray]) -> np.ndarray:
     return row_hashes(np.floor(sketch / cell + 0.5) + 0.0)
 
 
+def is_blank(values: np.ndarray) -> np.ndarray:
+    if values.dtype.kind == "U":
+        return np.isin(np.strings.lower(values), BLANKS)
+    return values != values  # NaN, in numbers of any type.
+
+
 def linked(columns: Sequence[np.ndarray]) -> np.ndarray:
     """Codes from 0 that join any rows which share a value of one column. Blanks join nothing."""
     count, edges, start = len(columns[0]), [], len(columns[0])
     for column in columns:
         levels, codes = np.unique(column, return_inverse=True)
-        if levels.dtype.kind == "U":
-            blank = np.isin(np.strings.lower(levels), BLANKS)
-        else:
-            blank = levels != levels  # NaN, in numbers of any type.
-        rows = np.flatnonzero(~blank[codes])
+        rows = np.flatnonzero(~is_blank(levels)[codes])
         edges.append((rows, start + codes[rows]))
         start += len(levels)
     return joined(np.concatenate(edges, 1), start)[:count]
@@ -134,8 +139,10 @@ def divide(
     if grouping.lenient and groups.max() + 1 < FEWEST_GROUPS:
         hashes = groups = np.arange(count)
 
+    if grouping.sides is not None and not grouping.sides.max():  # They only leave rows out.
+        order, grouping = order[grouping.sides[order] == 0], grouping._replace(sides=None)
     if grouping.sides is None:
-        _require_enough(groups, list(grouping.columns))
+        _require_enough(groups[order], list(grouping.columns))
         test, validation, train = _shuffled(groups, order[:most], 2)
         only_copies_group = not grouping.columns and groups.max() + 1 < count
         if embedded and only_copies_group and (name := _unseen_factor(factors, train, test)):
@@ -171,9 +178,10 @@ def _unseen_factor(factors: Factors, train: np.ndarray, test: np.ndarray) -> str
 
 def _require_enough(groups: np.ndarray, names: list[str]) -> None:
     what = f"groups by {list_names(names)}" if names else "distinct rows"
+    count = len(np.unique(groups))
     require(
-        groups.max() + 1 >= FEWEST_GROUPS,
-        f"There are only {groups.max() + 1} {what}, and holding some out needs {FEWEST_GROUPS}. "
+        count >= FEWEST_GROUPS,
+        f"There are only {count} {what}, and holding some out needs {FEWEST_GROUPS}. "
         f"Give {option('data.split')}, or {option('data.group', NONE)} to split them anyway.",
     )
 

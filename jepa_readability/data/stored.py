@@ -60,7 +60,7 @@ class StoredImages(ImageSource):
         return self.data.scale
 
     def pixel_range(self, plan: Plan) -> tuple[float, float]:
-        return self.data.span
+        return self.data.usual_span
 
     @property
     def identity(self) -> Mapping[str, Any]:

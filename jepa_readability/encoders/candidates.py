@@ -101,6 +101,9 @@ class TrainedFlax(Candidate):
             f"This encoder is for images of {encoder.image_shape}, not {shape}. Give it the "
             f"{option('data')} that it was trained on, at that size.",
         )
+        if encoder.scale is not None:
+            examples = conditions.source.clean.probe_set(conditions.events, conditions.plan)
+            encoder.require_units(examples.inputs[:256])
         model = encoder.model(conditions.plan, conditions.all_layers)
         yield Entrant(TRAINED, model, encoder.copy, encoder.step)
         yield from UntrainedFlax(encoder.module, encoder.prepare).models(conditions)

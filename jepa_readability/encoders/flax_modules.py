@@ -11,6 +11,7 @@ import numpy as np
 
 from jepa_readability.data.arrays import to_numpy
 from jepa_readability.data.exposure import Exposure
+from jepa_readability.data.pixels import Scale
 from jepa_readability.data.source import ImageSource
 from jepa_readability.encoders.layers import Output
 from jepa_readability.encoders.model import CHUNK, Model
@@ -23,6 +24,7 @@ from jepa_readability.runtime.errors import require
 from jepa_readability.runtime.plan import Plan, default_plan
 
 _CALIBRATION_IMAGES = 256
+_OTHER_UNITS = 10  # Times larger or smaller than in training.
 
 
 def unchanged(images: Any) -> Any:
@@ -41,6 +43,7 @@ class FlaxEncoder:
       copy: `ema`, `online`, or `none` if it comes from no run.
       step: of training, if it is known.
       exposure: to stored images in training, if it had any.
+      scale: of the pixels that it was trained on, if that is known.
     """
 
     module: nn.Module = dataclasses.field(repr=False)
@@ -50,6 +53,7 @@ class FlaxEncoder:
     copy: str = "none"
     step: int | None = None
     exposure: Exposure | None = dataclasses.field(default=None, repr=False)
+    scale: Scale | None = dataclasses.field(default=None, repr=False)
 
     def __call__(self, images: Any) -> Any:
         """Traced images go through at once. Others go in batches, and give a NumPy array."""
@@ -59,10 +63,26 @@ class FlaxEncoder:
             require(
                 is_batch, f"The encoder takes a batch of images, not {array.dtype} {array.shape}."
             )
+            self.require_units(array[:256])
             return self.model()(array)
         with jax.default_matmul_precision("highest"):
             tokens: Any = self.module.apply(self.variables, self.prepare(images).astype("float32"))
         return _with_oblong_sides(self.module, tokens)
+
+    def require_units(self, images: np.ndarray) -> None:
+        """Refuses images in 0 to 1 where it trained on 0 to 255, and the like."""
+        if self.scale is None or self.scale == Scale((0.0,), (1.0,)).sized(len(self.scale.std)):
+            return
+        trained = max(abs(mean) + std for mean, std in zip(*self.scale, strict=True))
+        given = float(np.abs(images, dtype=float).max())
+        is_smaller = given < trained / _OTHER_UNITS and images.min() < images.max()
+        is_larger = np.abs(images, dtype=float).mean() > trained * _OTHER_UNITS
+        require(
+            not (is_smaller or is_larger),
+            f"This encoder was trained on pixels of about {self.scale.mean[0]:.3g} ± "
+            f"{self.scale.std[0]:.3g}, but these are from {float(images.min()):.3g} to "
+            f"{float(images.max()):.3g}. Give them in the same units.",
+        )
 
     def model(self, plan: Plan | None = None, all_layers: bool = False) -> Model:
         return frozen(self.module, self.variables, plan, all_layers).after(self.prepare)

@@ -95,7 +95,13 @@ class SavedEncoder(NamedTuple):
             self.copy,
             self.step,
             self._exposure,
+            self._scale,
         )
+
+    @property
+    def _scale(self) -> Scale | None:
+        config = self.config
+        return Scale(config["data.mean"], config["data.std"]) if "data.shape" in config else None
 
     @property
     def _exposure(self) -> Exposure | None:
@@ -103,7 +109,7 @@ class SavedEncoder(NamedTuple):
         if "data.digest" not in config:
             return None
         digests = config["data.digest"], config.get("data.labels")
-        return Exposure(self.trained_on, digests, Scale(config["data.mean"], config["data.std"]))
+        return Exposure(self.trained_on, digests, self._scale)
 
     def _module(self, trust_code: bool) -> nn.Module:
         keys = section(self.config, "encoder")

@@ -26,8 +26,14 @@ def channel_weights(given: int, wanted: int) -> np.ndarray:
 
 
 def has_alpha(images: np.ndarray) -> bool:
-    """Whether the last of 2 or 4 channels is opacity: in 8-bit images, or where it never varies."""
-    return images.shape[-1] in (2, 4) and (images.dtype == np.uint8 or not np.ptp(images[..., -1]))
+    """Whether the last of 2 or 4 channels is opacity that says nothing, or next to nothing."""
+    if images.shape[-1] not in (2, 4):
+        return False
+    last = images[..., -1]
+    is_mostly_opaque = (
+        images.shape[-1] == 4 and images.dtype == np.uint8 and np.mean(last == 255) > 0.9
+    )
+    return bool(is_mostly_opaque or not np.ptp(last))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,9 +90,23 @@ class Preprocessing:
             return self.run_processor(
                 self._resized(x, self.size), do_resize=False, do_center_crop=False
             )
-        if torch.allclose(x, x.round(), rtol=0, atol=1e-3):
-            return self.run_processor(x.round().byte())
+        whole = x.round().clamp(0, 255)
+        if torch.allclose(x, whole, rtol=0, atol=1e-3):
+            return self.run_processor(whole.byte())
         # A processor resizes in 8 bits, which would round faint differences away.
+        noise = torch.rand(x[:1].shape, generator=torch.Generator().manual_seed(0))
+        pattern = (64 + 128 * noise).round()
+        ours, theirs = self._resized_first(pattern), self.run_processor(pattern.byte())
+        if ours.shape == theirs.shape and (ours - theirs).std() < 0.3 * theirs.std((2, 3)).mean():
+            return self._resized_first(x)
+        # It also crops as it resizes. All its steps are linear, so the remainder goes through by
+        # itself, magnified.
+        gain = 100 / (x - whole).abs().amax((1, 2, 3), keepdim=True).clamp(1e-3)
+        magnified = self.run_processor((128 + gain * (x - whole)).round().byte())
+        grey = self.run_processor(torch.full_like(x[:1], 128).byte())
+        return self.run_processor(whole.byte()) + (magnified - grey) / gain
+
+    def _resized_first(self, x: torch.Tensor) -> torch.Tensor:
         size = self.run_processor(x[:1].byte(), do_center_crop=False).shape[2:]
         return self.run_processor(self._resized(x, tuple(size)), do_resize=False)
 

@@ -55,6 +55,7 @@ class TorchModel:
         # A plain module says nothing of its units, so floats are taken to be in them already.
         if type(self) is not TorchModel or images.dtype == np.uint8:
             changes["span"] = black_and_white(span)
+        crops &= max(images.shape[1:3]) < 2 * min(images.shape[1:3])  # Else it would lose half.
         if side or (crops and (steps.processor or steps.transform)):
             changes["size"] = (side, side) if side else None
         steps = dataclasses.replace(steps, **changes)

@@ -18,7 +18,7 @@ import pyarrow.csv
 from jepa_readability.formats.arrays import Entries
 from jepa_readability.formats.names import BLANKS, ID_NAME, LABEL_NAME, column_key
 from jepa_readability.formats.tables import Table, is_number, table_entries, without_totals
-from jepa_readability.runtime.errors import InputError, require, warn
+from jepa_readability.runtime.errors import InputError, list_names, require, warn
 
 _SAMPLE = 64  # Rows that show the layout.
 _LONGEST_LINE, _LONGEST_CELL = 2**22, 2**30
@@ -26,6 +26,8 @@ _BLOCK = 2**16
 _STRAY_QUOTE = re.compile(r'(?<![^\t])"(?!(?:[^"]|"")*+"(?:\t|$))')
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_DIGITS = re.compile(r"\d+")
+_FAULT = re.compile(r"#[A-Z/0]+[!?]?|Err:\d+")  # Of a spreadsheet's formula.
 _VECTOR = re.compile(r"\s*\[\s*[-+.\d]")
 
 Row = tuple[int, list[str]]  # Its first line, from 1, and its cells.
@@ -80,7 +82,7 @@ def delimited_entries(file: Path, rows: int | None = None) -> Entries:
     top = dialect.top()
     width = _width(top)
     top = list(itertools.dropwhile(lambda row: _is_title(row[1], width), top))
-    top = _with_one_header(top)
+    top = _with_one_header(top, file)
     require(
         top[1:] or (top and any(map(_is_value, top[0][1]))), f"{file} has no rows. Save it again."
     )
@@ -121,7 +123,7 @@ def delimited_entries(file: Path, rows: int | None = None) -> Entries:
     def batches(columns: list[str]) -> Iterator[pa.RecordBatch]:
         return iter(table.select(columns).to_batches())
 
-    table = pa.table([_vectors(column) for column in table.columns], table.column_names)
+    table = pa.table([_typed(column, point) for column in table.columns], table.column_names)
     head = table.slice(0, _SAMPLE).combine_chunks().to_batches()[0]
     precision = functools.partial(_precision, table)
     whole = Table(file, head, len(table), batches, place, precision)
@@ -164,7 +166,7 @@ def _is_title(cells: list[str], width: int) -> bool:
     return width > 1 and (comment or alone or sizes or cells[0].startswith("sep="))
 
 
-def _with_one_header(top: list[Row]) -> list[Row]:
+def _with_one_header(top: list[Row], file: Path) -> list[Row]:
     """Less a row that groups the columns' names, and any rows of units or remarks under those."""
     body = list(zip(*(cells for _, cells in top[3:]), strict=False))
     numeric = [i for i, cells in enumerate(body) if 2 * sum(map(_is_value, cells)) > len(cells)]
@@ -178,7 +180,20 @@ def _with_one_header(top: list[Row]) -> list[Row]:
         return top
     if len(set(first[1:])) < len(first[1:]) and _has_header([cells for _, cells in top[1:]]):
         top = top[1:]
-    return [top[0], *itertools.dropwhile(lambda row: is_heading(row[1]), top[1:3]), *top[3:]]
+
+    def is_remark(row: Row) -> bool:
+        """A row of data whose numbers are faults has an id or a class like the others'."""
+        cells = row[1]
+        texts = [i for i in range(min(len(body), len(cells))) if i not in numeric and cells[i]]
+        is_like = any(
+            _DIGITS.sub("0", cells[i]) in {_DIGITS.sub("0", x) for x in body[i]} for i in texts
+        )
+        return is_heading(cells) and not is_like and not any(map(_FAULT.fullmatch, cells))
+
+    remarks = list(itertools.takewhile(is_remark, top[1:3]))
+    for line, cells in remarks:
+        warn(f"Taking line {line} of {file} for units or remarks: {list_names(cells[:4])}.")
+    return [top[0], *top[1 + len(remarks) :]]
 
 
 def _has_header(sample: list[list[str]]) -> bool | None:
@@ -209,6 +224,8 @@ def _is_value(cell: str) -> bool:
 
 
 def _likely_type(cells: tuple[str, ...]) -> pa.DataType | None:
+    if all(map(str.isdecimal, cells)) and any(cell != str(int(cell)) for cell in cells):
+        return pa.string()  # For `_typed`, since 01 and 1 may be two ids.
     if all(map(is_number, cells)):
         return pa.int64() if all(cell.lstrip("-").isdecimal() for cell in cells) else pa.float64()
     others = {"true", "false", *map(str.lower, pyarrow.csv.ConvertOptions().null_values)}
@@ -259,10 +276,26 @@ def _parse(
     return table
 
 
+def _typed(column: pa.ChunkedArray, point: str) -> pa.ChunkedArray:
+    """What a column of text holds: vectors, whole numbers with leading zeros, or else text."""
+    if not pa.types.is_string(column.type):
+        return column
+    with contextlib.suppress(pa.ArrowInvalid):
+        present = pc.if_else(pc.equal(column, ""), None, column)
+        numbers = present.cast(pa.int64())
+        return numbers if pc.count_distinct(numbers) == pc.count_distinct(present) else column
+    if _VECTOR.match(column[0].as_py()):
+        return _vectors(column)
+    # So that the one cell which is no number is blamed, and not the first with a decimal comma.
+    return (
+        pc.replace_substring_regex(column, r"^([-+]?\d+),(\d+)$", r"\1.\2")
+        if point == ","
+        else column
+    )
+
+
 def _vectors(column: pa.ChunkedArray) -> pa.ChunkedArray:
     """Cells such as `[0.5, 1]`, which is how pandas writes a column of vectors, as lists."""
-    if not pa.types.is_string(column.type) or not _VECTOR.match(column[0].as_py()):
-        return column
     cells = pc.ascii_split_whitespace(pc.utf8_trim(pc.replace_substring(column, ",", " "), "[] \n"))
     for kind in (pa.int64(), pa.float64()):
         with contextlib.suppress(pa.ArrowInvalid):

@@ -13,6 +13,7 @@ from jepa_readability.formats.arrays import (
     Entries,
     Entry,
     RaggedError,
+    entry_of,
     require_memory,
     row_blocks,
     view_bfloat16,
@@ -94,6 +95,25 @@ def hdf5_entries(file: Path) -> Entries:
             rows = entry.read()
             read = functools.partial(_stack, file, key, rows)
             entries[key] = Entry((len(rows), *map(len, rows[:1])), item, read)
+    return _with_anndata_columns(entries)
+
+
+def _with_anndata_columns(entries: Entries) -> Entries:
+    """AnnData keeps a column of classes, or one with missing values, as a group of two arrays."""
+    for first, second in (("codes", "categories"), ("values", "mask")):
+        for key in [
+            k.rpartition("/")[0]
+            for k in entries
+            if k.startswith("obs/") and k.endswith(f"/{first}")
+        ]:
+            if f"{key}/{second}" in entries:
+                values, other = (entries.pop(f"{key}/{part}").read() for part in (first, second))
+                absent = values < 0 if first == "codes" else other
+                values = other[values] if first == "codes" else values
+                blank = "" if values.dtype.kind == "U" else np.nan
+                entries[key] = entry_of(np.where(absent, blank, values) if absent.any() else values)
+    if "obs/_index" in entries:
+        entries["obs/_index"] = entries["obs/_index"]._replace(is_id=True)
     return entries
 
 

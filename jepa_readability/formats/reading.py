@@ -15,10 +15,11 @@ from jepa_readability.formats.arrays import (
     RaggedError,
     numpy_entries,
 )
-from jepa_readability.formats.names import column_key
+from jepa_readability.formats.names import column_key, side_in
 from jepa_readability.formats.pytorch import torch_entries
 from jepa_readability.formats.saved_rows import saved_entries
 from jepa_readability.formats.shards import folder_entries
+from jepa_readability.formats.sides import joined_sides
 from jepa_readability.runtime.errors import InputError, list_names, require, warn
 from jepa_readability.runtime.files import local_path
 from jepa_readability.runtime.options import option
@@ -29,7 +30,7 @@ MASKS = ("mask", "attention_mask")
 _MOST_SIDE_FLOATS = 64
 _FEWEST_EPISODES = 12
 _TORCH = (".pt", ".pth", ".tar", ".ckpt")
-HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
+HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".h5ad")
 _PARQUET = (".parquet", ".pq")
 _TEXT = (".csv", ".tsv")
 _SUFFIXES = (".npy", ".npz", ".safetensors", *_TORCH, *HDF5_SUFFIXES, *_PARQUET, *_TEXT)
@@ -120,6 +121,13 @@ class ArrayFile(NamedTuple):
         """The keys, with a matrix standing for the columns that make it."""
         hidden = {column for entry in self.entries.values() for column in entry.columns}
         return [key for key in self.entries if key not in hidden and key not in without]
+
+    def with_sides_joined(self, *keys: str | None) -> "ArrayFile":
+        """With arrays such as `train_x` and `test_x` as one, unless `keys` name one of those."""
+        named = {key for listed in keys if listed for key in self.keys(listed)}
+        if any(side_in(key) for key in named & self.entries.keys()):
+            return self
+        return self._replace(entries=joined_sides(self.path, self.entries))
 
     def ids(self) -> list[str]:
         return [key for key, entry in self.entries.items() if entry.is_id or entry.is_place]
@@ -328,7 +336,7 @@ def _file_entries(file: Path, rows: int | None) -> Entries:
     if suffix in _TORCH:
         return torch_entries(file)
     # The other libraries are slow to import.
-    if suffix in HDF5_SUFFIXES:
+    if suffix in HDF5_SUFFIXES or start == b"\x89HDF\r\n":
         from jepa_readability.formats.hdf5 import hdf5_entries
 
         return hdf5_entries(file)

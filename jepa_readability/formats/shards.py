@@ -141,6 +141,18 @@ def _check_numbers(shards: list[Path]) -> tuple[bool, str]:
     return bool(places) and places[0] in numbered, ""
 
 
+def require_whole_series(files: Sequence[Path]) -> None:
+    """Refuses files that aren't all the shards of one set."""
+    series = {_pattern(file): file.name for file in files}
+    require(
+        len(series) == 1,
+        f"{files[0].parent} has {list_names(list(series.values()))}, which are no shards of one "
+        "set. Name one file, or give each set a folder.",
+    )
+    _, gap = _check_numbers(list(files))
+    require(not gap, f"{gap} Add it, or rename the files that are no shards.")
+
+
 def _require_batches(shards: list[Path], parts: list[Entry]) -> None:
     """Refuses files that may each hold one image's feature map, and not a batch of tokens."""
     shape = parts[0].shape

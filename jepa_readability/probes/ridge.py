@@ -70,7 +70,8 @@ class _Reading(NamedTuple):
             return constant_guess({"": self.y}, self.fold)[""]
         outputs = self.fit.predict(self.x[self.fold.test], self.penalty)
         if not is_class(self.y):
-            return Prediction(outputs[:, 0])
+            origin, unit = _units(self.y[self.fold.train])
+            return Prediction(origin + unit * outputs[:, 0])
 
         both = self._likelihoods(np.concatenate([self.outputs, outputs]))
         held_out, likelihoods = np.split(both, [len(self.judged)])
@@ -97,7 +98,7 @@ class _Reading(NamedTuple):
         return likelihoods + say * (outputs - fit.mean) * wide / (narrow or 1)
 
     def _refitted(self, right: np.ndarray) -> np.ndarray | None:
-        """The test logits of `refit_to_residuals`, if it gets more held-out rows `right`."""
+        """The test logits of `refit_to_residuals`, if clearly more held-out rows are `right`."""
         fit, fold, classes = self.fit, self.fold, len(self.fit.mean)
         has_rows = fold.tuning and len(fold.train) >= _FEWEST_TO_REFIT * classes
         if not (has_rows and self.may_refit) or right.mean() > 0.99:
@@ -119,11 +120,12 @@ class _Reading(NamedTuple):
         places = np.searchsorted(rows, self.judged)
         compared = np.any(validating, 0)[places]
         gains = (refit.held_out.argmax(1) == self.y[rows])[places].astype(int) - right
-        return whitened(fold.test) @ refit.weights if gains[compared].sum() > 0 else None
+        lead, error = gains[compared].sum(), np.sqrt(np.count_nonzero(gains[compared]))
+        return whitened(fold.test) @ refit.weights if lead > error else None
 
 
 def _read(x: np.ndarray, factors: Factors, fold: Fold) -> dict[str, _Reading]:
-    columns = [_targets(y) for y in factors.values()]
+    columns = [_targets(y, fold.train) for y in factors.values()]
     targets = sparse.hstack(columns, "csr")
     edges = np.cumsum([0, *(each.shape[1] for each in columns)])
 
@@ -149,7 +151,7 @@ def _errors(moments: np.ndarray, of_classes: bool) -> np.ndarray:
     """Squared errors (scalings, penalties). Classes don't mind that a penalty shrinks outputs."""
     truth, product, guess = moments.swapaxes(0, 1)
     if of_classes:
-        return truth - product.clip(0) ** 2 / guess.clip(1e-300)
+        return (truth - product.clip(0) ** 2 / guess.clip(1e-300)).clip(0)
     return np.nan_to_num(truth - 2 * product + guess, nan=np.inf).clip(0)
 
 
@@ -167,9 +169,15 @@ def _choice(errors: np.ndarray, y: np.ndarray, leaves_one_out: bool) -> tuple[in
     return scaling, float(PENALTIES[is_as_good].max())
 
 
-def _targets(y: np.ndarray) -> sparse.csr_array:
+def _units(y: np.ndarray) -> tuple[float, float]:
+    """An origin and a unit for a number, in which its squares neither overflow nor cancel."""
+    return y.mean(), np.ptp(y) or 1
+
+
+def _targets(y: np.ndarray, train: np.ndarray) -> sparse.csr_array:
     if not is_class(y):
-        return sparse.csr_array(np.nan_to_num(y, nan=0)[:, None].astype(float))
+        origin, unit = _units(y[train])
+        return sparse.csr_array(np.nan_to_num((y - origin) / unit)[:, None].astype(float))
     return sparse.eye_array(y.max() + 1, format="csr")[y]
 
 

@@ -239,6 +239,7 @@ class FactorReport(Report):
             except (InputError, KeyError):
                 damage.append(f"{path} is damaged. Delete it, and `run` draws it again.")
         warn(*damage)
+        described = folder.path / "data.txt"
         sentence, by = self.lead(table)
         sentence = " ".join([*self.planted_finding(table), sentence]).strip()
         control = [] if folder.failures() else control_finding(metrics, configs)
@@ -254,6 +255,7 @@ class FactorReport(Report):
             comparisons=comparisons(final(noise_free(table))),
             verdicts=_verdicts(metrics),
             warnings=folder.failures() + collapses(table) + self.doubts() + damage,
+            data=described.read_text(errors="replace") if described.is_file() else "",
             augmented=dict.fromkeys(
                 x for keys in augmented if keys for x in Augmentation(**keys).effects()
             ),

@@ -157,7 +157,7 @@ def inspected(
     arrays = list(arrays)
     hashes, sketches = zip(*(array.survey() for array in arrays), strict=True)
     annotations, copies = annotations.of_rows(arrays[0].kept).inspect(
-        list(sketches), _copies(hashes)
+        list(sketches), _copies(hashes), embedded=True
     )
     require(annotations.factors, "There is no factor to probe: only constants, ids or groups.")
     return annotations, copies

@@ -73,9 +73,8 @@ def read_embeddings(saved: GivenRows, choice: FactorChoice) -> tuple[EmbeddingAr
         path, key = split_source(source)
         if main and path == main.path:
             return main, key
-        return open_arrays(path, count).paired_with(
-            main or ArrayFile(local_path(name), {}), join
-        ), key
+        file = open_arrays(path, count)
+        return file.paired_with(main or ArrayFile(local_path(name), {}), join), key
 
     mask_place = None
     if isinstance(mask, Location):
@@ -180,6 +179,10 @@ def _find_matrix(saved: GivenRows, choice: FactorChoice) -> tuple[_Matrix, Any]:
     """The embeddings, and the mask: as it was given, or as the `FILE:KEY` that it stands for."""
     path, key = split_source(saved.embeddings)
     file, mask = open_arrays(path), saved.mask
+    if key is None or not file.has(key):
+        file = file.with_sides_joined(
+            *file.named_by(x for x in [saved.factors] if isinstance(x, Location))
+        )
     if isinstance(mask, str) and file.has(mask):
         mask = f"{path}:{mask}"
     taken = file.named_by(x for x in (saved.factors, mask) if isinstance(x, Location))

@@ -63,7 +63,7 @@ from jepa_readability.training.run_folder import RunFolder, require_storable
 from jepa_readability.training.workdir import Workdir
 
 # Lists that are empty by default, which can't show the type of their items.
-_NAMES = ("factors", "classes", "numbers", "missing", "match", "studied", "redrawn")
+_NAMES = ("folders", "factors", "classes", "numbers", "missing", "match", "studied", "redrawn")
 LISTS = flatten(dict.fromkeys(_NAMES, ("",)) | dict.fromkeys(("mean", "std"), (0.0,)), "data.")
 # These may name a user's code.
 CLASS_KEYS = ("objective", "encoder.module", "augment.function", "plant.kind")

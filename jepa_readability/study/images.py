@@ -20,7 +20,7 @@ from jepa_readability.probes.per_image import ImageProbe
 from jepa_readability.probes.pictures import look_inside
 from jepa_readability.runtime.config import Keys, flatten, require_known
 from jepa_readability.runtime.errors import note, require, require_choice
-from jepa_readability.runtime.files import replacing
+from jepa_readability.runtime.files import replacing, write_text
 from jepa_readability.runtime.options import option
 from jepa_readability.runtime.user_code import is_custom
 from jepa_readability.study.derived import patch_for
@@ -148,6 +148,11 @@ class ImageSetting(FactorSetting):
 
     def read_keys(self) -> set[str]:
         return super().read_keys() | set(self._data_keys())
+
+    def prepare_report(self, folder: Workdir) -> None:
+        super().prepare_report(folder)
+        if isinstance(self.data, Dataset):
+            write_text(folder.path / "data.txt", f"{self.data}\n")
 
     @property
     def training_images(self) -> bytes:

@@ -109,7 +109,8 @@ def probe(
         a list with one entry for each layer.
       embeddings: in place of `encoder`, an array or `FILE[:KEY]` with a vector, tokens or a map
         in each row. Several are given as encoders are.
-      factors: of `embeddings`: `FILE[:KEY]`, an array, a dict of arrays or a `DataFrame`.
+      factors: of `embeddings`: `FILE[:KEY]`, an array, a dict of arrays or a `DataFrame`. Of
+        image files, a table that names them.
       mask: of `embeddings`, 1 for a real token and 0 for padding: an array, a key of their file,
         or `FILE[:KEY]`. By default their file's `mask` or `attention_mask`, if its shape fits.
       join: the column of ids that pairs the rows of those files, or `position`. By default any ids
@@ -163,6 +164,12 @@ def probe(
     with spelt(as_override):
         set_up(overrides)
         keys = flatten(overrides or {})
+        if data is not None and embeddings is None and isinstance(factors, Location):
+            require(
+                "data.table" not in keys,
+                f"Give {option('factors')} or {option('data.table')}, not both.",
+            )
+            keys["data.table"], factors = os.fspath(factors), None
         role, given = _given(encoder, tokens, embeddings, factors, events_file)
         subjects = subjects_of(role, given, checkpoint)
         kinds = list(dict.fromkeys(subject.kind for subject in subjects.values()))

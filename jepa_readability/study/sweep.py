@@ -269,7 +269,7 @@ def _located(keys: Keys, folder: Path) -> Keys:
     def locate(key: str, value: Any) -> Any:
         if key == "measure.probes":
             return tuple(locate("objective", name) for name in coerce(key, value, ("",)))
-        file = key == "data.path" and value and isinstance(value, str | os.PathLike)
+        file = key in ("data.path", "data.table") and value and isinstance(value, str | os.PathLike)
         code = key in CLASS_KEYS and is_custom(value)
         return anchored(str(value), folder) if file or code else value
 

@@ -26,6 +26,7 @@ def rows_tested(result):
         {"qzx": np.where(TESTS, "holdout", "train").astype("S")},
         {"split": np.where(TESTS, "eval", "train")},
         {"split": np.where(np.arange(600) == 1, "", WORDS)},
+        {"part": np.where(TESTS, "val2017", "train2017")},
         {"is_train": ~TESTS},
         {"is_test": TESTS * 1},
         {"split": WORDS, "is_train": ~TESTS},
@@ -54,7 +55,20 @@ def test_a_split_is_known_by_its_values(tmp_path, columns):
 def test_a_split_in_doubt_is_refused_and_not_replaced(columns, cause):
     with pytest.raises(jr.InputError, match=cause):
         jr.score(X, {"y": X[:, 0], **columns})
-    assert len(rows_tested(jr.score(X, {"y": X[:, 0], **columns}, split="none"))) == 600
+    assert len(set(rows_tested(jr.score(X, {"y": X[:, 0], **columns}, split="none")))) == 600
+
+
+def test_a_factor_that_is_named_like_a_split_is_still_probed():
+    assert set(jr.score(X, {"valid": X[:, 0] > 0}).table.target) == {"valid"}
+    factors = {"cell_split": X[:, 0] > 0, "y": X[:, 1]}
+    assert set(jr.score(X, factors, split="none").table.target) == set(factors)
+
+
+def test_several_marks_and_a_mask_are_known():
+    marked = np.where(np.arange(600) % 10, X[:, 0], 997 + np.arange(600) % 3)
+    with pytest.raises(jr.InputError, match="is 997 in 20 of its rows"):
+        jr.score(X, marked)
+    assert jr.score(X, np.ma.masked_greater(marked, 99)).table.score[0] > 0.999
 
 
 def test_a_train_may_be_a_vehicle():
@@ -69,7 +83,7 @@ def test_an_image_that_the_metadata_lack_is_left_out_and_counted(tmp_path):
     table.drop(5).to_csv(tmp_path / "metadata.csv", index=False)
     data = jr.read(tmp_path)
     assert sorted(data.splits.test) == np.flatnonzero(TESTS[:60]).tolist()
-    assert 5 not in np.concatenate(data.splits) and "for a blank split, 1 of the rows" in str(data)
+    assert 5 not in np.concatenate(data.splits) and "as in no split, 1 of the rows" in str(data)
 
 
 @pytest.mark.parametrize(("low", "high"), [(18, 35), (0, 14), (0, 59)])

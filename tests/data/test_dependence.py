@@ -119,3 +119,25 @@ def test_the_audit_finds_a_column_that_groups_the_rows(tmp_path, rng):
 def test_a_quick_part_of_the_suite(seed):
     assert not [x for x in dependence.LEAKS if dependence.leak(x, seed)["fails"]]
     assert not [x for x in dependence.SOUND if dependence.sound(x, seed)["fails"]]
+
+
+def test_an_encoder_s_loose_clusters_are_refused_and_not_taken_for_copies(rng):
+    fine = rng.permutation(600) % 30
+    sharp = rng.normal(size=(30, 32))[fine] + 0.2 * rng.normal(size=(600, 32))
+    with pytest.raises(jr.InputError, match=r"30 tight clusters.*`groups='none'`"):
+        jr.score(sharp, {"label": fine % 2})
+    assert lead(jr.score(sharp, {"label": fine % 2}, groups="none").table).score > 0.9
+
+
+def test_ids_that_are_few_or_often_blank_are_refused(rng):
+    unit, images = scenes(rng, 40, 10)
+    x, y = images.reshape(400, -1), unit // 4 % 2
+    with pytest.raises(jr.InputError, match="only 10 groups by mouse_id"):
+        jr.score(x[order := rng.permutation(400)], {"y": y[order], "mouse_id": unit[order] // 4})
+    with pytest.raises(jr.InputError, match="blank in 134 of 400 rows"):
+        jr.score(x, y, groups=np.where(np.arange(400) % 3, unit, np.nan))
+
+
+def test_a_column_in_large_units_makes_no_copies(rng):
+    x = np.c_[rng.normal(size=(300, 8)), 1e6 * rng.integers(5, size=300)]
+    assert lead(jr.score(x, x[:, 0] * 1e200).table).score > 0.999

@@ -94,7 +94,7 @@ def test_modes_sizes_and_rotations_are_read_as_a_viewer_shows_them(tmp_path):
         encoded(red.convert("CMYK"), "tiff"),
         encoded(red.resize((64, 40))),
         encoded(Image.new("RGBA", (16, 16), (9, 9, 9, 0))),
-        encoded(np.full((16, 16), 257 * 100, np.uint16)),
+        encoded(np.full((16, 16), 100, np.uint8)),
         encoded(np.rot90(IMAGES[0]), exif=turned),
     ]
     folder = save(tmp_path, (f"{i:02}.png" for i in range(60)), [*odd, *IMAGES[1:]])
@@ -115,7 +115,7 @@ def test_sixteen_bits_are_kept(tmp_path):
     ("name", "content", "cause"),
     [
         ("set/train/cat/broken.jpg", encoded(IMAGES[0], "jpeg")[:-99], "broken.jpg"),
-        ("set/extra/a.png", encoded(IMAGES[0]), "extra beside its splits"),
+        ("set/extra/cat/a.png", encoded(IMAGES[0]), "extra beside its splits"),
         (
             "set/train/metadata.csv",
             b"file_name,y\ncat/00.png,1\ngone.png,2\n",

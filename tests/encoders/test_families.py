@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers as hf
 
+from jepa_readability.encoders.torch_inputs import Preprocessing
 from jepa_readability.encoders.torch_modules import adapt
 
 IMAGES = np.random.default_rng(0).integers(256, size=(16, 40, 48, 3), dtype=np.uint8)
@@ -129,3 +130,21 @@ def test_timm_s_own_transform_and_a_fair_twin(name):
     found = adapter.model(steps).outputs(IMAGES)[-1].values
     torch.testing.assert_close(found, expected.movedim(1, -1) if expected.ndim == 4 else expected)
     assert_fair(adapter, steps)
+
+
+def test_a_fourth_band_is_kept(tmp_path):
+    adapter, _ = loaded(
+        hf.ViTModel(hf.ViTConfig(**SQUARE | MLP)), tmp_path, hf.ViTImageProcessor(**PLAIN)
+    )
+    for images in (IMAGES[..., :2], IMAGES[..., [0, 1, 2, 0]]):
+        steps, changed = adapter.preprocessing_for(images, (0, 255), None, True), images.copy()
+        changed[..., -1] = 0
+        assert not torch.allclose(steps(images, "cpu"), steps(changed, "cpu"), atol=0.1)
+
+
+def test_fractions_get_the_geometry_of_a_processor_that_crops_as_it_resizes():
+    steps = Preprocessing(
+        processor=hf.ConvNextImageProcessor(size={"shortest_edge": 24}, crop_pct=0.7), span=(0, 255)
+    )
+    moved = steps(IMAGES + 0.01, "cpu") - steps(IMAGES, "cpu")
+    torch.testing.assert_close(moved, torch.full_like(moved, 0.01 / 255 / 0.5), atol=3e-5, rtol=0)

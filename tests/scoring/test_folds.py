@@ -163,6 +163,8 @@ def test_a_run_is_never_tested_on_an_image_that_it_trained_on(tmp_path):
     for encoder in (run, exported):
         tested = set(jr.evaluate(encoder, grown).predictions.row - 1)
         assert len(tested) >= 40 and not tested & trained
+    retyped = jr.Dataset(images.astype("u1"), labels)
+    assert not set(jr.evaluate(run, retyped).predictions.row) & trained
     other = jr.Dataset(IMAGES[240:], {"digit": Y[240:]})
     assert len(set(jr.evaluate(run, other).predictions.row)) == 360
     with pytest.raises(jr.InputError, match="trained on nearly all"):
