@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 from tqdm.auto import tqdm
 
+from jepa_readability.data.columns import require_one_order
 from jepa_readability.data.factors import is_known
 from jepa_readability.data.in_memory import images_and_labels
 from jepa_readability.data.pixels import (
@@ -21,7 +22,7 @@ from jepa_readability.data.pixels import (
     refuse_nodata,
     suggest_logarithm,
 )
-from jepa_readability.data.roles import Annotations, factor_choice, require_one_order
+from jepa_readability.data.roles import Annotations, factor_choice
 from jepa_readability.data.rows import RowStore
 from jepa_readability.data.sketches import Sketcher
 from jepa_readability.data.splits import row_hashes

@@ -5,12 +5,13 @@ target is then read both ways: with such rows on both sides of a split, and with
 """
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from jepa_readability.data.columns import Columns
 from jepa_readability.data.factors import Factors, is_class, is_discrete, is_known
 from jepa_readability.data.folds import FOLDS, deal
 from jepa_readability.data.sketches import near_copies
@@ -25,8 +26,6 @@ _FAR = 25  # Rows apart in the file, at which neighbours are compared with other
 _RUN = 100  # The most rows that a trial takes of one value, or in one stretch of the file.
 _FEW_COPIES, _TIGHT_JUMP = 12, 20  # More rows, that are less near than this, may be no copies.
 _SERIAL = re.compile(r"\d+")
-
-Columns = Mapping[str, np.ndarray]
 
 
 def copies_of(
@@ -156,7 +155,8 @@ class Search(NamedTuple):
     def beside_split(self, columns: Columns, sides: np.ndarray) -> dict[str, np.ndarray]:
         """The user's split settles what is in doubt, so only a sure id can group the rows."""
         found = {}
-        for name, codes in _suspects(columns).items():
+        others = {name: x for name, x in columns.items() if not is_named(CLASS_NAME, name)}
+        for name, codes in _suspects(others).items():
             targets = self._targets_of(name, columns[name], codes)
             is_id = _looks_like_id(name, columns[name])
             if not np.isin(codes[sides > 0], codes[sides == 0]).any():

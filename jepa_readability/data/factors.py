@@ -24,6 +24,9 @@ _MOST_MARKS = 3  # At either end of a factor's values, such as 997, 998 and 999.
 _NO_NUMBER = ("none", "-", "--", ".")
 _CODE_NAME = re.compile(r"(.*_)?(ids?|idx)(_.*)?")
 _TARGET_NAME = re.compile(r"y(_\w+)?|targets?|factor")
+_UNSEEN = re.compile(
+    r"\x1b\[[\d;]*m|[\u200b\ufeff]"
+)  # A terminal's colours, and marks of no width.
 _AMOUNT = re.compile(r"\W{0,2}\d[\d\s.,']*\D{0,6}")  # Such as 1,213.27, $5 or 12 kg.
 
 # Floats are numbers, and integers from 0 are classes. NaN and −1 mark a row that has no value.
@@ -112,7 +115,8 @@ def _require_one_spelling(classes: list[str], what: str) -> None:
     """Single letters may differ by case alone, as the classes of handwriting do."""
     seen: dict[str, str] = {}
     for name in (name for name in classes if len(name) > 1):
-        first = seen.setdefault(unicodedata.normalize("NFKC", name).casefold().strip(". "), name)
+        plain = unicodedata.normalize("NFKC", _UNSEEN.sub("", name)).casefold().strip(". ")
+        first = seen.setdefault(plain, name)
         require(
             first == name,
             f"{what} has both {first!r} and {name!r}. Spell a class one way or, if they differ, "

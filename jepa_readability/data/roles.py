@@ -1,16 +1,13 @@
 """The one rule for the roles of a user's columns: which are factors, groups and the split."""
 
 import dataclasses
-import itertools
 import numbers
 import re
-from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 
-from jepa_readability.data.arrays import to_numpy
+from jepa_readability.data.columns import EPISODE, Columns, as_column, as_columns, by_step
 from jepa_readability.data.dependence import Search, copies_among_embeddings, copies_of
 from jepa_readability.data.factors import (
     FactorChoice,
@@ -35,12 +32,8 @@ from jepa_readability.data.trials import Evidence
 from jepa_readability.formats.names import ID_NAME, INDEX_NAME, SUBJECT_NAME, is_named
 from jepa_readability.formats.saved_rows import SPLIT
 from jepa_readability.runtime.config import coerce
-from jepa_readability.runtime.errors import list_names, require, type_name, warn
+from jepa_readability.runtime.errors import list_names, require, warn
 from jepa_readability.runtime.options import option
-
-Columns = Mapping[str, np.ndarray]
-
-_EPISODE = "`episode`"  # No factor has a name in such quotes.
 
 
 def is_declared_id(name: str, pattern: str = "") -> bool:
@@ -203,7 +196,9 @@ class Annotations:
         wanted = choice.factors or choice.classes or choice.numbers
         fault = " ".join([f"{self.origin} has no factor to probe.", *notes[:1]])
         require(self.factors or not wanted, fault)
-        if not choice.group and (names := [x for x in self.grouping.columns if x[0] != "`"]):
+        if not choice.group and (
+            names := [x for x in self.grouping.columns if not x.startswith("`")]
+        ):
             warn(
                 f"Rows with the same {list_names(names)} stay in one split. "
                 f"{option('data.group')} names another column, or {NONE}."
@@ -241,7 +236,7 @@ class Annotations:
 def _groups(choice: FactorChoice, columns: Columns, every: Columns, split: list[str]) -> Columns:
     if choice.group == NONE:
         return {}
-    groups = {name: x for name, x in every.items() if name in (choice.group, _EPISODE)}
+    groups = {name: x for name, x in every.items() if name in (choice.group, EPISODE)}
     if choice.group:
         return groups
     typed = choice.types(columns) if choice.inspect else {}
@@ -263,38 +258,6 @@ def _check_blanks(name: str, column: np.ndarray) -> None:
     warn(f"{what}, each of which counts as a group of its own.")
 
 
-def steps_of(shape: tuple[int, ...], factors: Columns) -> int:
-    """The length of the sequences in embeddings of this shape, or 0 if no factor follows them."""
-    for name, x in factors.items():
-        if len(shape) == x.ndim == 3:
-            require(
-                abs(x.shape[1] - shape[1]) != 1,
-                f"The factor {name} has {x.shape[1]} steps, and the embeddings {shape[1]}. Cut one "
-                "of them, so that each step has its own value.",
-            )
-    per_step = [
-        name
-        for name, x in factors.items()
-        if x.shape[:2] == shape[:2] and len(shape) > 2 and (x.ndim > 2 or len(shape) == 3)
-    ]
-    if per_step and all(factors[name].ndim == 2 for name in per_step):
-        warn(
-            f"The {shape[1]} columns of {list_names(per_step)} are read as the steps of a "
-            "sequence. If they are separate factors, give each a name."
-        )
-    return shape[1] if per_step else 0
-
-
-def by_step(columns: Columns, beside: Columns, count: int, steps: int) -> tuple[dict, dict]:
-    """With a row for each step. The steps of a sequence are a group, and share its own values."""
-
-    def spread(x: np.ndarray) -> np.ndarray:
-        return x.reshape(-1, *x.shape[2:]) if x.shape[1:2] == (steps,) else x.repeat(steps, 0)
-
-    beside = {**beside, _EPISODE: np.arange(count)}
-    return {k: spread(x) for k, x in columns.items()}, {k: spread(x) for k, x in beside.items()}
-
-
 def factor_choice(**lists: Any) -> FactorChoice:
     """From a caller's `factors`, `classes`, `numbers` and `missing`: each a value or a list."""
     return FactorChoice(**{key: _texts(key, given) for key, given in lists.items()})  # type: ignore[arg-type]
@@ -307,46 +270,3 @@ def _texts(argument: str, given: Any) -> tuple[str, ...]:
     if argument == "missing":  # Marks may be numbers.
         items = [str(item) if isinstance(item, numbers.Real) else item for item in items]
     return coerce(f"Each of {option(argument)}", items, ("",))
-
-
-def as_columns(factors: Any, count: int) -> dict[str, np.ndarray]:
-    """From a dict of arrays or a `DataFrame`. A lone array is named `factor`."""
-    if factors is None:
-        return {}
-    if not isinstance(factors, Mapping | pd.DataFrame):
-        factors = {"factor": factors}
-    columns = {str(name): as_column(f"The factor {name}", x, count) for name, x in factors.items()}
-    require(len(columns) == len(factors.keys()), "Two factors have one name. Rename one.")
-    return columns
-
-
-def require_one_order(arguments: Iterable[Any]) -> None:
-    """Rows are paired by position, which is in doubt if pandas would pair them otherwise."""
-    parts = [
-        x
-        for given in arguments
-        for x in (given.values() if isinstance(given, Mapping) else [given])
-    ]
-    indexes = [x.index for x in parts if isinstance(x, pd.Series | pd.DataFrame)]
-    for first, other in itertools.pairwise(indexes):
-        is_reordered = (
-            len(first) == len(other) and first.isin(other).all() and not first.equals(other)
-        )
-        require(
-            not is_reordered,
-            "Two pandas arguments have the same index in different orders. To pair their rows by "
-            "it, `reindex` one. To pair them by position, `reset_index(drop=True)` of both.",
-        )
-
-
-def as_column(name: str, values: Any, count: int) -> np.ndarray:
-    """An array with `count` rows, in which objects have become text, and None empty text."""
-    if np.ma.is_masked(values):
-        values = np.where(values.mask, "" if values.dtype.kind == "U" else np.nan, values.data)
-    column = to_numpy(name, values)
-    require(column.ndim, f"{name} must be an array or a list, not {type_name(values)}.")
-    require(
-        len(column) == count,
-        f"{name} has the shape {column.shape}. Give one value for each of the {count:,} rows.",
-    )
-    return np.where(pd.isna(column), "", column).astype(str) if column.dtype == object else column

@@ -13,21 +13,12 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from jepa_readability.formats.listing import Opener
-from jepa_readability.runtime.errors import blaming, require, warn
+from jepa_readability.runtime.errors import InputError, blaming, require, warn
 from jepa_readability.runtime.options import option
 
-LONGEST_SIDE = 1024
-_FORMATS = (
-    "JPEG",
-    "PNG",
-    "BMP",
-    "GIF",
-    "TIFF",
-    "WEBP",
-    "PPM",
-    "AVIF",
-    "JPEG2000",
-)  # None runs code.
+_LONGEST_SIDE = 1024
+# None of these runs a program.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000")
 # By a TIFF's photometric code: two greys, RGB, a palette, inks and YCbCr.
 _PLAIN_SAMPLES = {0: 1, 1: 1, 2: 3, 3: 1, 5: 4, 6: 3}
 _TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
@@ -113,14 +104,8 @@ def _tiff_header(name: str, file: IO[bytes]) -> Header | None:
         is_plain = page.samplesperpixel == _PLAIN_SAMPLES.get(page.photometric)
         if first.dtype.str[1:] in ("u1", "b1") and is_single and is_plain:
             return None
-        depth = (
-            "f4"
-            if first.dtype.itemsize >= 4
-            else "u1"
-            if first.dtype == bool
-            else first.dtype.str[1:]
-        )
-        return Header(height, width, depth, bands, exact=True)
+        depth = "f4" if first.dtype.itemsize >= 4 else first.dtype.str[1:]
+        return Header(height, width, depth.replace("b1", "u1"), bands, exact=True)
 
 
 def _deep_header(name: str, image: Any, file: IO[bytes]) -> Header | None:
@@ -130,17 +115,15 @@ def _deep_header(name: str, image: Any, file: IO[bytes]) -> Header | None:
     )
     if image.mode in _DEEP_GREY:
         return None
-    arguments = image.tile[0][3] if image.tile else None
-    if (
-        image.format == "PPM"
-        and isinstance(arguments, tuple)
-        and image.tile[0][0].startswith("ppm")
-    ):
+    # Only its plan for decoding shows that Pillow is about to cut the depth.
+    codec, _, _, arguments = image.tile[0] if image.tile else ("", None, None, None)
+    if codec.startswith("ppm") and isinstance(arguments, tuple):
         require(arguments[-1] <= 255, f"The image {name} has deep colour. Save it as PNG or TIFF.")
     if image.format == "JPEG2000" or (image.format == "PNG" and ";16" in str(arguments)):
         pixels = _exact_pixels(name, file)
+        height, width, bands = pixels.shape
         if pixels.dtype != np.uint8:
-            return Header(*pixels.shape[:2], pixels.dtype.str[1:], pixels.shape[2], exact=True)  # type: ignore[call-arg, misc]
+            return Header(height, width, pixels.dtype.str[1:], bands, exact=True)
     return None
 
 
@@ -178,18 +161,19 @@ class Decoder(NamedTuple):
     @classmethod
     def of(cls, headers: list[Header], files: Iterable[File], most: int, checks: bool) -> Self:
         """`files` are gone through only as far as needed. The shorter side is at `most` so long."""
-        kinds, ground = Counter(header.kind for header in headers), 255
+        kinds = Counter(header.kind for header in headers)
+        ground: int | None = 255
         pairs = zip(files, headers, strict=True)
         if checks and len(kinds) > 1:
             (usual, _), *_ = kinds.most_common()
             name, odd = next((name, x.kind) for (name, _), x in pairs if x.kind != usual)
-            require(False, f"The image {name} is {odd}, but most are {usual}. Save them alike.")
+            raise InputError(f"The image {name} is {odd}, but most are {usual}. Save them alike.")
         bands = max(header.bands for header in headers)
         if checks and (count := sum(header.transparent for header in headers)):
             step = -(-count // _MOST_SAMPLED)
             clear = (file for file, header in pairs if header.transparent)
             sample = (file for number, file in enumerate(clear) if not number % step)
-            ground = _ground(sample, may_be_band=count == len(headers))  # type: ignore[assignment]
+            ground = _ground(sample, may_be_band=count == len(headers))
             bands += ground is None
         depths = {header.depth for header in headers}
         dtype = np.dtype("u1") if "u1" in depths else np.result_type(*depths)
@@ -262,7 +246,7 @@ def _common_size(headers: list[Header], most: int, checks: bool) -> tuple[int, i
         usual = np.median(aspects)
         is_oblong = checks and np.mean(np.abs(aspects - usual) < np.abs(aspects)) > 0.75
         size = tuple(side * np.exp(np.clip([usual, -usual], 0, None) * is_oblong))
-    shrink = min(most / min(size), LONGEST_SIDE / max(size), 1)
+    shrink = min(most / min(size), _LONGEST_SIDE / max(size), 1)
     height, width = (round(side * shrink) for side in size)
     if (sizes != (height, width)).any():
         cut = np.sum(np.abs(np.log(sizes[:, 0] / sizes[:, 1] * width / height)) > 0.1)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jepa_readability.formats.names import CLASS_NAME, SIDES, SPLIT_NAMES, is_named, side_in
-from jepa_readability.runtime.errors import list_names, require
+from jepa_readability.runtime.errors import InputError, list_names, require
 from jepa_readability.runtime.options import option
 
 _KEY = "data.folders"
@@ -54,9 +54,9 @@ def read_layout(path: Path, names: list[str], said: Sequence[str], checks: bool)
         columns = {role: _take(folders) for role in roles}
         columns.pop("_", None)
         if "split" in columns:
-            columns["split"] = [
-                _side(name, sides) or name * (name not in sides) for name in columns["split"]
-            ]
+            # A name that tells no side stays, and is refused as a split's value.
+            told = {x: _side(x, sides) or ("" if x in sides else x) for x in set(columns["split"])}
+            columns["split"] = [told[name] for name in columns["split"]]
     elif checks:
         if split := _take_split(path, folders, sides):
             columns["split"] = split
@@ -147,8 +147,7 @@ def _refuse_like_siblings(path: Path, folders: Folders) -> None:
     if len(every) < 2 or not shared or _are_serial(every):
         return
     first, second, *_ = sorted(children)
-    require(
-        False,
+    raise InputError(
         f"In {path}, {first} and {second} hold the same folders, such as {min(every)}. If those "
         f"two are splits, give {option(_KEY, [f'{first}=train', f'{second}=test'])}. Otherwise "
         f"name the levels from the top, as in {option(_KEY, ['site', 'label'])}.",

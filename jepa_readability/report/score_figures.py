@@ -6,7 +6,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from jepa_readability.report.drawing import colours, legend_below, panels, style
+from jepa_readability.report.drawing import PDF_WIDTH, colours, legend_below, panels, style
 from jepa_readability.report.layers import cleanest_scores, figures_by_layer, leading_first
 from jepa_readability.report.scores import METRICS
 from jepa_readability.runtime.errors import require, warn
@@ -45,12 +45,21 @@ def _by_factor(rows: pd.DataFrame) -> list[tuple[str, str, pd.DataFrame]]:
 def side_by_side(rows: pd.DataFrame) -> Figure:
     """A panel for each factor, with each setting's score and its 95% interval."""
     factors = _by_factor(rows)
-    figure, axes = panels(len(factors), 3, (3.4, 2.4))
+    figure, axes = panels(len(factors), 3, (PDF_WIDTH, 2.4))
     colour = colours(rows.setting)
     for ax, (title, metric, part) in zip(axes, factors, strict=True):
         for place, row in enumerate(part.itertuples()):
             ax.plot([row.low, row.high], [place, place], color=colour[str(row.setting)])
             ax.plot(row.score, place, **style(colour, str(row.setting)))
+            ax.annotate(
+                f"{row.score:z.3f}",
+                (row.score, place),
+                (0, 4),
+                textcoords="offset points",
+                ha="center",
+                size=8,
+            )
+        ax.margins(x=0.1)
         ax.set_yticks(range(len(part)), part.setting)
         ax.set(title=title, xlabel=metric, ylim=(len(part) - 0.5, -0.5))
     return figure

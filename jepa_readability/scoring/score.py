@@ -5,14 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from jepa_readability.data.columns import as_columns, require_one_order, steps_of
 from jepa_readability.data.dataset import FEWEST_IMAGES
-from jepa_readability.data.roles import (
-    Annotations,
-    as_columns,
-    factor_choice,
-    require_one_order,
-    steps_of,
-)
+from jepa_readability.data.roles import Annotations, factor_choice
 from jepa_readability.data.source import MAX_SEED, ProbeSet
 from jepa_readability.data.splits import FEWEST_GROUPS, MOST_ROWS, linked, row_hashes
 from jepa_readability.encoders.layers import Layer

@@ -8,8 +8,9 @@ import numpy as np
 
 from jepa_readability.audit.loading import key_for
 from jepa_readability.data.arrays import to_numpy
+from jepa_readability.data.columns import as_columns, by_step, steps_of
 from jepa_readability.data.factors import FactorChoice
-from jepa_readability.data.roles import Annotations, as_columns, by_step, steps_of
+from jepa_readability.data.roles import Annotations
 from jepa_readability.data.splits import NONE
 from jepa_readability.formats.arrays import entry_of
 from jepa_readability.formats.reading import (

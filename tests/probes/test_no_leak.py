@@ -244,4 +244,6 @@ def test_one_class_in_two_spellings_is_refused():
     names = {"kind": np.array(["cat", "dog", "Cat.", "dog"] * 5)}
     with pytest.raises(InputError, match=r"both 'Cat\.' and 'cat'"):
         FactorChoice().read(names, "")
+    with pytest.raises(InputError, match="has both"):
+        FactorChoice().read({"kind": np.array(["cat", "\x1b[32mcat\x1b[0m", "dog"] * 5)}, "")
     assert FactorChoice(classes=("kind",)).read(names, "")[0]["kind"].max() == 2
