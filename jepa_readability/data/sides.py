@@ -79,6 +79,15 @@ def unseen_classes(sides: np.ndarray, factors: Factors, origin: object) -> list[
         f"No held-out class of {list_names(faults)} in {origin} occurs in training, so it may be "
         f"misread. Check its layout, or give {option('data.split', NONE)}.",
     )
+    for name in held.keys() - names:
+        learned = np.unique(factors[name][(sides == 0) & is_known(factors[name])])
+        require(
+            len(learned) > 1 or len(factors) > 1 or not len(held[name]),
+            f"The training rows of {origin} have only one class of {name}, from which no probe can "
+            f"learn. Give {option('data.split', NONE)} to draw a split.",
+        )
+        if count := np.sum(~np.isin(held[name], learned)):
+            warn(f"{count:,} held-out rows are of a class of {name} that no training row has.")
     return names
 
 

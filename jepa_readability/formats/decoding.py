@@ -21,6 +21,7 @@ _LONGEST_SIDE = 1024
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000")
 # By a TIFF's photometric code: two greys, RGB, a palette, inks and YCbCr.
 _PLAIN_SAMPLES = {0: 1, 1: 1, 2: 3, 3: 1, 5: 4, 6: 3}
+_PLAIN_COMPRESSIONS = (*range(1, 9), 32773, 32946)  # None, fax, LZW, JPEG, PackBits and Deflate.
 _TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _DEEP_GREY = {"I;16": "u2", "I;16B": "u2", "I;16L": "u2", "I": "f4", "F": "f4"}
 _MOST_SAMPLED = 64
@@ -95,14 +96,15 @@ def _tiff_header(name: str, file: IO[bytes]) -> Header | None:
         first, *others = tiff.series
         page: Any = first.keyframe
         require(
-            all(other.keyframe.is_reduced for other in others),  # type: ignore[union-attr]
+            all(other.keyframe.is_reduced or other.keyframe.is_mask for other in others),  # type: ignore[union-attr]
             f"The image {name} has pages of different shapes. Save each by itself.",
         )
         height, width = page.imagelength, page.imagewidth
         bands = first.size // (height * width)
         is_single = first.size == height * width * page.samplesperpixel
         is_plain = page.samplesperpixel == _PLAIN_SAMPLES.get(page.photometric)
-        if first.dtype.str[1:] in ("u1", "b1") and is_single and is_plain:
+        is_known = page.compression in _PLAIN_COMPRESSIONS and not tiff.is_bigtiff
+        if first.dtype.str[1:] in ("u1", "b1") and is_single and is_plain and is_known:
             return None
         depth = "f4" if first.dtype.itemsize >= 4 else first.dtype.str[1:]
         return Header(height, width, depth.replace("b1", "u1"), bands, exact=True)
@@ -185,6 +187,8 @@ class Decoder(NamedTuple):
             if not header.exact:
                 return self._picture(name, file)
             pixels = _exact_pixels(name, file)
+            if pixels.shape[2] < self.shape[2]:  # Grey among colour.
+                pixels = pixels.repeat(self.shape[2], 2)
             if pixels.shape[:2] == (height, width):
                 return self._cast(pixels)
             bands = (Image.fromarray(x.astype("f")) for x in pixels.transpose(2, 0, 1))

@@ -3,7 +3,7 @@
 import functools
 import io
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -89,4 +89,6 @@ def _named_classes(shard: Path, frame: pd.DataFrame) -> Iterator[tuple[str, np.n
         if key in frame and isinstance(feature, dict) and feature.get("names"):
             names, codes = feature["names"], frame[key].fillna(-1).to_numpy(int)
             require(codes.max() < len(names), f"{key} in {shard} has a class that has no name.")
+            counts = Counter[str](names)  # ImageNet has two kinds of crane.
+            names = [x if counts[x] == 1 else f"{x} {code}" for code, x in enumerate(names)]
             yield key, np.array([*names, ""])[codes.clip(-1)]

@@ -6,13 +6,14 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
+import numpy as np
 import pandas as pd
 
 from jepa_readability.formats.arrays import UNNAMED, Entries
 from jepa_readability.formats.listing import Opener
 from jepa_readability.formats.names import ENDS_IN_ID, ID_NAME, INDEX_NAME, SIDES, is_named, side_in
 from jepa_readability.formats.reading import open_arrays
-from jepa_readability.runtime.errors import InputError, blaming, list_names, require
+from jepa_readability.runtime.errors import InputError, blaming, list_names, require, warn
 from jepa_readability.runtime.options import option
 
 _METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")  # As on Hugging Face.
@@ -52,7 +53,13 @@ def with_tables(
     if not tables:
         return columns, []
 
+    told = {name: side for name in tables if (side := _side_of(name))}
+    if searches and len(set(told.values())) > 1 and "split" not in columns:  # Such as train.csv.
+        tables = {
+            k: x if "split" in x else x.assign(split=told.get(k, "")) for k, x in tables.items()
+        }
     table = pd.concat(tables.values())
+    require(not given or len(table.columns), f"{given} names the images, but has no factor.")
     twice = [names[row] for row in table.index[table.index.duplicated()][:3]]
     remedy = f"Choose one with {option('data.table')}." if len(tables) > 1 else "Keep one row."
     require(
@@ -77,9 +84,11 @@ def _found(
     candidates = [name for name in files if name.lower().endswith(_SUFFIXES)]
     depths = Counter(name.count("/") for name in candidates)
     classes = set(columns.get("label", ())) - {""}
+    is_complete = bool(classes) and all(columns.label)
     for name in candidates:
+        may_split = "split" not in columns and bool(_side_of(name))
         is_example = "submission" in name.lower()  # A contest's, whose labels are made up.
-        if depths[name.count("/")] > _MOST_TABLES or is_example or (classes and all(columns.label)):
+        if depths[name.count("/")] > _MOST_TABLES or is_example or (is_complete and not may_split):
             continue
         try:
             table = _read(path, name, files[name])
@@ -91,11 +100,18 @@ def _found(
             continue
         table = _joined(table, name, f"{path}/{name}", names, sides)
         if classes:
-            table = table[(columns.label[table.index] == "").to_numpy()].astype(str)
-            keys = [key for key in table if table[key].isin(classes).all()]
+            if not may_split:
+                table = table[(columns.label[table.index] == "").to_numpy()]
+            table = table.astype(str)
+            keys = [key for key in table if table[key].isin(classes).all() and not is_complete]
             table = table[keys[:1]].set_axis(["label"][: len(keys)], axis=1)
-        if (table.nunique() > 1).any():
+        if may_split or (table.nunique() > 1).any():
             yield name, table
+
+
+def _side_of(name: str) -> str:
+    told = side_in(PurePosixPath(name).stem)
+    return SIDES[told[0]] if told else ""
 
 
 def _read(path: Path, name: str, opener: Opener) -> pd.DataFrame:
@@ -109,13 +125,24 @@ def _read(path: Path, name: str, opener: Opener) -> pd.DataFrame:
 def read_table(file: Path, shown: str) -> pd.DataFrame:
     try:
         if file.suffix.lower() != ".jsonl":
-            return plain_columns(open_arrays(file).entries)
+            return _with_labels_apart(plain_columns(open_arrays(file).entries))
         with blaming(f"Can't read {file}", "Save it as UTF-8, with an object on each line."):
-            return pd.read_json(
+            table = pd.read_json(
                 file, lines=True, dtype=False, convert_dates=False, encoding="utf-8-sig"
             )
     except InputError as error:
         raise InputError(str(error).replace(str(file), shown)) from error
+    if nested := [k for k in table if any(isinstance(x, list | dict) for x in table[k])]:
+        warn(f"Not used from {shown}, as no single values: {list_names(nested)}.")
+    return table.drop(columns=nested)
+
+
+def _with_labels_apart(table: pd.DataFrame) -> pd.DataFrame:
+    """Lines such as `cat/1.jpg 0`, which a reader of tables takes for one text each."""
+    if list(table) != ["0"]:
+        return table
+    parts = table["0"].astype(str).str.extract(r"^(?P<file_name>.+\.\w+) (?P<label>\d+)$")
+    return table if parts.isna().any(axis=None) else parts.astype({"label": int})
 
 
 def plain_columns(entries: Entries) -> pd.DataFrame:
@@ -134,6 +161,8 @@ def _joined(
         f"No column of {shown} names the images, as in {names[0]}. It has "
         f"{list_names(list(map(str, table)))}.",
     )
+    if list(table) == ["0"] and np.isnan(rows.iloc[0]):  # The header of a lone column.
+        table, rows = table[1:], rows[1:]
     absent = table[key][rows.isna()].astype(str).tolist()
     require(
         not absent,
@@ -150,9 +179,8 @@ def _best_match(
     home = name.removesuffix(PurePosixPath(name).name)
     beside = {row: x.removeprefix(home) for row, x in enumerate(names) if x.startswith(home)}
     # Splits may number their images alike. A table is then for the split that its name tells.
-    told = side_in(PurePosixPath(name).stem)
-    own_side = SIDES[told[0] if told else 0]
-    of_side = {row: x for row, x in enumerate(names) if sides[row] == own_side}
+    told = _side_of(name)
+    of_side = {row: x for row, x in enumerate(names) if sides[row] == (told or SIDES[0])}
     scopes = [of_side, beside] if told else [beside, of_side]
     indexes = [_spellings(scope) for scope in (*scopes, dict(enumerate(names)))]
 

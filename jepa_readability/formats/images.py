@@ -23,7 +23,7 @@ from jepa_readability.formats.image_shards import (
     shard_files,
 )
 from jepa_readability.formats.image_tables import with_tables
-from jepa_readability.formats.layout import read_layout
+from jepa_readability.formats.layout import kept_images, read_layout
 from jepa_readability.formats.listing import Opener, list_files
 from jepa_readability.runtime.errors import list_names, require, warn
 from jepa_readability.runtime.options import option
@@ -108,10 +108,11 @@ def _find(path: Path, wishes: Wishes) -> ImageFiles:
         _account_for(path, [name for name in files if name not in shards])
         return _in_shards([path / name for name in shards], wishes)
 
-    names = _images_among(path, files, wishes.checks)
+    images = _images_among(path, files, wishes.checks)
+    names = kept_images(path, images, wishes.folders, wishes.checks)
     require(names, f"{path} holds no images. It has {list_names(list(files)[:5])}.")
     layout = read_layout(path, names, wishes.folders, wishes.checks)
-    others = {name: files[name] for name in sorted(files.keys() - set(names))}
+    others = {name: files[name] for name in sorted(files.keys() - set(images))}
     columns = pd.DataFrame(layout.columns, range(len(names)))
     columns, used = with_tables(path, others, names, columns, wishes.table, wishes.checks)
     _account_for(path, [name for name in others if name not in used])

@@ -9,11 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from jepa_readability.formats.names import CLASS_NAME, SIDES, SPLIT_NAMES, is_named, side_in
-from jepa_readability.runtime.errors import InputError, list_names, require
+from jepa_readability.runtime.errors import InputError, list_names, require, warn
 from jepa_readability.runtime.options import option
 
 _KEY = "data.folders"
 _FEW_FOLDERS = 24
+_MASK = re.compile(r"(.+)[_-](?:mask|segmentation)(?:_\d+)?\.\w+")
+_PICTURES = re.compile(r"(jpeg_?)?(images?|imgs?)")
 _SERIAL = re.compile(r"(\D{3,})\d+")
 
 Folders = list[list[str]]  # For each image, those above it that have no role yet.
@@ -26,6 +28,26 @@ class Layout(NamedTuple):
     places: dict[str, np.ndarray]  # The levels below the classes, such as patients.
 
 
+def kept_images(path: Path, names: list[str], said: Sequence[str], checks: bool) -> list[str]:
+    """Less those under a `FOLDER=none`, and masks such as `a_mask.png` beside `a.png`."""
+    folders = [name.split("/")[:-1] for name in names]
+    _unwrap(folders)
+    unwanted = {entry.removesuffix("=none") for entry in said if entry.endswith("=none")}
+    for name in unwanted.difference(*folders):
+        raise InputError(f"{option(_KEY)} leaves out {name!r}, but {path} has no such subfolder.")
+    stems = {name.rpartition(".")[0] for name in names}
+
+    def is_mask(name: str) -> bool:
+        match = _MASK.fullmatch(name)
+        return checks and match is not None and match[1] in stems
+
+    pairs = zip(names, folders, strict=True)
+    kept = [name for name, parts in pairs if unwanted.isdisjoint(parts) and not is_mask(name)]
+    if gone := sorted(set(names) - set(kept)):
+        warn(f"Left out of {path}, as asked or as masks: {len(gone):,} images, such as {gone[0]}.")
+    return kept
+
+
 def read_layout(path: Path, names: list[str], said: Sequence[str], checks: bool) -> Layout:
     """From the images' paths.
 
@@ -36,12 +58,14 @@ def read_layout(path: Path, names: list[str], said: Sequence[str], checks: bool)
       checks: if false, a split has one of the plainest names, and the next level is the class.
     """
     folders = [name.split("/")[:-1] for name in names]
-    sides = dict(entry.rsplit("=", 1) for entry in said if "=" in entry)
+    sides = dict(x.rsplit("=", 1) for x in said if "=" in x and not x.endswith("=none"))
     known = {part for parts in folders for part in parts}
     for name, side in sides.items():
         require(name in known, f"{option(_KEY)} names {name!r}, but {path} has no such folder.")
-        is_side = side in (*SPLIT_NAMES, "none")
-        require(is_side, f"{option(_KEY)} makes {name} {side!r}. Use train, val, test or none.")
+        require(
+            side in SPLIT_NAMES,
+            f"{option(_KEY)} makes {name} {side!r}. Use train, val, test or none.",
+        )
     _unwrap(folders)
 
     columns: dict[str, Sequence[str]] = {}
@@ -55,7 +79,7 @@ def read_layout(path: Path, names: list[str], said: Sequence[str], checks: bool)
         columns.pop("_", None)
         if "split" in columns:
             # A name that tells no side stays, and is refused as a split's value.
-            told = {x: _side(x, sides) or ("" if x in sides else x) for x in set(columns["split"])}
+            told = {name: _side(name, sides) or name for name in set(columns["split"])}
             columns["split"] = [told[name] for name in columns["split"]]
     elif checks:
         if split := _take_split(path, folders, sides):
@@ -78,7 +102,7 @@ def _take(folders: Folders, depth: int = 0) -> list[str]:
 
 def _side(name: str, said: dict[str, str]) -> str:
     if name in said:
-        return "" if said[name] == "none" else said[name]
+        return said[name]
     found = side_in(name)
     return SIDES[found[0]] if found else ""
 
@@ -90,7 +114,7 @@ def _take_split(path: Path, folders: Folders, said: dict[str, str]) -> list[str]
         for parts in folders:
             below[parts[depth] if len(parts) > depth else ""].update(parts[depth + 1 :])
         sides = {name: _side(name, said) for name in below}
-        others = [name for name in below if not sides[name] and name not in said]
+        others = [name for name in below if not sides[name]]
         classes = set().union(*(below[name] for name in below if sides[name] == "train"))
         # Among many classes, one may be a train and another a test tube.
         plain = sum(name.lower() in SPLIT_NAMES or name in said for name in below)
@@ -126,6 +150,7 @@ def _take_classes(path: Path, folders: Folders, split: list[str]) -> dict[str, S
     for own in by_side.values():
         _unwrap(own)
         if len(level := {parts[0] for parts in own if parts}) > 1:
+            _refuse_other_folders(path, own)
             _refuse_like_siblings(path, own)
             classes |= level
     labels = []
@@ -134,6 +159,22 @@ def _take_classes(path: Path, folders: Folders, split: list[str]) -> dict[str, S
         labels.append("".join(parts[depth : depth + 1]))
         del parts[: depth + 1]
     return {"label": labels} if classes else {}
+
+
+def _refuse_other_folders(path: Path, folders: Folders) -> None:
+    """Those beside `images` hold masks or the like, and one that holds the classes is a copy."""
+    classes = {parts[0] for parts in folders if parts}
+    below = {parts[1] for parts in folders if len(parts) > 1}
+    others = {parts[0] for parts in folders if len(parts) > 1 and parts[1] in classes - {parts[0]}}
+    for level in (classes, below):
+        pictures = {name for name in level if is_named(_PICTURES, name)}
+        others |= level - pictures if pictures else set()
+    require(
+        not others,
+        f"In {path}, {list_names(sorted(others))} may hold masks or a copy, and no class. Give "
+        f"{option(_KEY, [f'{x}=none' for x in sorted(others)[:5]])} to leave that out, or name the "
+        f"levels from the top, as in {option(_KEY, ['label'])}.",
+    )
 
 
 def _refuse_like_siblings(path: Path, folders: Folders) -> None:

@@ -226,7 +226,8 @@ def probe(
         files.check(
             encodes=compared and kind not in ("raw", "tokens", "embeddings"),
             has_plant=plant is not None,
-            has_curve=reads_features and (layers is not None or plant is not None or several),
+            has_curve=reads_features
+            and (layers is not None or plant is not None or several or kind == "embeddings"),
             predicts=isinstance(reader, ImageProbe),
         )
 

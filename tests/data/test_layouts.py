@@ -61,6 +61,12 @@ FORMATS = {
     "tiff": (".tif", 3, "u1", lambda x: encoded(x, "tiff")),
     "deep tiff": (".tif", 3, "u2", lambda x: tiff(x, photometric="rgb", compression="lzw")),
     "band tagged as alpha": (".tif", 4, "u1", lambda x: encoded(x, "tiff")),
+    "big tiff": (
+        ".tif",
+        3,
+        "u1",
+        lambda x: tiff(x, photometric="rgb", bigtiff=True, byteorder=">"),
+    ),
     "13 bands": (".tif", 13, "u2", tiff),
     "planes": (".tif", 4, "i2", lambda x: tiff(np.moveaxis(x, -1, 0), planarconfig="separate")),
     "floats": (".tif", 2, "f4", tiff),
@@ -200,6 +206,41 @@ def test_folders_with_the_same_classes_are_refused_until_the_user_says(tmp_path)
         jr.read(path)
     assert_whole(jr.read(path, folders={"A": "train", "B": "test"}), IMAGES)
     assert list(jr.read(path, folders=["site", "pet"]).factors) == ["site", "pet"]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "other", "folder"),
+    [
+        ("images/{k}/{n}", "masks/{k}/{n}", "masks"),
+        ("{k}/images/{n}", "{k}/masks/{n}", "masks"),
+        ("set/{k}/{n}", "set/set/{k}/{n}", "set"),
+    ],
+)
+def test_masks_and_copies_are_refused_until_they_are_left_out(tmp_path, pattern, other, folder):
+    in_folders(other)(in_folders(pattern)(tmp_path, IMAGES, ".png"), IMAGES // 128, ".png")
+    with pytest.raises(jr.InputError, match=f"{folder}=none"):
+        jr.read(tmp_path)
+    data = jr.read(tmp_path, folders={folder: "none"})
+    assert len(data) == COUNT and data.classes["label"].tolist() == ["cat", "dog"]
+
+
+@pytest.mark.parametrize("pattern", ["images/{n}", "{k}/{n}"])
+def test_the_names_of_tables_give_the_split(tmp_path, pattern):
+    in_folders(pattern)(tmp_path, IMAGES, ".png")
+    for side in ("train", "test"):
+        lines = (
+            f"{pattern.format(k=KIND[n], n=n)}.png {n % 2}\n" for n in np.flatnonzero(side == SIDE)
+        )
+        (tmp_path / f"{side}.txt").write_text("".join(lines))
+    data = jr.read(tmp_path)
+    rows = np.array([np.flatnonzero((x == IMAGES).all((1, 2, 3)))[0] for x in data.images[:]])
+    assert (data.factors["label"] == rows % 2).all() and TESTS[rows[data.splits.test]].sum() == 20
+
+
+def test_training_rows_of_one_class_are_refused(tmp_path):
+    names = (f"{SIDE[n]}/{KIND[n] if TESTS[n] else 'cat'}/{n}.png" for n in range(COUNT))
+    with pytest.raises(jr.InputError, match="only one class of label"):
+        jr.read(save(tmp_path, names, IMAGES))
 
 
 def test_a_train_and_a_test_tube_are_classes(tmp_path):
