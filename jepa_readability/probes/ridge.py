@@ -151,7 +151,8 @@ def _errors(moments: np.ndarray, of_classes: bool) -> np.ndarray:
     """Squared errors (scalings, penalties). Classes don't mind that a penalty shrinks outputs."""
     truth, product, guess = moments.swapaxes(0, 1)
     if of_classes:
-        return (truth - product.clip(0) ** 2 / guess.clip(1e-300)).clip(0)
+        size = guess + 1e-20 * truth + 1e-300  # Constant features leave outputs of mere rounding.
+        return (truth - product.clip(0) ** 2 / size).clip(0)
     return np.nan_to_num(truth - 2 * product + guess, nan=np.inf).clip(0)
 
 
@@ -204,9 +205,8 @@ def _held_out(
         if len(train) < len(fold.train):
             own = regress(x[train], targets[train], x[train].mean(0, np.float64), scales)
         by_pair.append([judging(fit, rows) for fit in own])
-    return np.concatenate([rows for _, rows in fold.tuning]), list(
-        map(list, zip(*by_pair, strict=True))
-    )
+    judged = np.concatenate([rows for _, rows in fold.tuning])
+    return judged, [list(parts) for parts in zip(*by_pair, strict=True)]
 
 
 def _some_to_judge(fold: Fold) -> np.ndarray:

@@ -50,3 +50,12 @@ def test_no_label_of_a_test_row_has_a_part_in_its_prediction():
     )
     np.testing.assert_array_equal(first.prediction[held], second.prediction[held])
     assert not np.allclose(first.prediction[~held], second.prediction[~held])
+
+
+def test_a_constant_class_token_is_never_the_pooling():
+    rng = np.random.default_rng(0)
+    tokens, y = rng.normal(size=(150, 3, 8)), rng.integers(5, size=150)
+    tokens[:, 1:] += 4 * np.eye(8)[y, None]
+    tokens[:, 0] = 1
+    first = jr.score(tokens, y, drop_tokens=1).table.iloc[0]
+    assert first.pooling == "mean" and first.score > 0.95
