@@ -13,7 +13,14 @@ from jepa_readability.data.sides import split_column
 from jepa_readability.data.sketches import SKETCH_WIDTH, Sketcher
 from jepa_readability.data.splits import NONE, linked
 from jepa_readability.formats.arrays import UNNAMED
-from jepa_readability.formats.reading import MASKS, ArrayFile, Location, open_arrays, split_source
+from jepa_readability.formats.reading import (
+    MASKS,
+    ArrayFile,
+    Location,
+    open_arrays,
+    read_matrix,
+    split_source,
+)
 from jepa_readability.runtime.errors import InputError, list_names, require, require_choice, warn
 from jepa_readability.runtime.options import option
 
@@ -118,6 +125,23 @@ def load(
         _, sides = split_column("", beside, file or "the labels", key="split")
         arrays |= {} if sides is None else {"split": np.array(["train", "val", "test", ""])[sides]}
     return arrays
+
+
+def load_sequences(file: Location, **sources: Location | None) -> dict[str, np.ndarray]:
+    """The arguments of `audit_sequences`. `file` and the `sources` are as in `load`."""
+    path, key = split_source(file)
+    main, arrays = open_arrays(path), {}
+    for role, source in sources.items():
+        if source is not None:
+            arrays[role] = main.read(str(source)) if main.has(str(source)) else read_matrix(source)
+        elif role in main.entries and role != key:
+            arrays[role] = main.read(role)
+    used = {*sources, *map(str, sources.values())}
+    if key is None:
+        key = "latents" if main.has("latents") else main.choose(main.matrices(used), "latents")
+    if unused := main.names(without={key, *used}):
+        warn(f"Not used from {path}: {main.listing(unused)}.")
+    return {"latents": main.read(key), **arrays}
 
 
 def _read(saved: ArrayFile, role: str, key: str) -> np.ndarray:

@@ -38,6 +38,8 @@ class TextTable(NamedTuple):
 
 def headline(result: _Result) -> str:
     """The verdict in a word or three. Results from before the kinds of collapse have none."""
+    if "episodes" in result:
+        return "no collapse found" if result["verdict"] == "undecided" else result["verdict"]
     healthy = result["bits"] is None and result.get("collapse") == []
     word = "no collapse found" if healthy else result["verdict"]
     possible = min(result["width"], result["rows"] - 1)
@@ -50,7 +52,7 @@ def describe(result: _Result) -> str:
     """An audit in words, as the command prints it.
 
     Args:
-        result: what `audit` returned, or its JSON holds.
+        result: what `audit` or `audit_sequences` returned, or its JSON holds.
 
     Returns:
         The verdict, the figures that led to it, what to try, and then every measure.
@@ -70,7 +72,7 @@ def describe(result: _Result) -> str:
         ]
         if notes:
             blocks.append("\n".join([f"{title}:", *notes]))
-    for table in tables(result):
+    for table in () if "episodes" in result else tables(result):
         lines = [table.columns, *((f"  {name}", *cells) for name, *cells in table.rows)]
         widths = [max(38, *(len(line[0]) for line in lines))]
         widths += [max(map(len, column)) for column in zip(*lines, strict=True)][1:]

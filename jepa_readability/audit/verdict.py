@@ -52,7 +52,13 @@ class Thresholds(NamedTuple):
     dc_energy: float = 0.99  # Above it, a shared mean gets a warning.
 
 
-THRESHOLDS = Thresholds()
+class SequenceThresholds(NamedTuple):
+    within_episodes: float = 0.05  # Of the variance. With less, an episode is nearly one point,
+    slow_skill: float = 0.5  # unless what little changes is predicted this well.
+    gain: float = 0.02  # In squared error. Less is no skill, and no use of the action.
+
+
+THRESHOLDS, OF_SEQUENCES = Thresholds(), SequenceThresholds()
 
 
 def verdict(bits: float | None, pool: float, shares: Shares, dc_energy: float) -> str:

@@ -9,6 +9,7 @@ examples:
   jepa-readability audit embeddings.npz --html=audit.html
   jepa-readability audit embeddings.safetensors --query=predicted --candidate=target --json
   jepa-readability audit query.npy candidate.npy --category=aspect.npy --fail_on_collapse
+  jepa-readability audit episodes.npz --sequence
 """
 
 import json
@@ -38,6 +39,9 @@ _SOURCES = {
 }
 FLAGS: options.Flags = {
     **{name: (str, purpose) for name, purpose in _SOURCES.items()},
+    "sequence": (False, "FILE holds latents (episodes, steps, width), as of a world model."),
+    "predictions": (str, "With --sequence: those of latents[:, 1:]."),
+    "other_actions": (str, "With --sequence: the same, under another episode's actions."),
     "join": (str, "The column of ids that pairs the files' rows, or position."),
     "missing": (list, "The labels that mean unlabelled, in place of -1, NA and so on; or none."),
     "channel_axis": (int, "The axis of the width: 1 for (N, C, H, W), -1 for (N, H, W, C)."),
@@ -45,12 +49,41 @@ FLAGS: options.Flags = {
     "seed": (0, "Of that sample, splits and bootstraps."),
     "json": (False, "Print JSON, not text."),
     "html": (str, "Also write a page with figures to this .html file."),
-    "fail_on_collapse": (False, f"Exit with {_COLLAPSED} for any kind of collapse."),
+    "fail_on_collapse": (
+        False,
+        f"Exit with {_COLLAPSED} for any kind of collapse, or for copying.",
+    ),
 }
 
 
 def execute(values: flags.FlagValues, arguments: list[str], _: dict[str, str]) -> None:
     options.refuse_empty(values)
+    result = (_of_sequences if values.sequence else _of_rows)(values, arguments)
+    if values.fail_on_collapse and result["verdict"] in ("collapsed", "copying"):
+        sys.exit(_COLLAPSED)
+
+
+def _show(result: dict, as_json: bool) -> None:
+    from jepa_readability.audit import describe
+
+    print(json.dumps(result, allow_nan=False) if as_json else describe(result), flush=True)
+
+
+def _of_sequences(values: flags.FlagValues, arguments: list[str]) -> dict:
+    roles = ("predictions", "other_actions", "mask", "control")
+    options.only(values, "sequence", (*roles, "seed", "json", "fail_on_collapse"), {})
+    require(len(arguments) == 1, "Name one file: jepa-readability audit FILE.npz --sequence.")
+    from jepa_readability.audit import audit_sequences
+    from jepa_readability.audit.loading import load_sequences
+
+    arrays = load_sequences(arguments[0], **{role: values[role].value for role in roles})
+    _show(result := audit_sequences(**arrays, seed=values.seed), values.json)
+    return result
+
+
+def _of_rows(values: flags.FlagValues, arguments: list[str]) -> dict:
+    for name in ("predictions", "other_actions"):
+        require(not values[name].present, f"--{name} needs --sequence. Add that, or leave it out.")
     sources = {name: values[name].value for name in _SOURCES}
     named = values.query or values.candidate
     require(arguments or named, "Name the embeddings: jepa-readability audit FILE.npz.")
@@ -63,7 +96,7 @@ def execute(values: flags.FlagValues, arguments: list[str], _: dict[str, str]) -
         values.html is None or local_path(values.html).suffix.lower() in (".html", ".htm"),
         f"--html must name an .html file, not {values.html!r}.",
     )
-    from jepa_readability.audit import SelfTestError, audit, describe, load
+    from jepa_readability.audit import SelfTestError, audit, load
     from jepa_readability.runtime import devices
 
     arrays = load(arguments[0] if len(arguments) == 1 else None, join=values.join, **sources)
@@ -78,10 +111,9 @@ def execute(values: flags.FlagValues, arguments: list[str], _: dict[str, str]) -
         )
     except SelfTestError as error:
         sys.exit(f"error: {error}")
-    print(json.dumps(result, allow_nan=False) if values.json else describe(result), flush=True)
+    _show(result, values.json)
     if values.html:
         from jepa_readability.report.audit import write_audit_page
 
         print(f"Page: {write_audit_page(result, values.html, title=title)}", file=sys.stderr)
-    if values.fail_on_collapse and result["verdict"] == "collapsed":
-        sys.exit(_COLLAPSED)
+    return result

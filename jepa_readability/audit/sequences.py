@@ -1,0 +1,222 @@
+"""The audit of a model of sequences: does it know what happens, or only which episode it is in?
+
+A next-step model can win by learning what stays fixed in an episode (Sobal et al., 2022), or by
+repeating its input. Its loss is then low, and it retrieves its own episode perfectly.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jepa_readability.audit.full_audit import FORMAT
+from jepa_readability.audit.sequence_findings import explain
+from jepa_readability.audit.verdict import OF_SEQUENCES, THRESHOLDS, collapse_figures
+from jepa_readability.data.arrays import is_binary, to_numpy
+from jepa_readability.data.statistics import Score, bootstrap
+from jepa_readability.runtime.errors import require, require_whole
+from jepa_readability.runtime.options import option
+
+FEWEST_EPISODES = 8
+_MOST_JUDGED = 20_000  # Steps, whose directions are counted.
+_ROUNDING = 1e-12  # Of the energy.
+
+_Result = dict[str, Any]
+
+
+def audit_sequences(
+    latents: Any,
+    predictions: Any = None,
+    other_actions: Any = None,
+    *,
+    mask: Any = None,
+    control: Any = None,
+    seed: int = 0,
+) -> _Result:
+    """Audits a world model, or any encoder of sequences. Arrays may be NumPy's, JAX's or PyTorch's.
+
+    Args:
+        latents: (episodes, steps, ...), with the width last.
+        predictions: of `latents[:, 1:]`, each made from the steps before it.
+        other_actions: the same predictions, made under another episode's actions.
+        mask: (episodes, steps), 1 for a real step and 0 for padding.
+        control: (episodes, steps, ...), such as the inputs or the latents before training. It shows
+            whether the data themselves change slowly.
+        seed: of the bootstrap.
+
+    Returns:
+        Plain values, which `describe` words. `verdict` is `collapsed`, `copying`, `informative`, or
+        without predictions `undecided`, and `collapse` lists the kinds. `within_share` is the share
+        of the variance within episodes. `skill` is 1 − the predictions' squared error over that of
+        copying the last latent. `action_ratio` is the error under other actions over their own,
+        which decides `uses_actions`. Both have a `_low` and a `_high` from resampling episodes.
+
+    Raises:
+        InputError: for arrays that can't be audited.
+
+    Examples:
+      >>> moves = np.random.default_rng(0).normal(size=(64, 10, 8))
+      >>> latents = moves.cumsum(1)
+      >>> jr.audit.audit_sequences(latents, latents[:, :-1] + 0.9 * moves[:, 1:])["verdict"]
+      'informative'
+      >>> jr.audit.audit_sequences(latents, latents[:, :-1])["verdict"]
+      'copying'
+    """
+    require_whole(option("seed"), seed, 0, 2**32)
+    z = _sequences("latents", latents)
+    real = _real(mask, z.shape[:2])
+    _require_finite("latents", z, real)
+    require(
+        predictions is not None or other_actions is None,
+        f"{option('other_actions')} is compared with {option('predictions')}. Give those too.",
+    )
+    pairs = real[:, 1:] & real[:, :-1]
+    episodes = int(pairs.any(1).sum())
+    require(
+        episodes >= FEWEST_EPISODES,
+        f"Only {episodes} episodes have two steps in a row, and an audit needs {FEWEST_EPISODES}. "
+        "Cut long ones into several.",
+    )
+
+    shares = _Shares.of(z, real)
+    result: _Result = {"format": FORMAT, "episodes": episodes, "steps": int(real.sum())}
+    result |= {"within_share": shares.within_episodes, "step_share": shares.between_steps}
+    result["control_within_share"] = None if control is None else _control_share(control, real)
+
+    skill = ratio = Score(None)
+    if predictions is not None:
+        own = _errors(_guesses("predictions", predictions, z, pairs), z, pairs)
+        over_copying = _ratio(own, _errors(z[:, :-1], z, pairs), seed)
+        if over_copying.score is not None:
+            skill = Score(*(1 - x for x in np.array(over_copying)[[0, 2, 1]].tolist()))
+        if other_actions is not None:
+            other = _errors(_guesses("other_actions", other_actions, z, pairs), z, pairs)
+            ratio = _ratio(other, own.clip(_ROUNDING * other), seed)
+    for name, score in (("skill", skill), ("action_ratio", ratio)):
+        result |= dict(zip((name, f"{name}_low", f"{name}_high"), score, strict=True))
+    has_skill = (skill.low or 0) > OF_SEQUENCES.gain
+    result["uses_actions"] = (
+        None if other_actions is None else (ratio.low or 0) > 1 + OF_SEQUENCES.gain
+    )
+
+    figures = collapse_figures(_some_steps(z, real, seed))
+    result |= {key: figures[key] for key in ("directions", "possible_directions")}
+    result["few_directions"] = "dimensional" in figures["collapse"]
+    present = {
+        "complete": shares.within_episodes is None,
+        # A simple world has few directions, so with predictions it is their skill that counts.
+        "dimensional": result["few_directions"] and predictions is None,
+        "category": (shares.between_steps or 0) > THRESHOLDS.variance,
+        "instance": shares.is_one_point_each and (skill.low or 0) <= OF_SEQUENCES.slow_skill,
+    }
+    result["collapse"] = [kind for kind in present if present[kind]]
+    if result["collapse"]:
+        result["verdict"] = "collapsed"
+    elif predictions is None:
+        result["verdict"] = "undecided"
+    else:
+        result["verdict"] = "informative" if has_skill else "copying"
+    return result | explain(result)
+
+
+def _sequences(name: str, given: Any) -> np.ndarray:
+    array = to_numpy(name, given)
+    require(
+        array.ndim >= 3 and array.size and np.can_cast(array.dtype, np.float64),
+        f"{name} is {array.dtype} {array.shape}. Give numbers of (episodes, steps, width).",
+    )
+    return array
+
+
+def _real(mask: Any, shape: tuple[int, ...]) -> np.ndarray:
+    real = np.ones(shape, bool) if mask is None else to_numpy("mask", mask)
+    require(
+        real.shape == shape and is_binary(real),
+        f"mask has the shape {real.shape}. Give {shape}, with 1 for a real step and 0 for padding.",
+    )
+    return real.astype(bool)
+
+
+def _by_episode(x: np.ndarray, kept: np.ndarray) -> Iterator[np.ndarray]:
+    """Each one's kept steps, flat and in float64. One at a time keeps the memory small."""
+    for steps, own in zip(x, kept, strict=True):
+        yield steps.reshape(len(steps), -1)[own].astype(float)
+
+
+def _require_finite(name: str, x: np.ndarray, kept: np.ndarray) -> None:
+    for episode, steps in enumerate(_by_episode(x, kept)):
+        require(
+            np.isfinite(steps).all(),
+            f"Episode {episode} of {name} holds NaN or infinity. Look for a diverged run, or give "
+            f"{option('mask')} if that is padding.",
+        )
+
+
+def _guesses(name: str, given: Any, z: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    array, wanted = _sequences(name, given), z[:, 1:].shape
+    require(
+        array.shape == wanted,
+        f"{name} has the shape {array.shape}, but those of latents[:, 1:] have {wanted}. Give one "
+        "for each step but the first.",
+    )
+    _require_finite(name, array, pairs)
+    return array
+
+
+class _Shares(NamedTuple):
+    """Of the variance, or None if there is none."""
+
+    within_episodes: float | None
+    between_steps: float | None
+
+    @classmethod
+    def of(cls, z: np.ndarray, real: np.ndarray) -> "_Shares":
+        mean = sum(steps.sum(0) for steps in _by_episode(z, real)) / real.sum()
+        by_step = np.zeros((z.shape[1], z[0, 0].size))
+        total = within = 0.0
+        for steps, own in zip(_by_episode(z, real), real, strict=True):
+            by_step[own] += steps - mean
+            total += np.square(steps - mean).sum()
+            within += len(steps) * steps.var(0).sum() if len(steps) else 0
+        if total <= _ROUNDING * real.sum() * np.square(mean).sum():
+            return cls(None, None)
+        between = np.square(by_step).sum(1) @ (1 / real.sum(0).clip(1))
+        return cls(float(within / total), float(between / total))
+
+    @property
+    def is_one_point_each(self) -> bool:
+        return (
+            self.within_episodes is not None and self.within_episodes < OF_SEQUENCES.within_episodes
+        )
+
+
+def _control_share(control: Any, real: np.ndarray) -> float | None:
+    array = _sequences("control", control)
+    require(
+        array.shape[:2] == real.shape, f"control is {array.shape}, but needs {real.shape} first."
+    )
+    _require_finite("control", array, real)
+    return _Shares.of(array, real).within_episodes
+
+
+def _errors(guesses: np.ndarray, z: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    """The summed squares of each episode that has any."""
+    both = zip(_by_episode(guesses, pairs), _by_episode(z[:, 1:], pairs), strict=True)
+    return np.array([np.square(guess - truth).sum() for guess, truth in both if len(truth)])
+
+
+def _ratio(top: np.ndarray, bottom: np.ndarray, seed: int) -> Score:
+    """Of their sums, with an interval from resampling episodes."""
+    if not bottom.any():
+        return Score(None)
+
+    def ratio(rows: Any) -> float:
+        return float(top[rows].sum() / bottom[rows].sum()) if bottom[rows].any() else np.nan
+
+    return Score(ratio(slice(None)), *bootstrap(ratio, len(top), 1000, seed).tolist())
+
+
+def _some_steps(z: np.ndarray, real: np.ndarray, seed: int) -> np.ndarray:
+    """(steps, width), with any tokens averaged."""
+    places = np.random.default_rng(seed).permutation(np.argwhere(real))[:_MOST_JUDGED]
+    return np.stack([z[e, t].reshape(-1, z.shape[-1]).mean(0, float) for e, t in places])
