@@ -108,7 +108,9 @@ def test_the_files_and_experiments_that_pages_name_exist():
     for page in PAGES:
         text = page.read_text()
         named = re.findall(r"(?<![\w/])(?:examples|experiments|scripts|colabs)/[\w./]*\w", text)
-        named += [f"experiments/{x}.py" for x in re.findall(r"-m experiments\.(\w+)", text)]
+        named += [
+            f"{x.replace('.', '/')}.py" for x in re.findall(r"-m (experiments(?:\.\w+)+)", text)
+        ]
         assert all((ROOT / name).exists() for name in named), f"{page}: {named}"
 
 

@@ -134,11 +134,12 @@ def linear_probe(examples: ProbeSet | None, seed: int = 0) -> ProbeResult | None
     """The default probe, and as a control its first fold on shuffled labels."""
     if examples is None:
         return None
-    features, first = _features(examples), examples.folds[0]
-    order = np.arange(examples.size)
-    order[first.train] = np.random.default_rng([seed, 1]).permutation(first.train)
+    features, folds = _features(examples), examples.folds
+    order, learned = np.arange(examples.size), np.unique(np.concatenate([x.train for x in folds]))
+    order[learned] = np.random.default_rng([seed, 1]).permutation(learned)
     factors = {name: y[order] for name, y in examples.factors.items()}
-    shuffled = examples._replace(factors=factors, folds=[first])
+    is_enough = all(_has_several(y[folds[0].test]) for y in factors.values())
+    shuffled = examples._replace(factors=factors, folds=folds[:1] if is_enough else folds)
 
     real, control = (Ridge().outcomes(features, x) for x in (examples, shuffled))
     return ProbeResult(

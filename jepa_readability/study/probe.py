@@ -222,12 +222,14 @@ def probe(
         remedy = f"Choose it with {option('probe')}."
         choices.require_same({"measure.probes": (probe,)}, "the probe", remedy)
         reader = _configured(reader, choices, quick=compared and not own_data)
+        # A file that we saved may hold several encoders' embeddings.
+        is_saved = isinstance(embeddings, Location) and str(embeddings).endswith(".safetensors")
         files = ProbeFiles.of(plot, pictures, save, predictions)
         files.check(
             encodes=compared and kind not in ("raw", "tokens", "embeddings"),
             has_plant=plant is not None,
             has_curve=reads_features
-            and (layers is not None or plant is not None or several or kind == "embeddings"),
+            and (layers is not None or plant is not None or several or is_saved),
             predicts=isinstance(reader, ImageProbe),
         )
 

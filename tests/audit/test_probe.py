@@ -103,3 +103,14 @@ def test_multi_hot_labels_get_one_probe_each(labels):
 def test_one_hot_labels_are_classes():
     x, label = np.random.default_rng(0).standard_normal((90, 4)), np.arange(90) % 3
     assert audit(x, label=np.eye(3)[label]) == audit(x, label=label)
+
+
+def test_the_control_is_defined_where_a_fold_has_one_class():
+    rng, instance = np.random.default_rng(0), np.arange(20).repeat(5)
+    hot = np.eye(20, 3, dtype=bool) | np.eye(20, 3, -3, dtype=bool) | np.eye(20, 3, -9, dtype=bool)
+    found = audit(
+        rng.normal(size=(100, 8)),
+        label=hot[instance] | (instance == 19)[:, None],
+        instance=instance,
+    )
+    assert 0 < found["probe"]["shuffled_auc"] < 1

@@ -97,8 +97,10 @@ def test_several_labels_are_listed():
 
 
 def test_several_matrices_are_listed():
-    with pytest.raises(InputError, match=r"train/z, val/pet, val/z\. Choose with `query='KEY'`"):
-        load("a.h5")
+    np.savez("two.npz", first=X, second=OTHER)
+    with pytest.raises(InputError, match=r"first, second\. Choose with `query='KEY'`"):
+        load("two.npz")
+    np.testing.assert_array_equal(load("a.h5")["query"], np.r_[OTHER, X])  # Those are splits.
 
 
 @pytest.mark.parametrize("shape", [(6, 8, 5, 2), (3, 8, 2, 5, 2)])

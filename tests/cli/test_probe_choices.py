@@ -95,7 +95,7 @@ def test_the_table_names_the_copy(command, names, words, copy):
     [
         (lambda images: patchify(images, 4), {"seed": 1}, "`seed` is for the untrained"),
         (lambda images: patchify(images, 4), {"overrides": {"encoder": {"depth": 1}}}, "no effect"),
-        ({"params": 0}, {}, "a name, a path or a function, not dict"),
+        ({"params": {}}, {}, "a name, a path or a function, not dict"),
     ],
 )
 def test_python_refuses_alike(encoder, choice, cause):

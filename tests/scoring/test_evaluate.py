@@ -93,7 +93,7 @@ def test_settings_that_differ_in_their_groups_get_their_own_intervals(tmp_path):
 
 def test_a_users_probe_reads_any_encoder(tmp_path, command):
     forest = Path(__file__).parents[2] / "examples/forest_probe.py"
-    np.savez(tmp_path / "a.npz", images=IMAGES, **FACTORS)
+    np.savez(tmp_path / "a.npz", images=255 * IMAGES, **FACTORS)
     words = "probe", f"--data={tmp_path}/a.npz", f"--encoder={EXPORTED}"
     assert "Scores of the forest probe" in command(*words, f"--probe={forest}:Forest")
 
@@ -115,7 +115,8 @@ def test_a_loaded_encoder_is_the_same_under_jit_and_has_a_gradient():
     slope = jnp.vdot(jax.grad(lambda x: encoder(x)[..., 0].sum())(images), direction)
     change = (encoder(images + direction) - encoder(images - direction))[..., 0].sum() / 2
     assert slope == pytest.approx(change, rel=0.02)
-    assert jr.evaluate(encoder, DATA).table.equals(jr.evaluate(EXPORTED, DATA).table)
+    data = jr.Dataset(255 * IMAGES, FACTORS)
+    assert jr.evaluate(encoder, data).table.equals(jr.evaluate(EXPORTED, data).table)
 
 
 def test_a_bound_encoder_has_layers_and_a_twin():

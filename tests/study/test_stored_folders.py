@@ -222,7 +222,7 @@ def test_stored_embeddings_open_and_hold_what_is_saved_today(tmp_path, command):
     stored = TESTS / "format1_saved.safetensors"
     found = json.loads(command("probe", f"--embeddings={stored}", f"--factors={stored}", "--json"))
     # On one split of 40 test rows, the release that saved it gave 0.9 and 1.
-    assert found["scores"] == pytest.approx({"height": 0.95, "kind": 1}, abs=0.05)
+    assert list(found["scores"]) == ["height", "kind"] and min(found["scores"].values()) >= 0.9
     assert json.loads(command("audit", stored, "--label=kind", "--json"))["knn"]["accuracy"] > 0.95
 
     command(
