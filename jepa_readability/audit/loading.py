@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jepa_readability.audit.inputs import check_size, read_names
+from jepa_readability.audit.inputs import check_size, is_finite, read_names
 from jepa_readability.audit.linalg import spans
 from jepa_readability.data.dependence import Search
 from jepa_readability.data.roles import declared_groups, is_declared_id
@@ -13,6 +13,7 @@ from jepa_readability.data.sides import split_column
 from jepa_readability.data.sketches import SKETCH_WIDTH, Sketcher
 from jepa_readability.data.splits import NONE, linked
 from jepa_readability.formats.arrays import UNNAMED
+from jepa_readability.formats.names import SIDES
 from jepa_readability.formats.reading import (
     MASKS,
     ArrayFile,
@@ -123,7 +124,7 @@ def load(
         arrays |= _subject(beside, arrays)
     if "split" not in {*arrays, *turned_off}:
         _, sides = split_column("", beside, file or "the labels", key="split")
-        arrays |= {} if sides is None else {"split": np.array(["train", "val", "test", ""])[sides]}
+        arrays |= {} if sides is None else {"split": np.array([*SIDES, ""])[sides]}
     return arrays
 
 
@@ -162,7 +163,7 @@ def _subject(beside: dict[str, np.ndarray], arrays: dict[str, Any]) -> dict[str,
     columns = declared_groups(beside)
     is_plain = label.ndim == 1 and matrix.ndim == 2 and len(matrix) == len(label)
     others = {k: x for k, x in beside.items() if k not in (*columns, *_NAMES)}
-    if others and is_plain and matrix.dtype.kind in "fiu" and np.isfinite(matrix).all():
+    if others and is_plain and matrix.dtype.kind in "fiu" and is_finite(matrix):
         sketcher = Sketcher(SKETCH_WIDTH)
         for span in spans(len(matrix)):
             sketcher.add(matrix[span])

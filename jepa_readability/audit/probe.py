@@ -80,7 +80,9 @@ def labelled_examples(
 
     def blocks() -> Iterator[np.ndarray]:
         for span in spans(len(codes)):
-            sketcher.add(block := as_float32(features[span]))
+            block = as_float32(features[span])
+            if inspects:
+                sketcher.add(block)
             yield block
 
     hashes = np.arange(len(codes)) if copies else rounded_hashes(blocks())

@@ -120,10 +120,8 @@ def _words(column: np.ndarray) -> tuple[list[str], np.ndarray]:
 
 def _sides_of_words(column: np.ndarray) -> list[int | None]:
     """For each distinct value, such as `train2017`. None is for a word that tells no side."""
-    found = {word: side_in(word) for word in _words(column)[0]}
-    return [
-        UNPLACED if word in BLANKS else (found[word] or [None])[0] for word in _words(column)[0]
-    ]
+    words, _ = _words(column)
+    return [UNPLACED if word in BLANKS else (side_in(word) or [None])[0] for word in words]
 
 
 def _is_split(name: str, column: np.ndarray) -> bool:

@@ -22,7 +22,7 @@ from jepa_readability.runtime import devices
 from jepa_readability.runtime.errors import require, require_choice, require_whole, type_name
 from jepa_readability.runtime.options import option
 
-_LARGEST_FOLDED = 4096  # Of rows and of features. Past it in both, a fit takes a minute or more.
+_LARGEST_FOLDED = 4096  # Of rows and of features. Past it in both, six fits would take too long.
 
 
 class Choice(NamedTuple):
