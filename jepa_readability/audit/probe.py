@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from scipy import special
 
 from jepa_readability.audit.linalg import encode, spans
-from jepa_readability.data.dependence import Search, copies_of
+from jepa_readability.data.dependence import Search, copies_among_embeddings
 from jepa_readability.data.factors import is_known
 from jepa_readability.data.sketches import SKETCH_WIDTH, Sketcher
 from jepa_readability.data.source import ProbeSet
@@ -89,13 +89,14 @@ def labelled_examples(
     # A subject of its own for each row says that they are independent.
     if inspects and (subject is None or len(np.unique(subject)) < len(codes)):
         sketches = [sketcher.sketch()]
-        hashes = copies_of(sketches, hashes, factors)
-        if split is None and sets is None and not grouping.columns:
-            try:
+        is_settled = split is not None or bool(grouping.columns)
+        try:
+            hashes = copies_among_embeddings(sketches, hashes, factors, is_settled, "subject")
+            if not is_settled and sets is None:
                 Search(sketches, factors, hashes, "subject", "split").refuse_order()
-            except InputError as error:
-                warn(str(error))
-                return None
+        except InputError as error:
+            warn(str(error))
+            return None
     try:
         division = divide(hashes, grouping, factors, MOST_ROWS, seed, embedded=True)
     except InputError:  # The rest of an audit stands without probes, and says why it has none.

@@ -50,7 +50,11 @@ def copies_of(
 
 
 def copies_among_embeddings(
-    sketches: Sequence[np.ndarray], hashes: np.ndarray, factors: Factors, is_settled: bool
+    sketches: Sequence[np.ndarray],
+    hashes: np.ndarray,
+    factors: Factors,
+    is_settled: bool,
+    group_option: str = "data.group",
 ) -> np.ndarray:
     """As `copies_of`. An encoder's large, loose clusters may instead be classes that have no name.
 
@@ -67,8 +71,8 @@ def copies_among_embeddings(
         require(
             not trial.differ,
             f"The rows lie in {loose.max() + 1:,} tight clusters: {trial}. If each is one source, "
-            f"such as a patient, name those with {option('data.group')}. If they are finer "
-            f"classes, give {option('data.group', NONE)}.",
+            f"such as a patient, name those with {option(group_option)}. If they are finer "
+            f"classes, give {option(group_option, NONE)}.",
         )
     return loose
 

@@ -114,3 +114,11 @@ def test_the_control_is_defined_where_a_fold_has_one_class():
         instance=instance,
     )
     assert 0 < found["probe"]["shuffled_auc"] < 1
+
+
+def test_loose_clusters_are_not_taken_for_copies_in_silence(warned):
+    rng = np.random.default_rng(0)
+    fine = rng.permutation(600) % 30
+    x = rng.normal(size=(30, 32))[fine] + 0.2 * rng.normal(size=(600, 32))
+    assert audit(x, label=fine % 2)["probe"] is None and "30 tight clusters" in warned[-1]
+    assert audit(x, label=fine % 2, subject=np.arange(600))["probe"]["accuracy"] > 0.9
