@@ -14,15 +14,25 @@ KINDS = ("healthy", "background", "copies", "no regulariser", "ignores the actio
 SIDE, STEPS, WIDTH = 8, 12, 8
 
 
-def episodes(count: int, background: float) -> tuple[torch.Tensor, torch.Tensor]:
-    """A dot circles the middle, and each action pushes it. An episode has one fixed background."""
+def paths(count: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The places of a dot that circles the middle, and the actions that push it."""
     actions, place = 0.15 * torch.randn(count, STEPS - 1, 2), [torch.rand(count, 2) - 0.5]
     turn = torch.tensor([[0.7, 0.6], [-0.6, 0.7]])
     for action in actions.unbind(1):
         place.append(place[-1] @ turn + action)
+    return torch.stack(place, 1), actions
+
+
+def frames_of(places: torch.Tensor, background: float) -> torch.Tensor:
+    """An episode has one fixed background."""
     grid = torch.cartesian_prod(*[torch.linspace(-1.2, 1.2, SIDE)] * 2)
-    dots = torch.exp(-(torch.stack(place, 1)[:, :, None] - grid).square().sum(-1) / 0.5)
-    return dots + background * torch.randn(count, 1, SIDE**2), actions
+    dots = torch.exp(-(places[:, :, None] - grid).square().sum(-1) / 0.5)
+    return dots + background * torch.randn(len(places), 1, SIDE**2)
+
+
+def episodes(count: int, background: float) -> tuple[torch.Tensor, torch.Tensor]:
+    places, actions = paths(count)
+    return frames_of(places, background), actions
 
 
 class WorldModel(nn.Module):

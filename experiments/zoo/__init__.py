@@ -1,0 +1,1 @@
+"""Small trained runs, healthy and broken, on which the audit's errors are counted."""
