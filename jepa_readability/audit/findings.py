@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jepa_readability.audit.probe import MOST_CLASSES
-from jepa_readability.audit.verdict import THRESHOLDS, rank_limit
+from jepa_readability.audit.verdict import THRESHOLDS, few_directions, rank_limit
 from jepa_readability.data.splits import FEWEST_GROUPS
+from jepa_readability.runtime.options import option
 
 FRAME_NAMES = {
     "centred": "centring",
@@ -38,6 +39,11 @@ def _finding(result: _Result) -> str:
         )
     if result["retrieval_verdict"] == "collapsed" or not sentences:
         sentences.append(_retrieval(result))
+    if result["beaten_by_control"]:
+        sentences.append(
+            f"The control does better, with {result['control']['bits']:.2f} bits against "
+            f"{result['bits']:z.2f}, so the model has lost some of what its inputs held."
+        )
     return " ".join(sentences)
 
 
@@ -102,11 +108,6 @@ def _advice(result: _Result, failed: bool) -> Iterator[str]:
             "Check the stop-gradient and the EMA. Regression is content with one point per "
             "category, so try negatives from the same category, or targets less its mean."
         )
-        if (result["category_share"] or 0) <= THRESHOLDS.share and not result["query"]["collapse"]:
-            yield (
-                "Check the row order too: healthy embeddings with a large shared mean get this "
-                "verdict when the two matrices are out of step."
-            )
 
     if failed:
         name, best = max(result["frames"].items(), key=lambda item: item[1]["bits"])
@@ -119,9 +120,6 @@ def _advice(result: _Result, failed: bool) -> Iterator[str]:
             yield f"{sentence}: the {mapped['from']} does hold identity{blame}."
         elif failed:
             yield f"{sentence} of {mapped['bits_max']:.2f}."
-    control = result["control"]
-    if failed and control and (control["bits"] or 0) >= THRESHOLDS.bits:
-        yield f"The frozen inputs recover {control['bits']:.2f} bits, so the model loses identity."
 
 
 def _name_warnings(result: _Result) -> Iterator[str]:
@@ -149,6 +147,12 @@ def _warnings(result: _Result) -> Iterator[str]:
             yield (
                 f"A shared mean takes {stats['dc_energy']:.2%} of the energy of the {plural}, so "
                 "all their cosines are near 1. By itself that is no collapse."
+            )
+        if count := stats["outliers"]:
+            yield (
+                f"{count:,} of the {result['rows']:,} {plural} are outliers, far longer than the "
+                "others, as a Transformer's sink tokens are. The kinds of collapse are judged "
+                "without them, but they lower RankMe and the effective rank."
             )
         share = stats["category_share"] or 0
         if share > THRESHOLDS.share and "category" not in result["collapse"]:
@@ -235,6 +239,17 @@ def _kinds(result: _Result) -> Iterator[str]:
     elif shown:
         names = list(dict.fromkeys(name for side in shown for name in side["shrunken"]["label"]))
         yield f"Category collapse: {_listed('label', names)} shrunk to a point."
+    who, shown = _showing(result, "instance")
+    if shown:
+        yield f"Instance collapse: the {who} are nearly the same at all positions of an instance."
+    who, shown = _showing(result, "cluster")
+    if shown:
+        points = shown[0]["points"]
+        sample = "a sample of " if points["rows"] < result["rows"] - shown[0]["outliers"] else ""
+        yield (
+            f"Cluster collapse: the {who} have only {points['distinct']:,} distinct points among "
+            f"{sample}{points['rows']:,} rows, and {points['largest']:,} rows lie at one."
+        )
 
 
 def _evidence(result: _Result) -> Iterator[str]:
@@ -257,7 +272,8 @@ def _evidence(result: _Result) -> Iterator[str]:
                 f"{possible:,} directions, and the rest has the spectrum of pure noise."
             )
         few = (
-            f"{int(t.directions * possible):,} or fewer, or a rank under {rank_limit(possible):.3g}"
+            f"{int(few_directions(result['width'], possible)):,} or fewer, or a rank under "
+            f"{rank_limit(possible):.3g}"
         )
         rule = (
             f"A dimensional collapse is {few}."
@@ -276,6 +292,11 @@ def _evidence(result: _Result) -> Iterator[str]:
                     f"The {role} takes {share:.2%} of the variance of the {name}. Over "
                     f"{t.variance:.0%} is a category collapse, whatever they retrieve."
                 )
+        if "instance" in side["collapse"]:
+            yield (
+                f"The instance takes {side['instance_share']:.2%} of the variance of the {name}. "
+                f"Over {1 - t.within_instances:.0%} is an instance collapse."
+            )
         if names := side["shrunken"].get("label"):
             yield (
                 f"In the {name}, {_listed('label', names)} under {t.shrunken:.0%} of the mean "
@@ -313,6 +334,16 @@ def _remedies(result: _Result) -> Iterator[str]:
         yield (
             "Look for duplicate inputs. A classifier's last layer may do this by design; to keep "
             "what differs within a class, take an earlier layer or add negatives from that class."
+        )
+    if "instance" in own:
+        yield (
+            "Deep attention can average tokens together, so try an earlier layer. If these are "
+            "steps in time, audit them as sequences; if views of one image, give no category."
+        )
+    if "cluster" in own:
+        yield (
+            "Look for duplicate inputs, padding without a mask, dead units, or outputs that depend "
+            f"on position alone. If rows repeat by design, name their {option('instance')}."
         )
     offset = [s for s in sides(result).values() if s["dc_energy"] > THRESHOLDS.dc_energy]
     if any(not side["constant"] for side in offset):

@@ -17,7 +17,6 @@ from jepa_readability.audit.geometry import (
     rank_within,
     shares,
     spectra,
-    within,
 )
 from jepa_readability.audit.inputs import (
     Embeddings,
@@ -145,7 +144,7 @@ def audit(
     count, width = data.candidate.shape
     result: dict[str, Any] = {
         "format": FORMAT,
-        **dict.fromkeys(("verdict", "collapse", "retrieval_verdict")),
+        **dict.fromkeys(("verdict", "collapse", "retrieval_verdict", "beaten_by_control")),
         "rows": count,
         "width": width,
         "categories": len(data.category_names) or None,
@@ -196,13 +195,16 @@ def _measure(
         result |= figures.result() | probed.result()
     lead = result["query"] or result["candidate"]
     allocation = Shares(lead["category_share"], lead["instance_share"], lead["constant"])
-    retrieved = verdict(result["bits"], result["pool"], allocation, lead["dc_energy"])
+    energies = lead["dc_energy"], result["candidate"]["dc_energy"]
+    retrieved = verdict(result["bits"], result["pool"], allocation, *energies)
     if retrieved == "informative":  # Then faint differences are no noise.
         for side in (lead, result["candidate"]):
             side["collapse"] = unless_faint(side)
     kinds = combine(lead["collapse"], result["candidate"]["collapse"], retrieved)
     result |= {"collapse": kinds, "retrieval_verdict": retrieved}
     result["verdict"] = "collapsed" if kinds else retrieved
+    if difference := (result["control"] or {}).get("difference"):
+        result["beaten_by_control"] = difference["high"] < -THRESHOLDS.control_gap
     if data.category is not None and len(data.category_names) > 1:
         yield "phase analysis"
         result["phase"] = _phase(data, data.category, result)
@@ -377,7 +379,7 @@ def _side(
     matrix: np.ndarray, data: Embeddings, spread: Covariance, pooled: Moments
 ) -> dict[str, Any]:
     shares, groups = allocate(matrix, **data.names, label=data.label)
-    figures = judge(spread, groups, within(matrix, spread, data.category)) | spectra(spread, pooled)
+    figures = judge(matrix, spread, groups, **data.names) | spectra(spread, pooled)
     words = {"category": data.category_names, "label": data.label_names}
     classes = {role: groups[role] for role in words if role in groups}
     single = len(data.category_names) < 2

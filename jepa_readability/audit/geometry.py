@@ -213,13 +213,14 @@ def shares(
 
 
 def within(
-    matrix: np.ndarray, spread: Covariance, category: np.ndarray | None
+    matrix: np.ndarray, kept: np.ndarray, spread: Covariance, category: np.ndarray | None
 ) -> Covariance | None:
-    """`spread` with each category's mean taken out, if there are several with enough rows."""
+    """The `kept` rows' `spread` less each category's mean, if several have enough rows."""
+    category = None if category is None else encode(category[kept], kept)
     if category is None or not 0 < category.max() < len(category) // _FEWEST_WITHIN:
         return None
     counts, square, centred = np.bincount(category), spread.square.copy(), spread.centred
-    for span, means in group_means(lambda index: matrix[index] - spread.mean, category):
+    for span, means in group_means(lambda index: matrix[kept[index]] - spread.mean, category):
         if centred is None:
             square -= (means.T * counts[span]) @ means / spread.rows
         else:  # So few rows are one span.
@@ -238,6 +239,7 @@ class NoiseFloor(NamedTuple):
     spikes: int  # The eigenvalues well above the noise's largest.
     share: float  # Theirs, of the variance.
     rest: float  # The others' 90% quantile over their median, over the same ratio of the noise.
+    cliff: float  # The last spike over the largest of the others.
 
 
 def noise_floor(spread: Covariance, eigenvalues: np.ndarray, above: float) -> NoiseFloor:
@@ -251,7 +253,11 @@ def noise_floor(spread: Covariance, eigenvalues: np.ndarray, above: float) -> No
     # What rounding leaves is noise, however uneven.
     floor = max(np.median(values), _FAINTEST * values[0])
     spikes = int(np.sum(values > above * high * floor / median))
-    middle, top = np.quantile(np.maximum(values[spikes:], _FAINTEST * values[0]), [0.5, 0.9])
+    rest = np.maximum(values[spikes:], _FAINTEST * values[0])
+    middle, top = np.quantile(rest, [0.5, 0.9])
     return NoiseFloor(
-        spikes, float(values[:spikes].sum() / values.sum()), float(top / middle * median / upper)
+        spikes,
+        share=float(values[:spikes].sum() / values.sum()),
+        rest=float(top / middle * median / upper),
+        cliff=float(values[spikes - 1] / rest[0]) if spikes else 1.0,
     )

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from jepa_readability.audit import summaries
-from jepa_readability.audit.geometry import allocate, dc_figures, rank_within, within
-from jepa_readability.audit.inputs import is_finite, make_embeddings
+from jepa_readability.audit.geometry import allocate, dc_figures, rank_within
+from jepa_readability.audit.inputs import Embeddings, is_finite, make_embeddings
 from jepa_readability.audit.linalg import covariance, fitting_threads, sample_rows
 from jepa_readability.audit.retrieval import ranks
 from jepa_readability.audit.verdict import combine, judge, unless_faint, verdict
@@ -68,19 +68,42 @@ def glance(
         return undecided
 
     with fitting_threads(*data.candidate.shape):
-        ranked = ranks(*sides, rows=sample_rows(len(data.candidate)), **data.names)
-        shares, groups = allocate(data.query, **data.names)
-        _, target_groups = allocate(data.candidate, category=data.category)
-        spread, target_spread = map(covariance, sides)
-        own = judge(spread, groups, within(data.query, spread, data.category))
-        theirs = judge(
-            target_spread, target_groups, within(data.candidate, target_spread, data.category)
-        )
+        found = look(data, sample_rows(len(data.candidate)))
         used = [rank_within(side, data.category, most=_MOST_SPECTRA) for side in sides]
-    bits, (ratio, energy) = summaries.bits(ranked), dc_figures(spread)
-    outcome = verdict(bits, float(np.median(ranked.pool)), shares, energy)
+    found |= dict(zip(("query_rank", "candidate_rank"), used, strict=True))
+    return {key: found[key] for key in (*_FIGURES, "verdict")}
+
+
+def look(data: Embeddings, asking: np.ndarray, *, on_host: bool = False) -> dict[str, Any]:
+    """The retrieval verdict and the kinds of collapse of one finite matrix, or of two.
+
+    The figures are the queries', but `standardised_rank` is that of the lower side.
+    """
+    sides = [_side(x, data) for x in (data.query, data.candidate) if x is not None]
+    own, theirs = sides[0], sides[-1]
+    bits = bits_max = None
+    pool = 0.0
+    if data.query is not None:
+        ranked = ranks(data.query, data.candidate, rows=asking, on_host=on_host, **data.names)
+        bits, bits_max = summaries.bits(ranked), summaries.bits_max(ranked)
+        pool = float(np.median(ranked.pool))
+    outcome = verdict(bits, pool, own["shares"], own["dc_energy"], theirs["dc_energy"])
     found = [unless_faint(x) if outcome == "informative" else x["collapse"] for x in (own, theirs)]
-    kinds = combine(found[0], found[1], outcome)
-    judged = min(x["standardised_rank"] for x in (own, theirs))
-    figures = (bits, summaries.bits_max(ranked), *shares[:2], ratio, *used, judged, kinds)
-    return dict(zip(_FIGURES, figures, strict=True)) | {"verdict": outcome}
+    return own | {
+        "bits": bits,
+        "bits_max": bits_max,
+        "category_share": own["shares"].category,
+        "instance_share": own["shares"].instance,
+        "standardised_rank": min(x["standardised_rank"] for x in sides),
+        "collapse": combine(found[0], found[1], outcome),
+        "verdict": outcome,
+        "sides": sides,
+    }
+
+
+def _side(matrix: np.ndarray, data: Embeddings) -> dict[str, Any]:
+    shares, groups = allocate(matrix, **data.names)
+    spread = covariance(matrix)
+    ratio, energy = dc_figures(spread)
+    figures = {"shares": shares, "spread": spread, "dc_ratio": ratio, "dc_energy": energy}
+    return judge(matrix, spread, groups, **data.names) | figures

@@ -183,6 +183,7 @@ def ranks(
     category: ArrayLike | None = None,
     instance: ArrayLike | None = None,
     block: int = BLOCK,
+    on_host: bool = False,
 ) -> Ranks:
     """Ranks by cosine. Similarities that differ by rounding alone tie.
 
@@ -193,6 +194,7 @@ def ranks(
         category: (N,) names. A query competes only within its own category.
         instance: (N,) names. Other rows of a query's own instance are no distractors.
         block: the candidates per tile, which doesn't affect the result.
+        on_host: keeps even large pools from JAX, whose start would claim an accelerator.
     """
     asking = np.arange(len(query)) if rows is None else np.asarray(rows)
     owner = encode(instance, np.arange(len(candidate)))
@@ -200,6 +202,7 @@ def ranks(
     for at, pool in by_category(asking, category, len(candidate)):
         own = asking[at]
         cosines = Similarities(query[own], candidate, own, pool, owner, block=block)
+        cosines.on_host |= on_host
         parts.append((at, pool_ranks(cosines, owner)))
     return in_order(parts)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from jepa_readability.audit.verdict import OF_SEQUENCES
+from jepa_readability.audit.verdict import OF_SEQUENCES, THRESHOLDS
 from jepa_readability.runtime.options import option
 
 _Result = dict[str, Any]
@@ -11,7 +11,7 @@ _Result = dict[str, Any]
 
 def explain(result: _Result) -> _Result:
     return {
-        "finding": _finding(result),
+        "finding": " ".join([_finding(result), *_beside_control(result)]),
         "evidence": list(_evidence(result)),
         "advice": list(_advice(result)),
         "warnings": list(_warnings(result)),
@@ -35,6 +35,15 @@ def _finding(result: _Result) -> str:
     return f"The predictions beat repeating the last latent{use[result['uses_actions']]}."
 
 
+def _beside_control(result: _Result) -> Iterator[str]:
+    own, control = result["within_share"] or 0, result["control_within_share"] or 0
+    if own < THRESHOLDS.narrower * control:
+        yield (
+            f"The control changes far more within episodes: by {control:.1%} of its variance, "
+            f"against {own:.1%}."
+        )
+
+
 def _evidence(result: _Result) -> Iterator[str]:
     def interval(name: str) -> str:
         return "{:z.2f} ({:z.2f} to {:z.2f})".format(
@@ -44,7 +53,7 @@ def _evidence(result: _Result) -> Iterator[str]:
     if (share := result["within_share"]) is not None:
         yield (
             f"{share:.1%} of the variance is within episodes. Under "
-            f"{OF_SEQUENCES.within_episodes:.0%} is an instance collapse, unless the skill is over "
+            f"{THRESHOLDS.within_instances:.0%} is an instance collapse, unless the skill is over "
             f"{OF_SEQUENCES.slow_skill}."
         )
     if (share := result["control_within_share"]) is not None:
@@ -66,7 +75,7 @@ def _warnings(result: _Result) -> Iterator[str]:
     control = result["control_within_share"]
     if control is None:
         yield f"Slow data have slow latents. Give the inputs as {option('control')} to compare."
-    elif control < OF_SEQUENCES.within_episodes:
+    elif control < THRESHOLDS.within_instances:
         yield "The control is as slow, so training has kept this, and not caused it."
 
 

@@ -186,7 +186,7 @@ class _Shares(NamedTuple):
     @property
     def is_one_point_each(self) -> bool:
         return (
-            self.within_episodes is not None and self.within_episodes < OF_SEQUENCES.within_episodes
+            self.within_episodes is not None and self.within_episodes < THRESHOLDS.within_instances
         )
 
 

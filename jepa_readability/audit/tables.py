@@ -45,6 +45,8 @@ def headline(result: _Result) -> str:
     possible = min(result["width"], result["rows"] - 1)
     if word != "collapsed" and possible < result["thresholds"].get("possible_directions", 0):
         return f"{result['verdict']}: too few directions to judge the rank"
+    if word == "informative" and result.get("beaten_by_control"):
+        return "informative, but less so than the control"
     return word
 
 

@@ -43,13 +43,14 @@ def write_audit_page(
       audit.html
     """
     colours = category_colours(result["scatter_categories"])
+    tone = _TONES[result["verdict"]]
     report = drawing.render(
         "report/audit.html",
         plots(result, colours),
         name=printable(title),
         result=result,
         headline=tables.headline(result),
-        tone=_TONES[result["verdict"]],
+        tone="note" if tone == "good" and result.get("beaten_by_control") else tone,
         notes=tables.NOTES,
         tables=[pd.DataFrame(t.rows, columns=list(t.columns)) for t in tables.tables(result)],
         key=list(zip(map(printable, colours), colours.values(), itertools.cycle(MARKER_SIGNS))),

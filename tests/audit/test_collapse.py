@@ -74,7 +74,7 @@ def test_one_point_per_class_is_a_category_collapse():
         found, text = kinds(*matrices, label=LABEL)
         assert found == ["category"] and "one point per label" in text
     assert kinds(points, category=LABEL)[0] == ["category"]
-    assert kinds(points)[0] == []
+    assert kinds(points)[0] == ["cluster"]
     assert collapse_figures(points, LABEL)["collapse"] == ["category"]
 
 

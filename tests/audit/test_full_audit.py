@@ -102,7 +102,7 @@ def test_one_failed_category_is_reported_behind_a_good_average():
     ],
 )
 def test_verdict_at_its_thresholds(bits, pool, share, energy, wanted):
-    assert verdict(bits, pool, Shares(share, None, False), energy) == wanted
+    assert verdict(bits, pool, Shares(share, None, False), energy, 0) == wanted
 
 
 def test_one_matrix_gets_its_geometry_and_is_told_what_retrieval_needs():

@@ -134,13 +134,15 @@ class Inference:
             return None
         scores = task.score(queries, self._answers(targets, self.splits["train"]), frames=trained)
         of_queries = allocation(queries)
-        spread, energy = shares(flat(queries), **row_names(len(queries))), of_queries["dc_energy"]
+        of_targets = allocation(targets)
+        spread = shares(flat(queries), **row_names(len(queries)))
+        energies = of_queries["dc_energy"], of_targets["dc_energy"]
         for score in scores.values():
-            score["verdict"] = verdict(score["bits"], score["pool"], spread, energy)
+            score["verdict"] = verdict(score["bits"], score["pool"], spread, *energies)
         return {
             "scores": scores,
             "queries": of_queries,
-            "targets": allocation(targets),
+            "targets": of_targets,
             "gate": skip_gate(weights.params),
             "probes": self._probes(weights, targets) if trained else {},
         }
