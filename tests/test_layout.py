@@ -19,7 +19,7 @@ from tests.study.stored import images_command
 ROOT = Path(__file__).parents[1]
 CORE = (
     *("runtime", "formats", "data", "models", "objectives", "training"),
-    *("encoders", "probes", "audit", "report", "scoring", "study"),
+    *("encoders", "probes", "audit", "report", "monitor", "scoring", "study"),
 )
 PAPERS = ("simulator", "showers", "graph")
 PAGES = (*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"))

@@ -14,7 +14,7 @@ from jepa_readability.audit.sequence_findings import explain
 from jepa_readability.audit.verdict import OF_SEQUENCES, THRESHOLDS, collapse_figures
 from jepa_readability.data.arrays import is_binary, to_numpy
 from jepa_readability.data.statistics import Score, bootstrap
-from jepa_readability.runtime.errors import require, require_whole
+from jepa_readability.runtime.errors import InputError, require, require_whole
 from jepa_readability.runtime.options import option
 
 FEWEST_EPISODES = 8
@@ -22,6 +22,10 @@ _MOST_JUDGED = 20_000  # Steps, whose directions are counted.
 _ROUNDING = 1e-12  # Of the energy.
 
 _Result = dict[str, Any]
+
+
+class NotFiniteError(InputError):
+    """A `Monitor` takes it for a run that has diverged."""
 
 
 def audit_sequences(
@@ -81,6 +85,7 @@ def audit_sequences(
     shares = _Shares.of(z, real)
     result: _Result = {"format": FORMAT, "episodes": episodes, "steps": int(real.sum())}
     result |= {"within_share": shares.within_episodes, "step_share": shares.between_steps}
+    result["spread"] = shares.spread
     result["control_within_share"] = None if control is None else _control_share(control, real)
 
     skill = ratio = Score(None)
@@ -100,7 +105,7 @@ def audit_sequences(
     )
 
     figures = collapse_figures(_some_steps(z, real, seed))
-    result |= {key: figures[key] for key in ("directions", "possible_directions")}
+    result |= {x: figures[x] for x in ("directions", "possible_directions", "standardised_rank")}
     result["few_directions"] = "dimensional" in figures["collapse"]
     present = {
         "complete": shares.within_episodes is None,
@@ -145,11 +150,11 @@ def _by_episode(x: np.ndarray, kept: np.ndarray) -> Iterator[np.ndarray]:
 
 def _require_finite(name: str, x: np.ndarray, kept: np.ndarray) -> None:
     for episode, steps in enumerate(_by_episode(x, kept)):
-        require(
-            np.isfinite(steps).all(),
-            f"Episode {episode} of {name} holds NaN or infinity. Look for a diverged run, or give "
-            f"{option('mask')} if that is padding.",
-        )
+        if not np.isfinite(steps).all():
+            raise NotFiniteError(
+                f"Episode {episode} of {name} holds NaN or infinity. Look for a diverged run, or "
+                f"give {option('mask')} if that is padding."
+            )
 
 
 def _guesses(name: str, given: Any, z: np.ndarray, pairs: np.ndarray) -> np.ndarray:
@@ -168,6 +173,7 @@ class _Shares(NamedTuple):
 
     within_episodes: float | None
     between_steps: float | None
+    spread: float  # The root mean square of the latents' deviations from their mean.
 
     @classmethod
     def of(cls, z: np.ndarray, real: np.ndarray) -> "_Shares":
@@ -178,10 +184,11 @@ class _Shares(NamedTuple):
             by_step[own] += steps - mean
             total += np.square(steps - mean).sum()
             within += len(steps) * steps.var(0).sum() if len(steps) else 0
+        spread = float(np.sqrt(total / real.sum() / by_step.shape[1]))
         if total <= _ROUNDING * real.sum() * np.square(mean).sum():
-            return cls(None, None)
+            return cls(None, None, spread)
         between = np.square(by_step).sum(1) @ (1 / real.sum(0).clip(1))
-        return cls(float(within / total), float(between / total))
+        return cls(float(within / total), float(between / total), spread)
 
     @property
     def is_one_point_each(self) -> bool:
@@ -211,12 +218,14 @@ def _ratio(top: np.ndarray, bottom: np.ndarray, seed: int) -> Score:
         return Score(None)
 
     def ratio(rows: Any) -> float:
-        return float(top[rows].sum() / bottom[rows].sum()) if bottom[rows].any() else np.nan
+        return float(top[rows].sum() / below) if (below := bottom[rows].sum()) else np.nan
 
     return Score(ratio(slice(None)), *bootstrap(ratio, len(top), 1000, seed).tolist())
 
 
 def _some_steps(z: np.ndarray, real: np.ndarray, seed: int) -> np.ndarray:
     """(steps, width), with any tokens averaged."""
-    places = np.random.default_rng(seed).permutation(np.argwhere(real))[:_MOST_JUDGED]
-    return np.stack([z[e, t].reshape(-1, z.shape[-1]).mean(0, float) for e, t in places])
+    kept = np.zeros(real.shape, bool)
+    kept.flat[np.random.default_rng(seed).permutation(np.flatnonzero(real))[:_MOST_JUDGED]] = True
+    shape = (-1, z[0, 0].size // z.shape[-1], z.shape[-1])
+    return np.concatenate([steps.reshape(shape).mean(1) for steps in _by_episode(z, kept)])

@@ -15,7 +15,6 @@ from jepa_readability.audit import phase, tables
 from jepa_readability.audit.findings import printable, sides
 from jepa_readability.report import drawing
 from jepa_readability.report.drawing import MARKER_SIGNS, MARKERS, PALETTE, Plot, panels
-from jepa_readability.runtime.files import local_path, write_text
 
 _TONES = {"informative": "good", "collapsed": "bad", "unmatched": "bad", "undecided": "note"}
 _WIDE = (6.4, 3.2)
@@ -55,10 +54,7 @@ def write_audit_page(
         tables=[pd.DataFrame(t.rows, columns=list(t.columns)) for t in tables.tables(result)],
         key=list(zip(map(printable, colours), colours.values(), itertools.cycle(MARKER_SIGNS))),
     )
-    file = local_path(path)
-    write_text(file, report.page)
-    drawing.write_beside(file.with_name(f"{file.stem}_files"), report.files())
-    return file
+    return drawing.write_page(path, report)
 
 
 def category_colours(names: Sequence[str]) -> dict[str, str]:

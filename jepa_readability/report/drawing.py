@@ -3,6 +3,7 @@
 import base64
 import io
 import itertools
+import os
 import re
 import textwrap
 from collections.abc import Iterable, Mapping
@@ -20,7 +21,7 @@ from matplotlib.ticker import LogFormatter
 from jepa_readability.report.files import tabular, write_own
 from jepa_readability.report.fonts import legible, set_as_typed
 from jepa_readability.runtime.errors import InputError, warn
-from jepa_readability.runtime.files import replacing
+from jepa_readability.runtime.files import local_path, replacing, write_text
 
 # Okabe and Ito's colours for colour-blind readers, with an indigo for their faint yellow.
 PALETTE = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#56b4e9", "#cc79a7", "#332288")
@@ -220,6 +221,14 @@ def render(template: str, plots: Iterable[Plot], **values: Any) -> Rendered:
         first_plot=drawn[:1], plots=drawn[1:], keep_table=keep_table, **values
     )
     return Rendered(page, figures, tables)
+
+
+def write_page(path: str | os.PathLike, report: Rendered) -> Path:
+    """Writes `NAME.html`, and its figures and tables into the folder `NAME_files`."""
+    file = local_path(path)
+    write_text(file, report.page)
+    write_beside(file.with_name(f"{file.stem}_files"), report.files())
+    return file
 
 
 def write_beside(folder: Path, files: Mapping[str, bytes]) -> None:
