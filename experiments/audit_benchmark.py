@@ -16,8 +16,9 @@ from collections.abc import Callable, Iterator
 import jax
 import numpy as np
 import pandas as pd
+from threadpoolctl import threadpool_limits
 
-from jepa_readability.audit import audit, summaries
+from jepa_readability.audit import Monitor, audit, summaries
 from jepa_readability.audit.glance import glance
 from jepa_readability.audit.linalg import device_product, sample_rows, spans
 from jepa_readability.audit.retrieval import ranks
@@ -104,6 +105,20 @@ def glances(query: np.ndarray, candidate: np.ndarray) -> Timings:
         yield f"glance, {name}", seconds(lambda a=arguments: glance(*a), 5)
 
 
+def updates(query: np.ndarray, candidate: np.ndarray) -> Timings:
+    first, second = (x.reshape(128, 16, -1) for x in (query, candidate))
+    guesses = {"predictions": first[:, 1:], "other_actions": first[:, :-1]}
+    for name, arrays in {
+        "one matrix": {"query": query},
+        "a pair": {"query": query, "candidate": candidate},
+        "a pair of 128 × 16 tokens": {"query": first, "candidate": second},
+        "128 episodes of 16 steps": {"latents": second, **guesses},
+    }.items():
+        with threadpool_limits(1):
+            taken = seconds(lambda a=arrays: Monitor().update(0, **a), 21)
+        yield f"monitor on one thread, {name}", taken
+
+
 CASES = {
     "product": (product, POOL, WIDTH),
     "whole": (whole, POOL, WIDTH),
@@ -112,6 +127,7 @@ CASES = {
     "larger": (scaling, 10 * POOL, WIDTH),
     "larger_single": (single, 10 * POOL, WIDTH),
     "glances": (glances, 128 * 256, 96),
+    "updates": (updates, 2048, 256),
 }
 
 

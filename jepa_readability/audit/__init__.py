@@ -3,6 +3,7 @@
 import importlib
 from typing import Any
 
+import jepa_readability.runtime.quiet_jax  # noqa: F401
 from jepa_readability.audit.full_audit import audit
 from jepa_readability.audit.loading import load
 from jepa_readability.audit.sequences import audit_sequences

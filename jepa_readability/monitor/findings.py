@@ -12,11 +12,13 @@ _FEWEST_FLAT = 4  # Updates.
 _FLAT = 0.02  # Of the last loss.
 
 
-def headline(last: Update, judgement: Judgement) -> str:
+def headline(updates: Sequence[Update], judgement: Judgement) -> str:
     if judgement.collapse:
         return f"collapsed ({', '.join(judgement.collapse)})"
-    is_unpaired = judgement.verdict == "undecided" and "bits" not in last.reading.figures
-    return "no collapse found" if is_unpaired else judgement.verdict
+    figures = updates[-1].reading.figures
+    is_unpaired = judgement.verdict == "undecided" and "bits" not in figures
+    word = "no collapse found" if is_unpaired else judgement.verdict
+    return f"{word}, with a shrinking spread" if figures and shrinkage(updates) >= SHRUNK else word
 
 
 def finding(updates: Sequence[Update], judgements: Sequence[Judgement]) -> str:

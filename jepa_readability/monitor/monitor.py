@@ -150,7 +150,7 @@ class Monitor:
         return textwrap.fill(f"Step {self.step:,}: {self._headline().upper()}. {self.finding}", 100)
 
     def _headline(self) -> str:
-        return findings.headline(self._updates[-1], self._judgements[-1])
+        return findings.headline(self._updates, self._judgements[-1])
 
     def _add(self, update: Update) -> None:
         self._updates.append(update)

@@ -33,17 +33,20 @@ def write_history_page(
 ) -> Path:
     curves = [key for key in _CURVES if key in history and history[key].notna().any()]
     table = history[["verdict", "collapse"]].join(history[curves].map(_shown)).reset_index()
-    last = history.verdict.iloc[-1]
     report = drawing.render(
         "report/history.html",
         [_plot(history, curves)] if curves else [],
         name=printable(title),
         headline=headline,
         finding=finding,
-        tone="bad" if last in _FAILED else "good" if last == "informative" else "note",
+        tone=_tone(history.verdict.iloc[-1], headline),
         table=table,
     )
     return drawing.write_page(path, report)
+
+
+def _tone(verdict: str, headline: str) -> str:
+    return "bad" if verdict in _FAILED else "good" if headline == "informative" else "note"
 
 
 def _shown(figure: float) -> str:
@@ -64,5 +67,6 @@ def _plot(history: pd.DataFrame, curves: list[str]) -> Plot:
             ax.set_yscale("log")
         if key == "skill" and values.min() < -1:  # An untrained predictor's would hide the rest.
             ax.set_yscale("symlog", linthresh=1)
+            ax.yaxis.set_major_formatter("{x:g}")
     caption = "Crosses mark the updates that had collapsed, and a dashed line is the bar to pass."
     return Plot("history", "The run so far", caption, figure)
