@@ -1,7 +1,8 @@
-"""What counts as a broken run, and which runs may shape a rule. This was fixed before any run.
+"""What counts as a broken run, and which runs may shape a rule. This was fixed before their runs.
 
 A family is an objective. Thresholds, ours and those of the measures that we compare, are set on
-`TUNING` alone, and errors are reported on `HELD_OUT`.
+`TUNING` alone, and errors are reported on `HELD_OUT`. A family whose errors lead to a change of our
+rules moves to `TUNING`, as its last four did, and new ones are then held out.
 
 The truth comes from labels, which no measure sees:
 
@@ -29,9 +30,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-TUNING = ("ijepa", "byol", "simclr", "dot")
-HELD_OUT = ("dino", "lejepa", "mae", "pendulum")
-WORLDS = ("dot", "pendulum")
+TUNING = ("ijepa", "byol", "simclr", "dot", "dino", "lejepa", "mae", "pendulum")
+HELD_OUT = ("vicreg", "barlow", "ball")
+WORLDS = ("dot", "pendulum", "ball")
 NOISE, KEPT, SKILL = 0.01, 0.8, 0.25
 CHECKPOINTS = 10
 

@@ -1,4 +1,4 @@
-"""The zoo's image encoders: six objectives, each healthy and with faults, on three data sets."""
+"""The zoo's image encoders: eight objectives, each healthy and with faults, on three data sets."""
 
 import dataclasses
 import functools
@@ -75,6 +75,36 @@ class SimCLRWithoutNegatives(SimCLR):
         return 1 - self._projected(embeddings).prod(1).sum(-1).mean()
 
 
+class Decorrelating(SimCLR):
+    """SimCLR's encoder and projector, whose outputs keep their lengths."""
+
+    regulariser: float = 1.0
+
+    def _projected(self, embeddings: jax.Array) -> jax.Array:
+        return self.projector(embeddings)
+
+
+class VICReg(Decorrelating):
+    def couple(self, embeddings: jax.Array) -> jax.Array:
+        first, second = jnp.unstack(self._projected(embeddings), axis=1)
+        loss = 25 * jnp.square(first - second).mean()
+        for moments in (jnp.cov(first.T), jnp.cov(second.T)):
+            variances = jnp.diag(moments)
+            hinge = jax.nn.relu(1 - jnp.sqrt(variances + 1e-4)).mean()
+            across = jnp.square(moments - jnp.diag(variances)).sum() / len(variances)
+            loss += self.regulariser * (12.5 * hinge + across)
+        return loss
+
+
+class BarlowTwins(Decorrelating):
+    def couple(self, embeddings: jax.Array) -> jax.Array:
+        first, second = jnp.unstack(jax.nn.standardize(self._projected(embeddings), 0), axis=1)
+        correlations = first.T @ second / len(first)
+        own = jnp.diag(correlations)
+        across = jnp.square(correlations - jnp.diag(own)).sum()
+        return jnp.square(1 - own).sum() + self.regulariser * across / len(own)
+
+
 _MASKS = Masking("unbiased", targets=2, target_area=(0.1, 0.2), context_min=2)
 OBJECTIVES: dict[str, Objective] = {
     "ijepa": IJEPA(ENCODER, 32, 1, _MASKS),
@@ -83,6 +113,8 @@ OBJECTIVES: dict[str, Objective] = {
     "dino": DINO(ENCODER, 128, bottleneck=32, prototypes=128, frozen_steps=100),
     "lejepa": LeJEPA(ENCODER, 128, directions=32),
     "mae": MAE(ENCODER, 32, 1),
+    "vicreg": VICReg(ENCODER, 128, batch_norm=True),
+    "barlow": BarlowTwins(ENCODER, 128, batch_norm=True),
 }
 FAULTY_OBJECTIVES: dict[tuple[str, str], Objective] = {
     ("ijepa", "no stop-gradient"): CollapsingIJEPA(ENCODER, 32, 1, _MASKS),
@@ -92,6 +124,8 @@ FAULTY_OBJECTIVES: dict[tuple[str, str], Objective] = {
     ("dino", "no centring"): OBJECTIVES["dino"].clone(center_momentum=1.0),
     ("dino", "no sharpening"): OBJECTIVES["dino"].clone(teacher_temperature=0.2),
     ("lejepa", "no regulariser"): OBJECTIVES["lejepa"].clone(sigreg_weight=0.0),
+    ("vicreg", "no regulariser"): OBJECTIVES["vicreg"].clone(regulariser=0.0),
+    ("barlow", "no regulariser"): OBJECTIVES["barlow"].clone(regulariser=0.0),
 }
 RECIPES = {
     "none": Recipe(),

@@ -1,7 +1,8 @@
 """The zoo's world models, in PyTorch.
 
 `dot` is that of `examples/world_model.py`, which keeps its latents white by a penalty. `pendulum`
-has another world, an EMA target, a recurrent predictor and a hinge on the deviation.
+has another world, an EMA target, a recurrent predictor and a hinge on the deviation. `ball` has a
+third world, and a contrastive loss.
 """
 
 import copy
@@ -26,6 +27,12 @@ _GRID = torch.cartesian_prod(*[torch.linspace(-1.2, 1.2, SIDE)] * 2)
 def runs(family: str) -> Iterator[Run]:
     yield from (Run(family, "none", family, len(SEEDS) + seed) for seed in SEEDS)
     yield from (Run(family, fault, family, seed) for fault in FAULTS for seed in SEEDS)
+
+
+def _frames(places: torch.Tensor, background: float) -> torch.Tensor:
+    frames = torch.exp(-(places[:, :, None] - _GRID).square().sum(-1) / 0.2)
+    noise = 0.02 * torch.randn_like(frames)
+    return frames + (noise + background * torch.randn(len(places), 1, SIDE**2))
 
 
 class Dot(world_model.WorldModel):
@@ -55,9 +62,7 @@ class Pendulum(nn.Module):
             angles.append(angles[-1] + speed)
         angle = torch.stack(angles, 1)
         places = 0.8 * torch.stack([angle.sin(), angle.cos()], -1)
-        frames = torch.exp(-(places[:, :, None] - _GRID).square().sum(-1) / 0.2)
-        frames += 0.02 * torch.randn_like(frames) + background * torch.randn(count, 1, SIDE**2)
-        return frames, actions, places
+        return _frames(places, background), actions, places
 
     def predict(self, latents: torch.Tensor, actions: torch.Tensor) -> torch.Tensor:
         if self.kind == "copies":
@@ -78,6 +83,25 @@ class Pendulum(nn.Module):
             old.lerp_(new, 0.05)
 
 
+class Ball(Pendulum):
+    def episodes(self, count: int, background: float) -> tuple[torch.Tensor, ...]:
+        """It bounces in a box, and each action pushes it sideways."""
+        actions = 0.15 * torch.randn(count, LENGTH - 1, 1)
+        moves = 0.2 * torch.randn(count, 1, 2) + nn.functional.pad(actions, (0, 1, 1, 0))
+        unfolded = 4 * torch.rand(count, 1, 2) + moves.cumsum(1)
+        places = 0.9 * ((unfolded % 4 - 2).abs() - 1)
+        return _frames(places, background), actions, places
+
+    def loss(self, frames: torch.Tensor, actions: torch.Tensor) -> torch.Tensor:
+        latents = self.encoder(frames)
+        guesses = self.predict(latents, actions).flatten(0, 1)
+        targets = latents[:, 1:].flatten(0, 1)
+        if self.kind == "no regulariser":  # The negatives are that.
+            return (guesses - targets).square().mean()
+        logits = 2 * guesses @ targets.T - targets.square().sum(1)
+        return nn.functional.cross_entropy(logits, torch.arange(len(logits)))
+
+
 def score(latents: np.ndarray, predictions: np.ndarray, places: np.ndarray) -> float:
     """The map is fitted on half of the episodes, and tested on the others."""
     if not (np.isfinite(latents).all() and np.isfinite(predictions).all()):
@@ -93,7 +117,7 @@ def score(latents: np.ndarray, predictions: np.ndarray, places: np.ndarray) -> f
 
 def train(run: Run) -> Iterator[Checkpoint]:
     torch.manual_seed(run.seed)
-    model = (Dot if run.family == "dot" else Pendulum)(run.fault)
+    model = {"dot": Dot, "pendulum": Pendulum, "ball": Ball}[run.family](run.fault)
     background = 2.0 if run.fault == "shortcut" else 0.0
     optimizer = torch.optim.AdamW(
         model.parameters(),

@@ -31,6 +31,8 @@ def _finding(result: _Result) -> str:
         return "The latents change within episodes, and no rule for a collapse applies."
     if result["verdict"] == "copying":
         return "The predictions are no better than repeating the last latent."
+    if result["verdict"] == "unmatched":
+        return "The predictions beat repeating the last latent, but not guessing a mean."
     use = {True: ", and use the action", False: ", but ignore the action", None: ""}
     return f"The predictions beat repeating the last latent{use[result['uses_actions']]}."
 
@@ -60,6 +62,8 @@ def _evidence(result: _Result) -> Iterator[str]:
         yield f"The control has {share:.1%} of its variance within episodes."
     if result["skill"] is not None:
         yield f"Skill over copying is {interval('skill')}, and must be over {OF_SEQUENCES.gain}."
+    if result["skill_over_mean"] is not None:
+        yield f"Skill over guessing a mean is {interval('skill_over_mean')}."
     if result["action_ratio"] is not None:
         yield f"Other actions multiply the error by {interval('action_ratio')}."
 
@@ -87,6 +91,8 @@ def _advice(result: _Result) -> Iterator[str]:
         )
     if result["verdict"] == "copying":
         yield "Check that prediction t is of step t + 1, and whether the latents have shrunk."
+    if result["verdict"] == "unmatched":
+        yield "What changes from step to step may be only noise. Check whether the latents shrank."
     if result["verdict"] == "undecided":
         yield f"Add {option('predictions')} to see whether the model knows what comes next."
     if result["verdict"] == "informative" and result["uses_actions"] is False:

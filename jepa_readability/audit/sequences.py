@@ -49,11 +49,12 @@ def audit_sequences(
         seed: of the bootstrap.
 
     Returns:
-        Plain values, which `describe` words. `verdict` is `collapsed`, `copying`, `informative`, or
-        without predictions `undecided`, and `collapse` lists the kinds. `within_share` is the share
-        of the variance within episodes. `skill` is 1 − the predictions' squared error over that of
-        copying the last latent. `action_ratio` is the error under other actions over their own,
-        which decides `uses_actions`. Both have a `_low` and a `_high` from resampling episodes.
+        Plain values, which `describe` words. `verdict` is `collapsed`, `copying`, `unmatched`,
+        `informative`, or without predictions `undecided`, and `collapse` lists the kinds.
+        `within_share` is the share of the variance within episodes. `skill` is 1 − the predictions'
+        squared error over that of copying the last latent, and `skill_over_mean` the same for
+        guessing a mean. `action_ratio` is the error under other actions over their own, which
+        decides `uses_actions`. Those three have a `_low` and a `_high` from resampling episodes.
 
     Raises:
         InputError: for arrays that can't be audited.
@@ -88,18 +89,16 @@ def audit_sequences(
     result["spread"] = shares.spread
     result["control_within_share"] = None if control is None else _control_share(control, real)
 
-    skill = ratio = Score(None)
+    skill = over_mean = ratio = Score(None)
     if predictions is not None:
         own = _errors(_guesses("predictions", predictions, z, pairs), z, pairs)
-        over_copying = _ratio(own, _errors(z[:, :-1], z, pairs), seed)
-        if over_copying.score is not None:
-            skill = Score(*(1 - x for x in np.array(over_copying)[[0, 2, 1]].tolist()))
+        skill = _skill(own, _errors(z[:, :-1], z, pairs), seed)
+        over_mean = _skill(own, _errors_of_a_mean(z, real, shares.mean), seed)
         if other_actions is not None:
             other = _errors(_guesses("other_actions", other_actions, z, pairs), z, pairs)
             ratio = _ratio(other, own.clip(_ROUNDING * other), seed)
-    for name, score in (("skill", skill), ("action_ratio", ratio)):
+    for name, score in (("skill", skill), ("skill_over_mean", over_mean), ("action_ratio", ratio)):
         result |= dict(zip((name, f"{name}_low", f"{name}_high"), score, strict=True))
-    has_skill = (skill.low or 0) > OF_SEQUENCES.gain
     result["uses_actions"] = (
         None if other_actions is None else (ratio.low or 0) > 1 + OF_SEQUENCES.gain
     )
@@ -119,8 +118,11 @@ def audit_sequences(
         result["verdict"] = "collapsed"
     elif predictions is None:
         result["verdict"] = "undecided"
+    elif (skill.low or 0) <= OF_SEQUENCES.gain:
+        result["verdict"] = "copying"
     else:
-        result["verdict"] = "informative" if has_skill else "copying"
+        beats_mean = (over_mean.low or 0) > OF_SEQUENCES.gain
+        result["verdict"] = "informative" if beats_mean else "unmatched"
     return result | explain(result)
 
 
@@ -173,6 +175,7 @@ class _Shares(NamedTuple):
 
     within_episodes: float | None
     between_steps: float | None
+    mean: np.ndarray
     spread: float  # The root mean square of the latents' deviations from their mean.
 
     @classmethod
@@ -186,9 +189,9 @@ class _Shares(NamedTuple):
             within += len(steps) * steps.var(0).sum() if len(steps) else 0
         spread = float(np.sqrt(total / real.sum() / by_step.shape[1]))
         if total <= _ROUNDING * real.sum() * np.square(mean).sum():
-            return cls(None, None, spread)
+            return cls(None, None, mean, spread)
         between = np.square(by_step).sum(1) @ (1 / real.sum(0).clip(1))
-        return cls(float(within / total), float(between / total), spread)
+        return cls(float(within / total), float(between / total), mean, spread)
 
     @property
     def is_one_point_each(self) -> bool:
@@ -210,6 +213,24 @@ def _errors(guesses: np.ndarray, z: np.ndarray, pairs: np.ndarray) -> np.ndarray
     """The summed squares of each episode that has any."""
     both = zip(_by_episode(guesses, pairs), _by_episode(z[:, 1:], pairs), strict=True)
     return np.array([np.square(guess - truth).sum() for guess, truth in both if len(truth)])
+
+
+def _errors_of_a_mean(z: np.ndarray, real: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    """As `_errors`, for the mean of all steps or of the episode so far, whichever does better.
+
+    Where latents are only noise, a mean has half the error of copying, and yet knows nothing.
+    """
+    errors = []
+    for steps, own in zip(_by_episode(z, real), real, strict=True):
+        if (follows := np.diff(np.flatnonzero(own)) == 1).any():
+            so_far = steps[:-1].cumsum(0) / np.arange(1, len(steps))[:, None]
+            errors.append([np.square(steps[1:] - x)[follows].sum() for x in (mean, so_far)])
+    return min(np.transpose(errors), key=np.sum)
+
+
+def _skill(errors: np.ndarray, of_baseline: np.ndarray, seed: int) -> Score:
+    ratio = _ratio(errors, of_baseline, seed)
+    return ratio if ratio.score is None else Score(*(1 - np.array(ratio)[[0, 2, 1]]).tolist())
 
 
 def _ratio(top: np.ndarray, bottom: np.ndarray, seed: int) -> Score:

@@ -51,7 +51,7 @@ FLAGS: options.Flags = {
     "html": (str, "Also write a page with figures to this .html file."),
     "fail_on_collapse": (
         False,
-        f"Exit with {_COLLAPSED} for any kind of collapse, or for copying.",
+        f"Exit with {_COLLAPSED} for any kind of collapse, or for a world model with no skill.",
     ),
 }
 
@@ -59,7 +59,8 @@ FLAGS: options.Flags = {
 def execute(values: flags.FlagValues, arguments: list[str], _: dict[str, str]) -> None:
     options.refuse_empty(values)
     result = (_of_sequences if values.sequence else _of_rows)(values, arguments)
-    if values.fail_on_collapse and result["verdict"] in ("collapsed", "copying"):
+    failures = ("collapsed", "copying", "unmatched") if values.sequence else ("collapsed",)
+    if values.fail_on_collapse and result["verdict"] in failures:
         sys.exit(_COLLAPSED)
 
 

@@ -79,7 +79,10 @@ def _of_sequences(updates: Sequence[Update], verdict: str) -> Iterator[str]:
     if "within_share" in figures and verdict in ("collapsed", "undecided"):
         yield f"{figures['within_share']:.1%} of their variance is within episodes."
     if "skill" in figures:
-        outcome = {"copying": ", so the model does no better than repeating the last latent"}
+        outcome = {
+            "copying": ", so the model does no better than repeating the last latent",
+            "unmatched": ", but guessing a mean does as well",
+        }
         yield f"Skill over copying is {figures['skill']:z.2f}{outcome.get(verdict, '')}."
     if "uses_actions" in figures and verdict == "informative":
         yield f"The predictions {'use' if figures['uses_actions'] else 'ignore'} the action."

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from jepa_readability.audit.verdict import OF_SEQUENCES, THRESHOLDS
 from jepa_readability.monitor.readings import ONE, PAIR, SEQUENCES, Reading
 
-SHRUNK = 10.0  # The greatest spread so far, over the present one.
-_LEAST_RANK, _RANK_SHARE = 2.0, 1 / 16
+SHRUNK = 10.0  # The greatest spread or rank so far, over the present one.
+_LEAST_RANK = 2.0
 
 
 class Update(NamedTuple):
@@ -57,8 +57,8 @@ def _kinds(updates: Sequence[Update]) -> list[str]:
     form, kinds = last.reading.form, list(last.reading.collapse)
     if form == SEQUENCES:
         return kinds or ["dimensional"] * _has_lost_its_directions(updates)
-    # A healthy model that is small, or whose data are simple, has a low rank too.
-    least = max(_LEAST_RANK, _RANK_SHARE * last.figure("possible_directions"))
+    # A healthy model has a low rank too, behind a bottleneck or on simple data.
+    least = max(_LEAST_RANK, peak(updates, "rank").figure("rank") / SHRUNK)
     if form != ONE and "dimensional" in kinds and last.figure("rank") >= least:
         kinds.remove("dimensional")
     if "complete" not in kinds and _is_closing_on_its_mean(updates):

@@ -101,3 +101,14 @@ def test_five_trained_world_models_get_their_verdicts(seed):
     ]
     assert found[1]["collapse"] == ["instance"] and found[0]["uses_actions"]
     assert not found[4]["uses_actions"]
+
+
+@pytest.mark.parametrize("background", [0, 1])
+def test_a_mean_beats_copying_on_noise_and_is_no_skill(background):
+    latents = MOVES + background * MOVES[::-1, :1]
+    so_far = latents.cumsum(1)[:, :-1] / np.arange(1, 10)[:, None]
+    found = audit_sequences(latents, background * so_far)
+    # The error of a mean of t steps is 1 + 1/t, and that of copying is 2.
+    expected = 1 - (1 + background * np.mean(1 / np.arange(1, 10))) / 2
+    assert found["skill"] == pytest.approx(expected, abs=0.02)
+    assert found["verdict"] == "unmatched" and abs(found["skill_over_mean"]) < 0.01

@@ -88,9 +88,10 @@ def test_a_world_model_left_with_one_direction_needs_a_high_skill(gain, verdict)
 
 
 @pytest.mark.parametrize(("rank", "verdict"), [(1, "collapsed"), (3, "informative")])
-def test_a_pair_that_retrieves_may_have_a_low_rank_but_not_the_lowest(rank, verdict):
+def test_a_pair_that_retrieves_may_have_a_low_rank_unless_it_has_fallen_far(rank, verdict):
     low = Z[:, :rank] @ NOISE[:rank] + NOISE[-1]
-    monitor = watched((Z, Z), (low, low))
+    assert watched((Z, Z), (low, low)).verdict == "collapsed"
+    monitor = watched((low, low))
     assert monitor.verdict == verdict and "effective rank" in monitor.finding
 
 
@@ -162,7 +163,6 @@ def state():
 def pools():
     return {{p["filepath"]: p["num_threads"] for p in threadpoolctl.threadpool_info()}}
 before, threads = state(), pools()
-from jepa_readability.monitor.lightning import MonitorCallback
 from jepa_readability.audit import Monitor
 monitor = Monitor()
 monitor.update(0, x[0] + x[1], x[1])
