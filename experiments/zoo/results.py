@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from experiments.zoo.design import HELD_OUT, TUNING, Run, is_broken
+from experiments.zoo.design import HELD_OUT, TUNING, WORLDS, Run, is_broken
 from experiments.zoo.measures import RIVALS
 from experiments.zoo.train import ROWS
 from jepa_readability.data.statistics import bootstrap
@@ -65,6 +65,7 @@ def errors(ends: pd.DataFrame) -> pd.DataFrame:
             "measure": name,
             "misses": (ends.broken & ~alarm)[held_out].sum(),
             "false alarms": (alarm & ~ends.broken)[held_out].sum(),
+            "errors on images": (alarm != ends.broken)[held_out & ~ends.family.isin(WORLDS)].sum(),
             "errors in tuning": (alarm != ends.broken)[tuning].sum(),
         }
         for name, alarm in alarms.items()
@@ -108,5 +109,7 @@ if __name__ == "__main__":
     print(last.groupby(last.family.isin(HELD_OUT).rename("held out")).broken.agg(["size", "sum"]))
     print(errors(last).to_string(index=False))
     print(choosing(table).round(4).to_string(index=False))
+    lost = choices(table).query("sign == 1 and measure in ('bits_or_skill', 'step')")
+    print(lost.pivot_table("lost", "family", "measure").round(4))
     wrong = last[last.broken == (last.verdict == "informative")]
     print(wrong[[*RUN, "untrained", "score", "verdict", "collapse", "bits", "rank"]].to_string())

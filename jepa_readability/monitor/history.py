@@ -46,6 +46,13 @@ def peak(updates: Sequence[Update], name: str) -> Update:
     return max(updates, key=lambda update: update.reading.figures.get(name, -float("inf")))
 
 
+def best_step(updates: Sequence[Update]) -> int | None:
+    """That of the most bits or skill after step 0, and of equals the latest."""
+    name = "skill" if updates and updates[-1].reading.form == SEQUENCES else "bits"
+    measured = [x for x in reversed(updates) if x.step and name in x.reading.figures]
+    return peak(measured, name).step if measured else None
+
+
 def shrinkage(updates: Sequence[Update]) -> float:
     """The greatest spread so far, over the last. It is capped, since a spread may be 0."""
     greatest = peak(updates, "spread").figure("spread")

@@ -10,7 +10,7 @@ import pandas as pd
 
 from jepa_readability.data.arrays import to_numpy
 from jepa_readability.monitor import findings
-from jepa_readability.monitor.history import Judgement, Update, judge, shrinkage
+from jepa_readability.monitor.history import Judgement, Update, best_step, judge, shrinkage
 from jepa_readability.monitor.readings import Reading, of_rows, of_sequences
 from jepa_readability.runtime.errors import require, require_whole
 
@@ -38,6 +38,7 @@ class Monitor:
         `unmatched` or `copying`, as in the audits; or `undecided`, if one matrix has not collapsed.
       collapse: the kinds of collapse behind that verdict.
       finding: the verdict in sentences.
+      best_step: the checkpoint to keep, which has the most bits or skill. One matrix gives None.
       history: a `DataFrame` with each update's verdict and figures, by step.
 
     Examples:
@@ -115,6 +116,10 @@ class Monitor:
         if not self._updates:
             return "There has been no update yet."
         return findings.finding(self._updates, self._judgements)
+
+    @property
+    def best_step(self) -> int | None:
+        return best_step(self._updates)
 
     @property
     def history(self) -> pd.DataFrame:

@@ -95,6 +95,13 @@ def test_a_pair_that_retrieves_may_have_a_low_rank_unless_it_has_fallen_far(rank
     assert monitor.verdict == verdict and "effective rank" in monitor.finding
 
 
+def test_the_best_step_is_the_latest_with_the_most_bits_or_skill():
+    pairs = [(Z + noise * NOISE, Z) for noise in (0, 3, 2, 2, 4, np.nan)]
+    assert watched(*pairs).best_step == 30 and watched([Z], [Z]).best_step is None
+    guesses = (WALK[:, :-1] + gain * MOVES[:, 1:] for gain in (0, 0.9, 0.5))
+    assert watched(*({"latents": WALK, "predictions": x} for x in guesses)).best_step == 10
+
+
 def test_a_flat_loss_is_not_taken_for_a_collapse():
     monitor = watched(*({"query": Z, "candidate": Z, "loss": x} for x in (3, 2, 1, 1.01, 1, 1)))
     assert monitor.verdict == "informative" and "flat since step 20" in monitor.finding
