@@ -8,6 +8,7 @@ nav:
   - Guides:
       - guides/python.md
       - guides/audit.md
+      - guides/monitor.md
       - guides/probe.md
       - guides/images.md
       - guides/planted.md

@@ -1,4 +1,4 @@
-"""Audits embeddings from any framework for complete, dimensional and category collapse.
+"""Audits embeddings from any framework for each kind of collapse.
 
 One matrix is enough. With two, row i of `query` should also retrieve row i of `candidate`. FILE
 holds one matrix, or arrays named as the flags below. Each such flag takes another key of FILE, a

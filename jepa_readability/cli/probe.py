@@ -9,6 +9,7 @@ examples:
   jepa-readability probe --data=photos/ --encoder=hf:facebook/dinov2-small \\
       --encoder=hf:microsoft/resnet-50 --shots=5
   jepa-readability probe --data=photos/ --encoder=hf:facebook/dinov2-small --plant=pattern:0.03,0.3
+  jepa-readability probe --data=photos/ --encoder=hf:facebook/dinov2-small --plant=sweep
   jepa-readability probe --encoder=untrained --spots=100
   jepa-readability probe --encoder=runs/quick/settings/simclr_shared/seed1 --json
   jepa-readability probe --events_file=events.npz --tokens=tokens.npy --drop_tokens=1
@@ -31,7 +32,7 @@ FLAGS: options.Flags = {
         "compare several.",
     ),
     "data": (str, "Images: a folder, .zip, .parquet, .npz or .h5; or a simulator FILE.py:Class."),
-    "plant": (str, options.PLANT),
+    "plant": (str, f"{options.PLANT} Or sweep, for the weakest readable stripes by frequency."),
     "layers": (str, "all, or such as 1,6,12; the last if unset."),
     "plot": (
         str,

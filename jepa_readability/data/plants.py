@@ -36,6 +36,11 @@ from jepa_readability.runtime.plan import Plan
 from jepa_readability.runtime.user_code import is_custom, load_class
 
 PLANTED = "planted"  # The factor's name.
+STRENGTH = "planted_strength"  # Its size, without its sign.
+BY_POSITION = "_by_position"  # Ends the name of either where it is read from the tokens.
+TARGETS = (PLANTED, STRENGTH, PLANTED + BY_POSITION, STRENGTH + BY_POSITION)
+LOST = 0.05  # A target is lost if no number of rows would take its R² past this.
+SWEEP = "sweep"  # In place of plants: stripes of every frequency, at whatever amplitude they need.
 _VALUES, _NOISE, _REDRAWN = 3, 4, 5  # Purposes of keys, after a simulator's.
 _MOST_AMPLITUDES = 32
 _BANDWIDTH = 0.25  # Of the texture, as a share of its frequency.
@@ -86,10 +91,11 @@ class Pattern(Plant):
     """
 
     @staticmethod
-    def stripes(shape: tuple[int, ...]) -> np.ndarray:
-        """Of zero mean and unit mean square."""
+    def stripes(shape: tuple[int, ...], count: int | None = None) -> np.ndarray:
+        """Of zero mean and unit mean square, with `count` of them along the shorter side."""
         rows, columns, _ = np.indices(shape)
-        wave = np.cos(2 * np.pi * _frequency(shape) * (rows + columns + 0.5))
+        frequency = count / min(shape[:2]) if count else _frequency(shape)
+        wave = np.cos(2 * np.pi * frequency * (rows + columns + 0.5))
         return ((wave - wave.mean()) / wave.std()).astype(np.float32)
 
     def render(self, key: jax.Array, image: jax.Array, value: jax.Array) -> jax.Array:
@@ -136,6 +142,7 @@ PLANTS: dict[str, type[Plant]] = {"pattern": Pattern, "texture": Texture, "bits"
 
 def parse_plant(text: str) -> tuple[str, tuple[float, ...]]:
     """From `KIND:AMPLITUDE[,AMPLITUDE...]`, the kind, and its amplitudes from the greatest down."""
+    require(text != SWEEP, f"{option('plant', SWEEP)} is for `probe` and `evaluate`.")
     kind, _, numbers = text.rpartition(":")
     require(
         kind.strip() and numbers.strip() and not kind.endswith(".py"),
@@ -159,6 +166,10 @@ def named_plant(kind: str, amplitude: float) -> Plant:
         return cls(amplitude)
 
 
+def is_sweep(given: Any) -> bool:
+    return isinstance(given, str) and given == SWEEP
+
+
 def as_plants(given: Any) -> list[Plant]:
     """From text, a plant, or a list of one kind of plant, to plants from the faintest up."""
     if isinstance(given, str):
@@ -177,11 +188,12 @@ def as_plants(given: Any) -> list[Plant]:
 
 
 def require_no_planted(factors: Mapping[str, Any]) -> None:
-    require(
-        PLANTED not in factors,
-        f"These data have a factor named {PLANTED}. Rename it, or leave it out of "
-        f"{option('data.factors')}.",
-    )
+    for name in TARGETS:
+        require(
+            name not in factors,
+            f"These data have a factor named {name}. Rename it, or leave it out of "
+            f"{option('data.factors')}.",
+        )
 
 
 def kind_of_plant(plant: Plant) -> str:
@@ -226,6 +238,20 @@ class CheckedPlant:
     def median(self) -> np.ndarray:
         return np.sort(self.values(np.arange(1001)))[500]
 
+    @functools.cached_property
+    def is_random(self) -> bool:
+        """Whether one value looks different from image to image."""
+        blank = np.zeros((2, *self.clean_shape), np.float32)
+        return not np.array_equal(*self.into(blank, np.arange(2), self.values(np.zeros(2, int))))
+
+    @functools.cached_property
+    def has_strength(self) -> bool:
+        """Whether the value has a sign, and scales the plant, so that 0 plants nothing."""
+        if self.shape != self.clean_shape or self.values(np.arange(1001)).min() >= 0:
+            return False
+        image = jax.random.normal(jax.random.key(0), self.shape)
+        return bool(jnp.allclose(self.plant.render(jax.random.key(0), image, jnp.zeros(())), image))
+
     def values(self, numbers: np.ndarray, purpose: int = _VALUES) -> np.ndarray:
         """Those of the fixed examples with these numbers."""
         values = np.asarray(self.sample(example_keys(purpose, numbers)))
@@ -266,12 +292,19 @@ class PlantedRows:
     images: Any
     plant: CheckedPlant
     values: np.ndarray
+    rows: np.ndarray  # Each one's place among the `images`.
 
     def __len__(self) -> int:
         return len(self.values)
 
     def __getitem__(self, which: Any) -> np.ndarray:
-        return self.plant.into(self.images[which], np.arange(len(self))[which], self.values[which])
+        rows = self.rows[which]
+        return self.plant.into(self.images[rows], rows, self.values[which])
+
+    def with_value(self, which: np.ndarray, value: Any) -> "PlantedRows":
+        """Some of the images with another value, and otherwise the same."""
+        values = np.full(len(which), value, np.float32)
+        return dataclasses.replace(self, values=values, rows=self.rows[which])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -356,9 +389,11 @@ class Planted(ImageSource):
     def make_probe_set(self, size: int, plan: Plan) -> ProbeSet:
         clean = self.base.probe_set(size, plan)
         require_no_planted(clean.factors)
-        values = self.plant.values(np.arange(len(clean.inputs)))
+        rows = np.arange(len(clean.inputs))
+        values = self.plant.values(rows)
         factors = {PLANTED: values.astype(float), **clean.factors}
-        return clean._replace(inputs=PlantedRows(clean.inputs, self.plant, values), factors=factors)
+        inputs = PlantedRows(clean.inputs, self.plant, values, rows)
+        return clean._replace(inputs=inputs, factors=factors)
 
     def replicas(self, events: int, replicas: int, plan: Plan) -> Iterator[tuple[str, np.ndarray]]:
         numbers = np.arange(events).repeat(replicas)

@@ -35,6 +35,7 @@ class Output(NamedTuple):
     prefix: int = 0  # How many class and register tokens come before the grid.
     name: str = ""
     pooler: Any = None  # The model's own embedding of each image, such as CLIP's.
+    more: Mapping[str, np.ndarray] = {}  # Features that are gathered beside the poolings.
 
     def poolings(self, pooling: str) -> list[str]:
         """What `pooling` stands for here. `auto` leaves out grids that would be slow to probe."""
@@ -129,6 +130,7 @@ def _parts(output: Output, pooling: str | None) -> Pooled:
         check_shape(output.tokens().shape, len(output.values))
         return {UNPOOLED: output.tokens(), _SUMMARY: output.vectors("mean")}
     parts = {name: output.vectors(name) for name in output.poolings(pooling)}
+    parts |= output.more
     return parts | ({_SUMMARY: output.vectors("mean")} if pooling in GRID_SIDES else {})
 
 

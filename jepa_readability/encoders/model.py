@@ -76,11 +76,12 @@ class Model:
         """The features of the chosen layers, from one pass over the images."""
         if pooling and self.unpooled:
             return Model.of(self.unpooled).layers(images, None, "mean")
-        batches = (
-            _chosen(self.outputs(batch), chosen, len(batch), index * self.batch)
-            for index, batch in enumerate(self.batches(images))
-        )
-        return gather(batches, len(images), pooling)
+        return gather(self.chosen(images, chosen), len(images), pooling)
+
+    def chosen(self, images: Any, layers: Layers) -> Iterator[dict[int, Output]]:
+        """Batch by batch, the outputs of these layers, by their numbers."""
+        for index, batch in enumerate(self.batches(images)):
+            yield _chosen(self.outputs(batch), layers, len(batch), index * self.batch)
 
 
 def constant_model() -> Model:

@@ -4,26 +4,24 @@ import dataclasses
 from typing import Any, ClassVar
 
 import numpy as np
+from scipy import sparse
 
-from jepa_readability.data.plants import PLANTED, Bits, Pattern, Planted
-from jepa_readability.data.source import Source
-from jepa_readability.data.statistics import Score, bootstrap
+from jepa_readability.data.plants import PLANTED, Bits, Plant, Planted
+from jepa_readability.data.source import ProbeSet, Source
 from jepa_readability.encoders.flax_modules import raw_model
 from jepa_readability.encoders.tokens import pixels
 from jepa_readability.probes.protocol import Evaluator
+from jepa_readability.probes.regression import PENALTIES, regress, standardising
 from jepa_readability.probes.ridge import Ridge
 
 WITH_CEILING = ("pattern", "bits")
-_VARIANCE = 1 / 3  # Of a value that is uniform in ±1.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Ceiling(Evaluator):
-    """R² in closed form: 1 − 4⁻ⁿ for n bits, and s / (1 + s) for a pattern w.
+    """1 − 4⁻ⁿ for n bits. For a pattern, least squares on the very rows that are scored.
 
-    For pixels of covariance Σ, s = amplitude² · var(value) · wᵀ Σ⁻¹ w. The last term is one over
-    the variance of the clean images along w that their other directions don't predict. That is
-    measured on test rows, since inverting a sample's Σ would overstate it, or fail.
+    No linear reader does better on those rows. It is 1 if they are fewer than the pixels.
     """
 
     name: ClassVar[str] = Ridge.name  # Its score stands among that probe's.
@@ -31,24 +29,19 @@ class Ceiling(Evaluator):
 
     def rows(self, model: Any, source: Source) -> list[dict]:
         assert isinstance(source, Planted)
-        plant = source.plant.plant
-        if isinstance(plant, Bits):
-            score = Score(1 - 4.0**-plant.amplitude)
-        else:
-            signal, squares = plant.amplitude**2 * _VARIANCE, self._residuals(source) ** 2 + 1e-30
+        return self.of(source.plant.plant, source.probe_set(self.events, self.plan))
 
-            def r2(rows: Any) -> float:
-                return float(signal / (signal + squares[rows].mean()))
+    @staticmethod
+    def of(plant: Plant, examples: ProbeSet) -> list[dict]:
+        score = 1 - 4.0**-plant.amplitude if isinstance(plant, Bits) else _fitted(examples)
+        return [{"target": PLANTED, "score": score, "metric": "r2", "pooling": "none"}]
 
-            score = Score(r2(slice(None)), *bootstrap(r2, len(squares)))
-        return [{"target": PLANTED, **score._asdict(), "metric": "r2", "pooling": "none"}]
 
-    def _residuals(self, source: Planted) -> np.ndarray:
-        examples = source.base.probe_set(self.events, self.plan)
-        splits = examples.splits
-        shape = source.plant.shape
-        w = pixels(Pattern.stripes(shape)[None] * np.array(source.plant.scale.std, np.float32))[0]
-        x = raw_model(1).features(examples.inputs)
-        along = x @ w / (w @ w)
-        rest = Ridge().predict(x - np.outer(along, w), {PLANTED: along.astype(float)}, splits)
-        return along[splits.test] - rest[PLANTED].plain
+def _fitted(examples: ProbeSet) -> float:
+    rows = np.concatenate([fold.test for fold in examples.fits])
+    if len(rows) <= pixels(examples.inputs[:1]).size + 1:
+        return 1.0
+    x, y = raw_model(1).features(examples.inputs)[rows], examples.factors[PLANTED][rows]
+    centre, scale = standardising(x, x)
+    (fit,) = regress(x, sparse.csr_array((y - y.mean())[:, None]), centre, [scale])
+    return float(1 - np.var(y - fit.predict(x, PENALTIES[0])[:, 0]) / y.var())

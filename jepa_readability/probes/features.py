@@ -2,14 +2,15 @@
 
 import abc
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from tqdm.auto import tqdm
 
 from jepa_readability.data.source import ProbeSet, Source
-from jepa_readability.encoders.layers import Pooled
-from jepa_readability.encoders.model import Model
+from jepa_readability.encoders.layers import Layer, Pooled
+from jepa_readability.encoders.model import Layers, Model
 from jepa_readability.probes.metrics import Prediction, Sampling
 from jepa_readability.probes.protocol import Evaluator
 
@@ -52,6 +53,13 @@ class FeatureProbe(Evaluator):
     @abc.abstractmethod
     def constant(self, examples: ProbeSet) -> Scores:
         """Of a guess that sees no image."""
+
+    def by_layer(
+        self, model: Model, examples: ProbeSet, layers: Layers
+    ) -> Iterator[tuple[Layer, Scores]]:
+        encoded = model.layers(examples.inputs, layers, self.reads)
+        for layer in tqdm(encoded, "probing", leave=False, delay=2):
+            yield layer, self.score(layer.features, examples)
 
     def rows(self, model: Model, source: Source) -> list[dict]:
         examples = source.probe_set(self.events, self.plan)

@@ -7,8 +7,8 @@ from typing import Any
 
 import pandas as pd
 
-from jepa_readability.data.plants import PLANTED
-from jepa_readability.report import planted
+from jepa_readability.data.plants import PLANTED, TARGETS
+from jepa_readability.report import kept, planted, sensitivity
 from jepa_readability.report.scores import FOR_UNEVEN, REFERENCES, metric_order, shown
 
 TWIN = "_untrained"  # Ends the setting of a named encoder's untrained twin.
@@ -26,9 +26,9 @@ FIGURES = (
 def cleanest_scores(rows: pd.DataFrame) -> pd.DataFrame:
     """At the least noise, and averaged over a probe's seeds."""
     cleanest = rows[(rows.noise == rows[rows.setting != "constant"].noise.min())]
-    kept = pd.concat([cleanest[cleanest.setting != "constant"], rows[rows.setting == "constant"]])
-    kept = kept.astype(dict.fromkeys(("score", "low", "high"), float))
-    groups = kept.groupby(["setting", "layer", "target", "metric"], sort=False, dropna=False)
+    some = pd.concat([cleanest[cleanest.setting != "constant"], rows[rows.setting == "constant"]])
+    some = some.astype(dict.fromkeys(("score", "low", "high"), float))
+    groups = some.groupby(["setting", "layer", "target", "metric"], sort=False, dropna=False)
     return groups[["score", "low", "high"]].mean().reset_index()
 
 
@@ -45,22 +45,26 @@ def figures_by_layer(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def planted_curves(rows: pd.DataFrame) -> pd.DataFrame:
-    """Of each layer of a lone encoder, and of the last layer of any other setting."""
-    rows = rows[(rows.target == PLANTED) & (rows.setting != "constant")]
+    rows = rows[rows.target.isin(TARGETS) & (rows.setting != "constant")]
     rows = rows[rows.noise <= rows.noise[rows.setting != "ceiling"].min()]
+    return planted.curves(by_encoder(rows))
+
+
+def by_encoder(rows: pd.DataFrame) -> pd.DataFrame:
+    """With an `encoder`: each layer of a lone one, and the last layer of any other setting."""
     first = rows.setting.iloc[0]
     is_lone = first in ("trained", "untrained") and set(rows.setting) <= {first, *REFERENCES}
-    names = rows.setting.where(
-        ~(is_lone & (rows.setting == first)), "layer " + rows.layer.astype(str)
-    )
-    return planted.curves(
-        rows.assign(encoder=names).drop_duplicates(["encoder", "amplitude"], keep="last")
-    )
+    by_layer = is_lone & (rows.setting == first)
+    is_last = rows.layer.fillna(0) == rows.layer.fillna(0).groupby(rows.setting).transform("max")
+    names = rows.setting.where(~by_layer, "layer " + rows.layer.astype(str))
+    return rows.assign(encoder=names)[by_layer | is_last]
 
 
-def planted_finding(curves: pd.DataFrame) -> str:
+def planted_finding(rows: pd.DataFrame) -> str:
+    is_sweep = sensitivity.is_sweep(rows)
+    curves = by_encoder(rows) if is_sweep else planted_curves(rows)
     judged = [x for x in curves.encoder.unique() if x not in REFERENCES and not x.endswith(TWIN)]
-    return planted.finding(curves, judged)
+    return (sensitivity.finding if is_sweep else kept.finding)(curves, judged)
 
 
 def as_text(rows: pd.DataFrame) -> str:
@@ -68,9 +72,9 @@ def as_text(rows: pd.DataFrame) -> str:
         return _alone_as_text(rows)
     if "finding" in rows.attrs:
         return f"{tables_as_text(rows)}\n\n{_comparison_as_text(rows.attrs)}"
-    if "amplitude" not in rows:
+    if "amplitude" not in rows and not sensitivity.is_sweep(rows):
         return tables_as_text(rows)
-    finding = textwrap.fill(planted_finding(planted_curves(rows)), 100)
+    finding = textwrap.fill(planted_finding(rows), 100)
     return f"{tables_as_text(rows)}\n\n{finding}".rstrip()
 
 
@@ -85,6 +89,8 @@ def _comparison_as_text(attrs: Mapping) -> str:
 
 def tables_as_text(rows: pd.DataFrame) -> str:
     """For rows that have a `setting`."""
+    if sensitivity.is_sweep(rows):
+        return sensitivity.table(by_encoder(rows))
     if "amplitude" in rows:
         title = f"R² of the planted factor by amplitude, by the {rows.probe[0]} probe:"
         return f"{title}\n{planted.table(planted_curves(rows)).to_string(index=False)}"
@@ -140,6 +146,9 @@ def _text(table: pd.DataFrame) -> str:
 
 def as_json(rows: pd.DataFrame) -> dict[str, Any]:
     """`scores` and `references` are by factor, at the deepest layer and the greatest amplitude."""
+    listed = {"rows": json.loads(rows.to_json(orient="records"))}
+    if sensitivity.is_sweep(rows):
+        return {"finding": planted_finding(rows)} | listed
     # A factor has two kinds of movement, and its score is the one by token.
     main = rows[(rows.metric != "movement_pooled") | (rows.target == "movement_pooled")]
     main = main[~main.metric.isin(FOR_UNEVEN)]
@@ -153,8 +162,8 @@ def as_json(rows: pd.DataFrame) -> dict[str, Any]:
     elif "normalised_score" in rows:
         result["noise_curve"] = json.loads(_noise_curve(rows).to_json(orient="index"))
     if {"setting", "amplitude"} <= set(rows):
-        curves = planted_curves(rows)
+        curves = planted_curves(rows).query(f"target == '{PLANTED}'")
         result["thresholds"] = json.loads(pd.Series(planted.thresholds(curves)).to_json())
-        result["finding"] = planted_finding(curves)
+        result["finding"] = planted_finding(rows)
     result |= json.loads(pd.Series(rows.attrs, dtype=object).to_json())
-    return result | {"rows": json.loads(rows.to_json(orient="records"))}
+    return result | listed

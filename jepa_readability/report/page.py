@@ -14,9 +14,9 @@ import pandas as pd
 from jepa_readability.audit.findings import printable
 from jepa_readability.audit.verdict import THRESHOLDS, verdict_word
 from jepa_readability.data.augmentation import Augmentation
-from jepa_readability.data.plants import PLANTED
+from jepa_readability.data.plants import PLANTED, TARGETS
 from jepa_readability.formats.arrays import numpy_entries
-from jepa_readability.report import drawing, pictures, planted, plots
+from jepa_readability.report import drawing, kept, pictures, planted, plots
 from jepa_readability.report.drawing import Plot
 from jepa_readability.report.plots import Metrics
 from jepa_readability.report.scores import (
@@ -140,7 +140,7 @@ class FactorReport(Report):
         """The final scores of a planted factor by the leading probe, if the study has one."""
         configs = self.configs()
         amplitudes = {name: keys.get("plant.amplitude") for name, keys in configs.items()}
-        rows = final(noise_free(table[table.main & (table.target == PLANTED)]))
+        rows = final(noise_free(table[table.main & table.target.isin(TARGETS)]))
         rows = rows.assign(amplitude=rows.setting.map(amplitudes)).dropna(subset="amplitude")
         # The ceiling stands among ridge's rows, whichever probe leads.
         top = rows.setting.isin([x for x in configs if configs[x].get("objective") == "ceiling"])
@@ -158,7 +158,7 @@ class FactorReport(Report):
         rows = self._planted_scores(table)
         is_trained = (rows["copy"] != "none") & ~rows.encoder.isin(planted.TOP_LINES)
         trained = list(rows.encoder[is_trained].unique())
-        return [planted.finding(planted.curves(rows), trained)] if trained else []
+        return [kept.finding(planted.curves(rows), trained)] if trained else []
 
     def plots(self, table: pd.DataFrame, colours: Mapping) -> Iterator[Plot]:
         """Whichever figures these scores allow."""

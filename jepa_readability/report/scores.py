@@ -23,12 +23,13 @@ _SCORES = ["score", "low", "high"]
 _DETAILS = ["collapsed", "event_distance", "position_share", "best_step", "published_as"]
 _NORMALISED = [f"normalised_{key}" for key in _SCORES]
 CONSTANT = "constant"  # The reference that sees no image.
-CEILING = "ceiling"  # A planted factor's top line, in closed form.
+CEILING = "ceiling"  # A planted factor's top line.
 _CONTEXT = ["pooling", "uneven", "missing", "audit", "outdated", "amplitude"]
-COLUMNS = (*_KEYS, *_SCORES, *_DETAILS, *_NORMALISED, "metric", "layer", *_CONTEXT)
+LIMITS = ["bound", "rows_needed"]  # Of a planted target.
+COLUMNS = (*_KEYS, *_SCORES, *_DETAILS, *_NORMALISED, "metric", "layer", *_CONTEXT, *LIMITS)
 # What must agree for two scores to be of the same kind.
 READER = ["probe", "probe_spots"]
-_VALUES = [*_SCORES, *_NORMALISED, "position_share"]
+_VALUES = [*_SCORES, *_NORMALISED, "position_share", *LIMITS]
 _REQUIRED = {*_KEYS, "score", "collapsed"} - {"setting", "seed"}
 
 

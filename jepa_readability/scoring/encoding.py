@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from tqdm.auto import tqdm
 
 from jepa_readability.data.dataset import FEWEST_IMAGES
@@ -24,12 +25,14 @@ from jepa_readability.encoders.model import Layers, Model
 from jepa_readability.probes.ceiling import WITH_CEILING, Ceiling
 from jepa_readability.probes.features import FeatureProbe, Outcome
 from jepa_readability.probes.per_image import ImageProbe
+from jepa_readability.probes.planted import PlantedRidge
 from jepa_readability.probes.protocol import Evaluator
 from jepa_readability.report.layers import TWIN
 from jepa_readability.report.scores import CEILING
 from jepa_readability.runtime import devices
-from jepa_readability.runtime.errors import require, require_whole
+from jepa_readability.runtime.errors import note, require, require_whole
 from jepa_readability.runtime.options import option
+from jepa_readability.scoring import sensitivity
 from jepa_readability.scoring.result import Result
 from jepa_readability.scoring.scorecard import Scorecard, warn_of_sample
 
@@ -44,6 +47,7 @@ class Evaluation:
       probe: it also says how many examples are used, and how the work is executed.
       layers: which of an encoder's layers are scored.
       plants: the images are scored once with each, from the faintest up.
+      sweeps: whether to find the weakest readable stripes at each frequency, in place of scoring.
       seed: of untrained weights.
       pixels: the reference that keeps everything. With None, there are no references at all.
       inspect: gets each encoder's setting and model, the examples, and its deepest layer with the
@@ -53,12 +57,18 @@ class Evaluation:
     probe: Evaluator
     layers: Layers = None
     plants: Sequence[Plant] = ()
+    sweeps: bool = False
     seed: int = 1
     pixels: Pixels | None = None
     inspect: Callable[[str, Model, ProbeSet, Layer, Sequence[Outcome]], None] | None = None
 
     def __post_init__(self) -> None:
         require_whole(option("events"), self._events, FEWEST_IMAGES, 10**7)
+        require(
+            not self.sweeps or PlantedRidge.stands_for(self.probe),
+            f"A sweep has a linear reader of its own. Leave out {option('probe')} and "
+            f"{option('shots')}.",
+        )
         if not isinstance(self.probe, FeatureProbe):
             require(
                 self.layers is None,
@@ -73,10 +83,13 @@ class Evaluation:
 
     @property
     def _events(self) -> int:
-        return getattr(self.probe, "events", FeatureProbe.events)
+        events = getattr(self.probe, "events", FeatureProbe.events)
+        return sensitivity.IMAGES if self.sweeps and events == FeatureProbe.events else events
 
     def of(self, encoders: Mapping[str, Candidate], source: ImageSource) -> Result:
         """Scores each encoder, by name, on the same examples of `source`."""
+        if self.sweeps:
+            return self._sweep(encoders, source)
         source, crosses = _unseen(source, encoders.values())
         planted = [_planted(source, plant) for plant in self.plants]
         sources: Sequence[ImageSource] = planted or [source]
@@ -90,6 +103,22 @@ class Evaluation:
             own = self._score_all(card, encoders, each, crosses)
         example = planted[-1].example(self._events, self.probe.plan) if planted else None
         return card.result(own, self.seed, example)
+
+    def _sweep(self, encoders: Mapping[str, Candidate], source: ImageSource) -> Result:
+        assert isinstance(self.probe, ImageProbe)
+        devices.announce("float32")
+        examples = source.probe_set(self._events, self.probe.plan)
+        note(f"The sweep takes {examples.size:,} images. {option('events')} changes that.")
+        std, own = np.array(source.pixel_scale.std, np.float32), []
+        card = Scorecard(self.probe, audits=False)
+        for setting, entrant, is_own in self._entrants(encoders, source):
+            where = {"setting": setting, "copy": entrant.copy, "step": entrant.step}
+            layers = None if entrant.role == RAW else self.layers
+            rows = sensitivity.sweep(entrant.model, examples, std, layers, self.probe.pooling)
+            where |= {"layer": 0} if entrant.role == RAW else {}
+            card.add_rows(where, self.probe.complete(list(rows)))
+            own += [setting] if is_own else []
+        return card.result(own, self.seed)
 
     def _score_all(
         self, card: Scorecard, encoders: Mapping[str, Candidate], source: ImageSource, crosses: bool
@@ -113,11 +142,9 @@ class Evaluation:
                 own.append(setting)
         if self.pixels and examples is not None:
             card.score_constant(shared, examples)
-        if self.pixels and plant and kind_of_plant(plant) in WITH_CEILING:
-            ceiling = Ceiling(plan=self.probe.plan, events=self._events)
-            card.add_rows(
-                {"setting": CEILING, **shared}, ceiling.complete(ceiling.rows(None, source))
-            )
+        if self.pixels and examples and plant and kind_of_plant(plant) in WITH_CEILING:
+            rows = Ceiling().complete(Ceiling.of(plant, examples))
+            card.add_rows({"setting": CEILING, **shared}, rows)
         return own
 
     def _entrants(
@@ -146,13 +173,12 @@ class Evaluation:
     ) -> None:
         assert isinstance(self.probe, FeatureProbe)
         model, is_pixels = entrant.model, entrant.role == RAW
-        layers = model.layers(examples.inputs, None if is_pixels else self.layers, self.probe.reads)
-        for layer in tqdm(layers, "probing", leave=False, delay=2):
-            scores = card.score(
-                where | {"layer": 0 if is_pixels else layer.number}, layer, examples
-            )
+        probe = PlantedRidge.in_place_of(self.probe) if self.plants else self.probe
+        scored = probe.by_layer(model, examples, None if is_pixels else self.layers)
+        for layer, scores in scored:
+            card.add(where | {"layer": 0 if is_pixels else layer.number}, layer, scores, examples)
         if is_own and self.inspect:
-            self.inspect(where["setting"], model, examples, layers[-1], scores.outcomes)
+            self.inspect(where["setting"], model, examples, layer, scores.outcomes)
 
 
 def _unseen(source: ImageSource, encoders: Collection[Candidate]) -> tuple[ImageSource, bool]:

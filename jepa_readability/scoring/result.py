@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from jepa_readability.data.plants import PLANTED
-from jepa_readability.report import layers, planted, score_figures
+from jepa_readability.data.plants import TARGETS
+from jepa_readability.report import layers, planted, score_figures, sensitivity
 from jepa_readability.report.drawing import set_text
 from jepa_readability.report.scores import COLUMNS
 from jepa_readability.runtime.errors import require
@@ -59,7 +59,7 @@ class Result:
 
     @functools.cached_property
     def table(self) -> pd.DataFrame:
-        return self.rows.reindex(columns=COLUMNS)
+        return self.rows.reindex(columns=[*COLUMNS, *self.rows.filter(["frequency"])])
 
     @functools.cached_property
     def collapse(self) -> pd.DataFrame:
@@ -75,11 +75,13 @@ class Result:
 
     @functools.cached_property
     def finding(self) -> str:
+        if sensitivity.is_sweep(self.rows):
+            return layers.planted_finding(self.rows)
         rows = self._strongest()
-        curve = self._is_curve() and layers.planted_finding(layers.planted_curves(self.rows))
+        curve = self._is_curve() and layers.planted_finding(self.rows)
         if not curve:
             return finding(rows, self.encoders, self._deepest())
-        others = rows[rows.target != PLANTED]
+        others = rows[~rows.target.isin(TARGETS)]
         if others.empty:
             return curve
         rest = finding(others, self.encoders, self._deepest())
@@ -109,12 +111,15 @@ class Result:
                 *paired_difference(predicted[first, target], predicted[second, target]),
             )
             for target, (first, second) in itertools.product(targets, pairs)
+            if {(first, target), (second, target)} <= predicted.keys()  # A vector has no positions.
         ]
         return pd.DataFrame(rows, columns=["first", "second", "target", *Difference._fields])
 
     def plot(self) -> Figure:
-        """A Matplotlib figure of the scores: by amplitude, by layer, or side by side."""
-        if self._is_curve():
+        """A Matplotlib figure of the scores: by frequency, amplitude or layer, or side by side."""
+        if sensitivity.is_sweep(self.rows):
+            figure = sensitivity.figure(layers.by_encoder(self.rows))
+        elif self._is_curve():
             figure = planted.figure(layers.planted_curves(self.rows), self._planted_example)
         elif self.rows.groupby("setting").layer.nunique().max() > 1:
             figure = score_figures.by_layer(self.rows)
@@ -149,6 +154,7 @@ class Result:
         return {(each.setting, each.target): each for each in self._predicted}
 
     def _require_predicted(self) -> None:
+        require(not sensitivity.is_sweep(self.rows), "A sweep gives only thresholds. Read `table`.")
         require(
             self._predicted,
             f"The {self.rows.probe[0]} probe makes no prediction for each row. Read `table`, or "

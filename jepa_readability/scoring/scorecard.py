@@ -39,17 +39,20 @@ class Scorecard:
     _predicted: list[Predicted] = dataclasses.field(default_factory=list)
     _split: str = ""
 
-    def score(self, where: Mapping[str, Any], layer: Layer, examples: ProbeSet) -> Scores:
+    def score(self, where: Mapping[str, Any], layer: Layer, examples: ProbeSet) -> None:
         assert isinstance(self.probe, FeatureProbe)
+        self.add(where, layer, self.probe.score(layer.features, examples), examples)
+
+    def add(
+        self, where: Mapping[str, Any], layer: Layer, scores: Scores, examples: ProbeSet
+    ) -> None:
         if not self._split:
             self._split = _protocol(examples, getattr(self.probe, "shots", 0))
             note(self._split)
         details = _figures(layer.vectors, where["setting"]) if self.audits else {}
         if layer.name:
             details["layer_name"] = layer.name
-        scores = self.probe.score(layer.features, examples)
         self._add_scores(where, scores, examples, details)
-        return scores
 
     def score_constant(self, where: Mapping[str, Any], examples: ProbeSet) -> None:
         """The guess that sees no image, for the targets that the probe has read."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jepa_readability.data.dataset import Dataset
-from jepa_readability.data.plants import as_plants
+from jepa_readability.data.plants import as_plants, is_sweep
 from jepa_readability.data.simulated import Simulated
 from jepa_readability.data.source import MAX_SEED, ImageSource
 from jepa_readability.data.stored import StoredImages
@@ -68,7 +68,8 @@ def evaluate(
       layers: `all`, or their numbers from 1; the last by default. With it, a function may return a
         list with an entry for each layer.
       plants: a `Plant`, or a list of one kind. Each adds the factor `planted` to the images, and
-        gives the rows of its `amplitude`.
+        gives the rows of its `amplitude`. `sweep` finds the weakest stripes that each layer shows,
+        at each `frequency`, on 480 images by default.
       seed: of untrained weights, and of an estimator that has no `random_state`.
       pooling: as in `score`, or `pooler` for a model's own embedding.
       max_rows: the most examples to use, apart from a test split of your own; 12,000 by default.
@@ -98,7 +99,8 @@ def evaluate(
     arguments = {"layers": layers, "drop_tokens": drop_tokens or None, "image_size": image_size}
     refuse_idle_arguments(dict.fromkeys(kinds.values()), arguments)
     layers = layer_numbers(layers)
-    plants = () if plants is None else as_plants(plants)
+    sweeps = is_sweep(plants)
+    plants = () if plants is None or sweeps else as_plants(plants)
     named = showers().PROBES if is_world(data) else PROBES
     reader = with_arguments(as_probe(probe, named, seed), pooling, max_rows, shots)
 
@@ -123,7 +125,7 @@ def evaluate(
             )
     references = pixels if isinstance(reader, FeatureProbe) else None
     evaluation = Evaluation(
-        probe=reader, layers=layers, plants=plants, seed=seed, pixels=references
+        probe=reader, layers=layers, plants=plants, sweeps=sweeps, seed=seed, pixels=references
     )
     return evaluation.of(candidates, source)
 

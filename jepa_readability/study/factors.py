@@ -26,6 +26,7 @@ from jepa_readability.objectives.supervised import Supervised
 from jepa_readability.probes.ceiling import WITH_CEILING, Ceiling
 from jepa_readability.probes.choosing import PROBES, Named, as_probe, configured
 from jepa_readability.probes.per_image import ImageProbe
+from jepa_readability.probes.planted import PlantedRidge
 from jepa_readability.probes.protocol import Evaluator
 from jepa_readability.runtime.config import Keys, flatten, section
 from jepa_readability.runtime.errors import require, require_choice, require_range
@@ -256,7 +257,8 @@ class FactorSetting(Setting):
 
     def evaluator(self, name: str) -> Evaluator:
         probe = as_probe(name, self.probes, what="measure.probes")
-        return configured(probe, self.config.probe, plan=self.plan)
+        probe = configured(probe, self.config.probe, plan=self.plan)
+        return PlantedRidge.in_place_of(probe) if self.config.plant.kind else probe
 
     @property
     def evaluators(self) -> list[Evaluator]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jepa_readability.data.plants import as_plants
+from jepa_readability.data.plants import as_plants, is_sweep
 from jepa_readability.data.source import MAX_SEED
 from jepa_readability.encoders.candidates import Candidate, UntrainedFlax
 from jepa_readability.encoders.saved import SIZES
@@ -140,7 +140,7 @@ def probe(
       shots: learn from this many rows of each class, and average over 18 draws of them.
       plant: `KIND:AMPLITUDE[,AMPLITUDE...]` adds the factor `planted` to the images, and gives the
         rows of each `amplitude`. The kinds: `pattern`, `texture`, `bits` and `FILE.py:Class`.
-        It may also be a `Plant`, or a list of them.
+        It may also be a `Plant`, or a list of them, or `sweep` as in `evaluate`.
       overrides: config values by dotted key, such as `probe.noise`.
 
     Returns:
@@ -225,6 +225,11 @@ def probe(
         # A file that we saved may hold several encoders' embeddings.
         is_saved = isinstance(embeddings, Location) and str(embeddings).endswith(".safetensors")
         files = ProbeFiles.of(plot, pictures, save, predictions)
+        require(
+            not (is_sweep(plant) and (pictures or predictions)),
+            f"A sweep gives only thresholds. Leave out {option('pictures')} and "
+            f"{option('predictions')}.",
+        )
         files.check(
             encodes=compared and kind not in ("raw", "tokens", "embeddings"),
             has_plant=plant is not None,
@@ -288,7 +293,8 @@ def probe(
         evaluation = Evaluation(
             probe=reader,
             layers=layers,
-            plants=() if plant is None else as_plants(plant),
+            plants=() if plant is None or is_sweep(plant) else as_plants(plant),
+            sweeps=is_sweep(plant),
             seed=1 if seed is None else seed,
             pixels=images.pixels if compared else None,
             inspect=files.inspect,

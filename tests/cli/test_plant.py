@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import numpy as np
@@ -26,29 +27,43 @@ def data(tmp_path, monkeypatch):
 def test_layers_that_keep_blur_and_drop_the_pattern_are_told_apart(data, tmp_path):
     def layers(images):
         x, rng = images.reshape(len(images), -1), np.random.default_rng(int(images.sum()))
-        return [x, x + rng.normal(0, 300, x.shape), rng.normal(size=x.shape)]
+        return [x, x + rng.normal(0, 1000, x.shape), np.ones_like(x), rng.normal(size=x.shape)]
 
     plant = "pattern:0,0.1,0.3,1,3"
     rows = jepa_readability.probe(layers, data=data, layers="all", plant=plant, plot="curve.png")
     found = as_json(rows)
-    assert found["finding"].endswith("kept by layer 1; made faint by layer 2; lost by layer 3.")
-    # In white noise of 64 pixels, s = 64 a² / 3, which is 1 at half the ceiling.
-    assert found["thresholds"]["ceiling"] == pytest.approx((3 / 64) ** 0.5, rel=0.2)
-    assert rows[rows.amplitude == 0].score.max() < 0.05 and (tmp_path / "curve.png").exists()
+    assert found["finding"].startswith(
+        "At amplitude 3: In layer 1, the planted value is kept. In layer 2, the network has made "
+        "the plant faint. In layer 3, the network has lost the plant. In layer 4, the plant is "
+        "undecided. About"
+    )
+    # In white noise of 64 pixels, R² is s / (1 + s) for s = 64 a² / 3.
+    assert found["thresholds"]["raw"] == pytest.approx((3 / 64) ** 0.5, rel=0.2)
+    unplanted = rows[(rows.amplitude == 0) & (rows.setting != "ceiling")]
+    assert unplanted.score.max() < 0.05 and (tmp_path / "curve.png").exists()
+
+
+def test_a_sweep_on_the_command_line(data, command):
+    words = "probe", f"--data={data}", "--encoder=untrained", "--plant=sweep", "--events=120"
+    assert "The weakest stripes that layer 6 shows" in command(*words)
+    assert {row["frequency"] for row in json.loads(command(*words, "--json"))["rows"]} == {1, 2, 3}
+    assert Path("planted.png").exists()
 
 
 def test_one_s_own_plant_on_the_command_line(data, command):
     plant = f"--plant={EXAMPLES}/corner.py:Corner:0,30"
     text = command("probe", f"--data={data}", "--encoder=untrained", plant)
-    assert "kept by layer 6" in text and Path("planted.png").exists()
+    assert "In layer 6, the planted value is kept" in text and Path("planted.png").exists()
 
 
 @pytest.mark.slow
 def test_a_study_sweeps_amplitudes_on_unlabelled_images(data, command, refusal):
     words = "run", f"--data={data}", "--workdir=study", "--settings=simclr_redrawn", *SMALL
     words += "--config.train.steps=2", "--config.measure.probes=ridge,movement"
-    assert "the planted factor is" in command(*words, "--plant=bits:0,2")
-    rows = pd.read_csv("study/results.csv").query("metric != 'movement_pooled'")
+    assert "At amplitude 2: In" in command(*words, "--plant=bits:0,2")
+    rows = pd.read_csv("study/results.csv").query(
+        "metric != 'movement_pooled' and target == 'planted'"
+    )
     scores = rows.set_index([rows.setting.str.partition("+")[0], "probe", "amplitude"]).score
     assert scores["ceiling", "ridge", 2] == 15 / 16 > 0.05 > scores["raw", "ridge", 0]
     assert scores["untrained", "movement", 2] > 0 == scores["untrained", "movement", 0]
@@ -56,7 +71,7 @@ def test_a_study_sweeps_amplitudes_on_unlabelled_images(data, command, refusal):
 
 
 @pytest.mark.slow
-def test_the_supervised_reference_reads_a_texture_that_pixels_hide(data, command):
+def test_the_supervised_reference_and_the_pixels_spectrum_read_a_texture(data, command):
     words = (
         "run",
         f"--data={data}",
@@ -66,8 +81,10 @@ def test_the_supervised_reference_reads_a_texture_that_pixels_hide(data, command
     )
     words += "--config.encoder.width=32", "--config.encoder.patch=4", "--config.train.steps=600"
     command(*words, "--plant=texture:3", "--config.measure.probes=ridge")
-    scores = pd.read_csv("study/results.csv").set_index("setting").score
-    assert scores["supervised"] > 0.6 and scores["raw"] < 0.1
+    scores = (
+        pd.read_csv("study/results.csv").query("target == 'planted'").set_index("setting").score
+    )
+    assert scores["supervised"] > 0.6 and scores["raw"] > 0.3
     assert "What is planted" in Path("study/report.html").read_text()
 
 
@@ -123,12 +140,6 @@ def test_a_threshold_is_where_the_score_stays_above_half_the_top():
     assert found == pytest.approx({"ceiling": 0.01, "late": 1, "never": np.nan}, nan_ok=True)
 
 
-@pytest.mark.parametrize(("raw", "told"), [(0.1, True), (0.7, False)])
-def test_pixels_far_under_their_ceiling_are_put_down_to_too_few_rows(raw, told):
-    scores = {"encoder": ["ceiling", "raw"], "amplitude": 1, "score": [0.8, raw], "low": 0.05}
-    assert ("too few rows" in planted.finding(pd.DataFrame(scores), [])) == told
-
-
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -136,6 +147,8 @@ def test_pixels_far_under_their_ceiling_are_put_down_to_too_few_rows(raw, told):
         ("probe --embeddings=noise.npz --factors=noise.npz --plant=pattern:1", "no saved file"),
         ("probe --data=noise.npz --encoder=raw --plant=stripes:1", "pattern, texture, bits"),
         ("probe --data=noise.npz --encoder=hf:any --plant=bits:2", "adds channels"),
+        ("probe --data=noise.npz --encoder=raw --plant=sweep --probe=knn", "reader of its own"),
+        ("run --workdir=study --data=noise.npz --plant=sweep", "is for `probe`"),
         ("run --workdir=study --data=noise.npz --settings=supervised", "Give --plant"),
         ("run --workdir=study --data=noise.npz --config.simulator.noise=1", "simulator.noise"),
     ],

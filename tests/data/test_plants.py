@@ -39,14 +39,16 @@ def source(data, kind, amplitude, condition="shared", augmentation=NO_AUGMENTATI
     return Planted(base, plant, data.scale.sized(plant.shape[-1]), condition, **more)
 
 
-def test_the_ceiling_is_the_closed_form_and_pixels_approach_it_from_below(data):
+def test_the_ceiling_approaches_the_closed_form_from_above_and_pixels_from_below(data):
     planted = source(data, "pattern", 0.05)
     w = Pattern.stripes((8, 8, 1)).ravel() * data.scale.std[0]
     s = 0.05**2 / 3 * w @ np.linalg.solve(MIXING.T @ MIXING, w)
-    (top,) = Ceiling(plan=PLAN).rows(None, planted)
-    assert 0.2 < s / (1 + s) < 0.9 and top["score"] == pytest.approx(s / (1 + s), abs=0.02)
-    few, many = (Ridge(events=n).rows(raw_model(1), planted)[0]["score"] for n in (120, 12_000))
-    assert few < many - 0.05 and many == pytest.approx(s / (1 + s), abs=0.04)
+    (few, many), (loose, tight) = (
+        [probe(events=n).rows(raw_model(1), planted)[0]["score"] for n in (120, 12_000)]
+        for probe in (Ridge, Ceiling)
+    )
+    assert 0.2 < s / (1 + s) < 0.9 and [many, tight] == pytest.approx([s / (1 + s)] * 2, abs=0.04)
+    assert few + 0.05 < many < tight < loose == 1
 
 
 def test_a_pattern_has_its_amplitude_in_deviations_of_the_pixels(data):

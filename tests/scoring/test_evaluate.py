@@ -46,7 +46,7 @@ def test_objects_score_as_their_files_and_names_do(tmp_path):
     columns = ["setting", "target", "amplitude", "score", "low"]
     pd.testing.assert_frame_equal(result.table[columns], named[columns])
     assert (
-        len(result.plot().axes) == 3
+        len(result.plot().axes) == 4
         and "planted factor" in str(result)
         and "top: " in result.finding
     )

@@ -199,6 +199,9 @@ def test_a_stored_planted_study_resumes_to_the_same_losses_and_movement(tmp_path
     command(*planted_command(tmp_path), f"--workdir={folder}", "--stages=train,measure")
     expected = pd.read_csv(TESTS / "format1_planted_resumed.csv")
     found = pd.read_csv(folder / "results.csv")[expected.columns]
+    gained = found.target.str.startswith("planted_")
+    assert found.target[gained].nunique() == 3
+    found = found[~gained].reset_index(drop=True)
     # Ridge and kNN have changed since, but they meet the same 25 test rows.
     changed = expected.probe.isin(["ridge", "knn"])
     pd.testing.assert_frame_equal(found[~changed], expected[~changed], atol=1e-3)
