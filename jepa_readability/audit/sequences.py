@@ -92,11 +92,15 @@ def audit_sequences(
     skill = over_mean = ratio = Score(None)
     if predictions is not None:
         own = _errors(_guesses("predictions", predictions, z, pairs), z, pairs)
-        skill = _skill(own, _errors(z[:, :-1], z, pairs), seed)
-        over_mean = _skill(own, _errors_of_a_mean(z, real, shares.mean), seed)
+        other = own
         if other_actions is not None:
             other = _errors(_guesses("other_actions", other_actions, z, pairs), z, pairs)
-            ratio = _ratio(other, own.clip(_ROUNDING * other), seed)
+        baselines = _errors(z[:, :-1], z, pairs), _errors_of_a_mean(z, real, shares.mean)
+        *shortfalls, of_actions = _ratios(
+            np.array([own, own, other]), np.array([*baselines, own.clip(_ROUNDING * other)]), seed
+        )
+        skill, over_mean = map(_skill, shortfalls)
+        ratio = Score(None) if other_actions is None else of_actions
     for name, score in (("skill", skill), ("skill_over_mean", over_mean), ("action_ratio", ratio)):
         result |= dict(zip((name, f"{name}_low", f"{name}_high"), score, strict=True))
     result["uses_actions"] = (
@@ -228,20 +232,21 @@ def _errors_of_a_mean(z: np.ndarray, real: np.ndarray, mean: np.ndarray) -> np.n
     return min(np.transpose(errors), key=np.sum)
 
 
-def _skill(errors: np.ndarray, of_baseline: np.ndarray, seed: int) -> Score:
-    ratio = _ratio(errors, of_baseline, seed)
+def _skill(ratio: Score) -> Score:
     return ratio if ratio.score is None else Score(*(1 - np.array(ratio)[[0, 2, 1]]).tolist())
 
 
-def _ratio(top: np.ndarray, bottom: np.ndarray, seed: int) -> Score:
-    """Of their sums, with an interval from resampling episodes."""
-    if not bottom.any():
-        return Score(None)
+def _ratios(tops: np.ndarray, bottoms: np.ndarray, seed: int) -> list[Score]:
+    """Of the sums of (ratios, episodes), with intervals from resampling episodes."""
+    defined = bottoms.any(1)
+    both = np.stack([tops, np.where(defined[:, None], bottoms, 1)])
 
-    def ratio(rows: Any) -> float:
-        return float(top[rows].sum() / below) if (below := bottom[rows].sum()) else np.nan
+    def ratios(rows: Any) -> np.ndarray:
+        above, below = both[..., rows].sum(-1)
+        return above / np.where(below, below, np.nan)
 
-    return Score(ratio(slice(None)), *bootstrap(ratio, len(top), 1000, seed).tolist())
+    found = np.vstack([ratios(slice(None)), bootstrap(ratios, tops.shape[1], 1000, seed)]).T
+    return [Score(*x) if ok else Score(None) for x, ok in zip(found.tolist(), defined, strict=True)]
 
 
 def _some_steps(z: np.ndarray, real: np.ndarray, seed: int) -> np.ndarray:

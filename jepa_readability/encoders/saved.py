@@ -94,7 +94,7 @@ class SavedEncoder(NamedTuple):
             self.image_shape,
             self.copy,
             self.step,
-            self._exposure,
+            self.exposure,
             self._scale,
         )
 
@@ -104,7 +104,7 @@ class SavedEncoder(NamedTuple):
         return Scale(config["data.mean"], config["data.std"]) if "data.shape" in config else None
 
     @property
-    def _exposure(self) -> Exposure | None:
+    def exposure(self) -> Exposure | None:
         config = self.config
         if "data.digest" not in config:
             return None
@@ -275,7 +275,7 @@ def encoder_weights(run: RunFolder, step: int | None, copy: str) -> tuple[dict, 
     return own, "ema" if averaged else "online"
 
 
-def _checksum(arrays: dict[str, np.ndarray], about: str) -> str:
+def checksum(arrays: dict[str, np.ndarray], about: str) -> str:
     digest = hashlib.sha256(about.encode())
     for name, array in sorted(arrays.items()):
         digest.update(f"{name} {array.dtype} {array.shape}".encode() + array.tobytes())
@@ -285,7 +285,7 @@ def _checksum(arrays: dict[str, np.ndarray], about: str) -> str:
 def write_encoder(path: Path, variables: dict, about: dict[str, Any]) -> None:
     arrays = {k: np.array(v, order="C") for k, v in flatten_dict(variables, sep="/").items()}
     text = json.dumps({"format": FORMAT, **about})
-    metadata = {_ENTRY: text, "sha256": _checksum(arrays, text)}
+    metadata = {_ENTRY: text, "sha256": checksum(arrays, text)}
     write_bytes(path, safetensors.numpy.save(arrays, metadata))
 
 
@@ -302,7 +302,7 @@ def read_encoder(path: Path) -> tuple[dict, dict[str, Any]]:
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except safetensors.SafetensorError as error:
         raise InputError(f"{path} is cut off or damaged ({error}). Get it again.") from error
-    intact = metadata.get("sha256") == _checksum(arrays, metadata[_ENTRY])
+    intact = metadata.get("sha256") == checksum(arrays, metadata[_ENTRY])
     require(intact, f"{path} is damaged: its checksum doesn't match. Get it again.")
     about = json.loads(metadata[_ENTRY])
     require(about["format"] <= FORMAT, f"{path} is from a later release. Upgrade this one.")

@@ -63,7 +63,7 @@ class MonitorCallback(*(package.Callback for package in _PACKAGES)):  # type: ig
 
     def on_train_batch_end(self, trainer: Any, model: Any, outputs: Any, *_: Any) -> None:
         self._loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-        if trainer.global_step >= self.monitor.step + self._every:
+        if trainer.global_step >= (self.monitor.step or 0) + self._every:
             self._catch_up(trainer, model)
 
     def on_train_end(self, trainer: Any, model: Any) -> None:

@@ -58,9 +58,11 @@ from jepa_readability.study.presets import (
     SUPERVISED,
 )
 from jepa_readability.study.setting import Job, Setting
+from jepa_readability.study.start import Start
 from jepa_readability.training import OptimizerConfig, migrate
 from jepa_readability.training.loop import Recording
 from jepa_readability.training.run_folder import RunFolder, require_storable
+from jepa_readability.training.trainer import Trainer
 from jepa_readability.training.workdir import Workdir
 
 # Lists that are empty by default, which can't show the type of their items.
@@ -93,7 +95,7 @@ class FactorSetting(Setting):
             "objective": "ijepa",
             **{name: fields_of(x, "encoder", "masking") for name, x in OBJECTIVES.items()},
             "masks": fields_of(Masking),
-            "train": {"batch": 128, **fields_of(OptimizerConfig)},
+            "train": {"batch": 128, "init": "", **fields_of(OptimizerConfig)},
             "plan": dataclasses.asdict(plan := default_plan()),
             "record": fields_of(Recording),
             "measure": {"steps": (), "probes": ("ridge", "knn"), "copies": ("default",)},
@@ -222,7 +224,23 @@ class FactorSetting(Setting):
 
     @property
     def optimizer(self) -> OptimizerConfig:
-        return OptimizerConfig(**{k: v for k, v in self.config.train.items() if k != "batch"})
+        return OptimizerConfig(
+            **{key: self.config.train[key] for key in fields_of(OptimizerConfig)}
+        )
+
+    @property
+    def start(self) -> Start | None:
+        return self.inputs.start if self.trains else None
+
+    @property
+    def trainer(self) -> Trainer:
+        variables = self.start.saved.variables if self.start else None
+        return dataclasses.replace(super().trainer, encoder_start=variables)
+
+    @property
+    def training_images(self) -> bytes:
+        hashes = self.start.saved.trained_on if self.start else None
+        return b"" if hashes is None else hashes.tobytes()
 
     @property
     def user_code(self) -> dict[str, str]:
@@ -242,6 +260,8 @@ class FactorSetting(Setting):
             sections.append("custom")
         keys = self.data_identity | self.plant_keys
         keys |= flatten({k: x for k, x in self.config.items() if k in sections})
+        if self.start:
+            keys["train.init"] = self.start.description
         classes = (key for key in CLASS_KEYS if is_custom(keys.get(key)))
         keys |= {key: short_name(keys[key]) for key in classes}
         sources = {f"{role}_source": fingerprint(name) for role, name in code.items()}
@@ -333,6 +353,8 @@ class FactorSetting(Setting):
         names = {evaluator.name for evaluator in evaluators}
         require(len(names) == len(evaluators), "Two probes have the same `name`. Rename one.")
         self.check_data()
+        if self.start:
+            self.start.require_fit(self.identity, self.trainer.shapes)
         objective, kind = self.config.objective, self.config.plant.kind
         needy = (CEILING, SUPERVISED) if self.supervised is Supervised else (CEILING,)
         require(

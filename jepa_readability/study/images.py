@@ -156,9 +156,11 @@ class ImageSetting(FactorSetting):
 
     @property
     def training_images(self) -> bytes:
+        earlier = super().training_images
         if not (self.trains and isinstance(self.data, Dataset)):
-            return b""
-        return np.sort(self.data.hashes[self.data.splits.train]).tobytes()
+            return earlier
+        own = self.data.hashes[self.data.splits.train]
+        return np.sort(np.r_[own, np.setdiff1d(np.frombuffer(earlier, own.dtype), own)]).tobytes()
 
     def draw_pictures(self, folder: Workdir) -> None:
         """Those of its first seed, at its latest checkpoint."""
@@ -186,6 +188,8 @@ class ImageSetting(FactorSetting):
             older.unlink(missing_ok=True)
 
     def check_data(self) -> None:
+        if self.start and isinstance(self.data, Dataset):
+            self.start.require_unseen(self.data)
         if self.plant:
             require_no_planted(self.data.factors)
         keys, events = self.config.data, self.config.probe.events

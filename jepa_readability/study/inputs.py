@@ -16,6 +16,7 @@ from jepa_readability.runtime.files import local_path
 from jepa_readability.runtime.options import arguments_of, option
 from jepa_readability.runtime.user_code import is_custom, load_class
 from jepa_readability.study.custom import fields_of, objective_class
+from jepa_readability.study.start import Start
 
 Data = Dataset | CheckedSimulator
 
@@ -79,12 +80,14 @@ class Inputs(NamedTuple):
       plant: if there is one.
       encoder: its class, unless it is the built-in Transformer.
       objective: its class, unless the setting is a reference that isn't trained.
+      start: the encoder that training starts from, if it isn't a new one.
     """
 
     data: Data | None = None
     plant: Plant | None = None
     encoder: type | None = None
     objective: type | None = None
+    start: Start | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,6 +102,7 @@ class Opener:
     data: Any = None
     plants: Sequence[Plant] = ()
     _opened: dict[tuple, Data] = dataclasses.field(default_factory=dict)
+    _starts: dict[str, Start] = dataclasses.field(default_factory=dict)
 
     def open(self, keys: Keys) -> Inputs:
         module = keys.get("encoder.module")
@@ -107,7 +111,13 @@ class Opener:
             plant=self._plant(keys["plant.kind"], keys["plant.amplitude"]),
             encoder=encoder_class(module) if module else None,
             objective=objective_class(keys["objective"]),
+            start=self._start(keys["train.init"]),
         )
+
+    def _start(self, path: str) -> Start | None:
+        if path and path not in self._starts:
+            self._starts[path] = Start.read(local_path(path))
+        return self._starts.get(path)
 
     def _data(self, keys: Keys) -> Data | None:
         if self.data is None and not keys["data.path"]:

@@ -28,6 +28,8 @@ def resolve(
     """One config, from the named `setting`, the user's `chosen` keys and the `inputs` they name."""
     defaults = cls.defaults()
     user, encoder = _users_keys(chosen, inputs, defaults)
+    if inputs.start and not encoder and "encoder.module" not in inputs.start.encoder_keys:
+        user = inputs.start.encoder_keys | user
     if is_custom((setting | user).get("objective")):
         assert inputs.objective
         own = {k: v for k, v in declared(inputs.objective, defaults).items() if k not in setting}

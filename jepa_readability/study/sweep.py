@@ -44,7 +44,8 @@ from jepa_readability.study.setting import Setting
 from jepa_readability.training import migrate
 
 _MAX_SETTINGS = 1000
-_NAMING = ("data.", "simulator.", "plant.", "objective")  # Keys that `Opener` reads.
+_NAMING = ("data.", "simulator.", "plant.", "objective", "train.init")  # Keys that `Opener` reads.
+_FILES = ("data.path", "data.table", "train.init")
 _SHORT = {"encoder": "encoder.module", "data": "data.path"}
 
 S = TypeVar("S", bound=Setting, covariant=True)
@@ -224,6 +225,8 @@ def _sweep(
             meant[label] = [*point, *(k for k in changes if k.partition(".")[0] in OBJECTIVES)]
 
         own_keys = (changes | point).keys() - flags
+        if "train.init" in own_keys:  # It brings its encoder, which needs its own untrained twin.
+            own_keys |= {key for key in resolved if key.startswith("encoder.")}
         for label, reference in _references(builder, resolved, own_keys, shared | flags).items():
             first = references.setdefault(label, reference)
             require(
@@ -269,7 +272,7 @@ def _located(keys: Keys, folder: Path) -> Keys:
     def locate(key: str, value: Any) -> Any:
         if key == "measure.probes":
             return tuple(locate("objective", name) for name in coerce(key, value, ("",)))
-        file = key in ("data.path", "data.table") and value and isinstance(value, str | os.PathLike)
+        file = key in _FILES and value and isinstance(value, str | os.PathLike)
         code = key in CLASS_KEYS and is_custom(value)
         return anchored(str(value), folder) if file or code else value
 

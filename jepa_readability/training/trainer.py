@@ -14,6 +14,7 @@ from jax.tree_util import Partial
 from jepa_readability.data.source import BatchFunction, Stream, as_argument
 from jepa_readability.objectives.protocol import (
     METRICS,
+    TARGET_STATS,
     Batch,
     Context,
     Objective,
@@ -84,6 +85,7 @@ class Trainer:
     Attributes:
       stream: the stored rows that the batch function needs, if they don't fit on a device.
       splittable: false once a check has shown that batches must stay whole.
+      encoder_start: the encoder's variables at step 0, by collection, in place of new ones.
     """
 
     objective: Objective
@@ -93,6 +95,7 @@ class Trainer:
     stream: Stream | None = None
     hosts: Hosts = ALONE
     splittable: bool = True
+    encoder_start: dict | None = None
 
     @functools.cached_property
     def _optimizer(self) -> optax.GradientTransformation:
@@ -125,7 +128,22 @@ class Trainer:
     def init(self) -> Callable[[int], State]:
         """From a seed to its state before the first update."""
         compiled = self._start[0].lower().compile()
-        return lambda seed: compiled(np.int32(seed), self.source)
+        return lambda seed: self._started(compiled(np.int32(seed), self.source))
+
+    def _started(self, state: State) -> State:
+        if not self.encoder_start:
+            return state
+        start = self.encoder_start | {TARGET_STATS: self.encoder_start.get("batch_stats")}
+        variables = {
+            name: tree | {"encoder": jax.tree.map(jnp.array, start[name])}
+            if start.get(name)
+            else tree
+            for name, tree in {**state.variables, "params": state.params}.items()
+        }
+        params = variables.pop("params")
+        return state._replace(
+            params=params, opt_state=self._optimizer.init(params), variables=variables
+        )
 
     @property
     def shapes(self) -> State:
