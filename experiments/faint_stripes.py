@@ -3,7 +3,7 @@
 command: python -m experiments.faint_stripes --cifar=cifar10.zip
 cost: about an hour on one core, and under 25 minutes for each run
 
-- `sentences`: DINOv2-small at three sizes, and with four times the images.
+- `sentences`: DINOv2-small at three sizes, with four times the images, and with other stripes.
 - `curves`: the sweep of three models at their own sizes, which `--figure` draws.
 - `repeats`: the sweep on separate sets of images, beside ridge on a whole set at every amplitude.
 
@@ -34,7 +34,13 @@ RESULTS = Path(__file__).parent / "results"
 DINO = "facebook/dinov2-small"
 LAYERS = [1, 4, 8, 12]
 MODELS = {DINO: LAYERS, "google/vit-base-patch16-224": LAYERS, "microsoft/resnet-50": [1, 2, 3, 4]}
-SENTENCES = ((98, 600), (112, 600), (224, 600), (112, 2400))  # Pixels, and images.
+# Pixels, images and stripes. The last three change how many patches of 14 pixels a stripe spans:
+# a little over one, exactly one, and two.
+SENTENCES = (
+    *((side, 600, 8) for side in (98, 112, 224)),
+    (112, 2400, 8),
+    *((side, 600, stripes) for side, stripes in ((112, 7), (98, 7), (112, 4))),
+)
 SETS, SMALL = 5, 98
 # These give ridge over four times the passes that a sweep takes for a frequency.
 RIDGE_FREQUENCIES, RIDGE_AMPLITUDES = (2, 8), sensitivity.AMPLITUDES[3:]
@@ -55,9 +61,13 @@ def counted(name: str) -> tuple[Any, list[int]]:
     return model, sizes
 
 
-def sentence(side: int, count: int) -> pd.DataFrame:
+def sentence(side: int, count: int, stripes: int) -> pd.DataFrame:
+    class Stripes(jr.Pattern):
+        def render(self, key: Any, image: Any, value: Any) -> Any:
+            return image + self.amplitude * value * self.stripes(image.shape, stripes)
+
     result = jr.evaluate(
-        f"hf:{DINO}", images()[:count], layers=[1, 6, 9, 12], plants="pattern:0.1", image_size=side
+        f"hf:{DINO}", images()[:count], layers=[1, 6, 9, 12], plants=Stripes(0.1), image_size=side
     )
     rows = result.table.filter([*COLUMNS, "bound", "rows_needed"])
     return rows.assign(finding=pd.Series([result.finding]))
@@ -73,7 +83,7 @@ def repeat(number: int) -> pd.DataFrame:
     own = images()[number * IMAGES :][:IMAGES]
     data, (module, sizes), plan = jr.Dataset(own), counted(DINO), Ridge().plan
     source, std = StoredImages(data, data.scale), np.float32(data.scale.std)
-    conditions = Conditions(source, plan, IMAGES, seed=1, all_layers=True)
+    conditions = Conditions(source, plan, IMAGES, seed=1, all_layers=True, planted=True)
     model = next(Torch(module, image_size=SMALL).models(conditions)).model
     swept = pd.DataFrame(sweep(model, source.probe_set(IMAGES, plan), std, LAYERS, "auto"))
     swept = swept.assign(method="sweep", passes=sum(sizes) / swept.frequency.nunique())
@@ -110,8 +120,11 @@ def by_regression(model: Model, clean: np.ndarray, std: np.ndarray, frequency: i
 
 def runs(part: str) -> Iterator[tuple[str, Callable[[], pd.DataFrame]]]:
     if part == "sentences":
-        for side, count in SENTENCES:
-            yield f"{side} pixels, {count} images", functools.partial(sentence, side, count)
+        for case in SENTENCES:
+            yield (
+                "{} pixels, {} images, {} stripes".format(*case),
+                functools.partial(sentence, *case),
+            )
     if part == "curves":
         yield from ((name, functools.partial(curve, name)) for name in MODELS)
     if part == "repeats":

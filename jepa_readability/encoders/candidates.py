@@ -28,6 +28,7 @@ class Conditions(NamedTuple):
     events: int  # The size of the probe set.
     seed: int  # Of new weights.
     all_layers: bool  # Whether a model must give every layer that it can.
+    planted: bool = False  # Whether images with a plant are compared with those without.
 
 
 class Entrant(NamedTuple):
@@ -80,7 +81,7 @@ class UntrainedFlax(Candidate):
     prepare: Callable | None = None
 
     def models(self, conditions: Conditions) -> Iterator[Entrant]:
-        source, plan, events, seed, all_layers = conditions
+        source, plan, events, seed, all_layers, _ = conditions
         prepare = self.prepare or source.scale.__call__
         encoder = untrained_encoder(self.module, prepare, seed, source, events, plan)
         yield Entrant(UNTRAINED, encoder.model(plan, all_layers))
@@ -125,7 +126,7 @@ class Torch(Candidate):
         return adapt(self.module_or_name, self.drop_tokens)
 
     def models(self, conditions: Conditions) -> Iterator[Entrant]:
-        source, plan, events, seed, _ = conditions
+        source, plan, events, seed, _, planted = conditions
         clean = source.clean
         require(
             source.image_shape == clean.image_shape,
@@ -136,5 +137,6 @@ class Torch(Candidate):
         some = clean.probe_set(events, plan).inputs[:64]
         span = clean.pixel_range(plan)
         preprocessing = model.preprocessing_for(some, span, self.image_size, clean.croppable)
+        preprocessing = dataclasses.replace(preprocessing, unrounded=planted)
         yield Entrant(TRAINED, model.model(preprocessing), step=None)
         yield Entrant(UNTRAINED, model.twin(seed, some, preprocessing).model(preprocessing))

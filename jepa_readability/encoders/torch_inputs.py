@@ -46,6 +46,8 @@ class Preprocessing:
       alpha: whether the last channel is dropped.
       processor: a transformers image processor, which does all the rest.
       transform: timm's resizing and cropping, before `mean` and `std` apply.
+      unrounded: whether even whole levels avoid the processor's rounding to 8 bits. Otherwise that
+        rounding would tell clean images from those with the faintest plant.
     """
 
     channels: int | None = None
@@ -57,6 +59,7 @@ class Preprocessing:
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
     interpolation: str = "bilinear"
+    unrounded: bool = False
 
     def __call__(self, images: np.ndarray, device: torch.device) -> torch.Tensor:
         """(images, y, x, channels) to (images, channels, y, x)."""
@@ -91,7 +94,7 @@ class Preprocessing:
                 self._resized(x, self.size), do_resize=False, do_center_crop=False
             )
         whole = x.round().clamp(0, 255)
-        if torch.allclose(x, whole, rtol=0, atol=1e-3):
+        if not self.unrounded and torch.allclose(x, whole, rtol=0, atol=1e-3):
             return self.run_processor(whole.byte())
         # A processor resizes in 8 bits, which would round faint differences away.
         noise = torch.rand(x[:1].shape, generator=torch.Generator().manual_seed(0))
@@ -112,7 +115,7 @@ class Preprocessing:
 
     def run_processor(self, x: torch.Tensor, **steps: bool) -> torch.Tensor:
         options = {"return_tensors": "pt", "input_data_format": "channels_first"}
-        return self.processor(list(x.numpy()), **options, **steps)["pixel_values"]
+        return self.processor(list(x.numpy()), **options, **steps)["pixel_values"].float()
 
     def describe(self, shape: tuple[int, ...]) -> str:
         """What happens to images of this shape, in a sentence."""

@@ -70,14 +70,14 @@ def _phrase(value: Evidence, strength: Evidence | None) -> str:
         kept = "the plant's strength is kept"
         kept += "" if strength.pooled == _KEPT else " by the tokens, though pooling hides it"
         sign = {
-            _FAINT: "but the network has made its sign faint",
+            _FAINT: "but its sign is faint, whatever the pooling",
             _LOST: "but the network has lost its sign",
             _UNDECIDED: "and its sign is undecided",
         }
         return f"{kept}, {sign[value.best]}"
     states = {value.best, strength.best if strength else _LOST}
     if _FAINT in states:
-        return "the network has made the plant faint"
+        return "the plant is faint, whatever the pooling"
     return "the network has lost the plant" if states == {_LOST} else "the plant is undecided"
 
 

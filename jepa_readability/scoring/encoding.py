@@ -153,7 +153,10 @@ class Evaluation:
         """Each model after its setting, and with whether it is one of the encoders themselves."""
         has_references = self.pixels is not None
         all_layers = has_references or self.layers is not None
-        conditions = Conditions(source, self.probe.plan, self._events, self.seed, all_layers)
+        planted = self.sweeps or bool(self.plants)
+        conditions = Conditions(
+            source, self.probe.plan, self._events, self.seed, all_layers, planted
+        )
         for name, candidate in encoders.items():
             models = candidate.models(conditions)
             entrant = next(models)

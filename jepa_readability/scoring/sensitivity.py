@@ -54,6 +54,8 @@ def sweep(
         )
         for frequency, wave in waves.items()
     }
+    # Clean images must reach the model as those with stripes do, which are floats.
+    model = model.after(lambda images: np.asarray(images, np.float32))
     clean = by_position.encode(model, examples.inputs, layers, pooling, readers)
 
     def respond(name: str, wave: np.ndarray, amplitude: float) -> dict[Key, Response]:
