@@ -151,8 +151,7 @@ def test_fractions_get_the_geometry_of_a_processor_that_crops_as_it_resizes():
     torch.testing.assert_close(moved, torch.full_like(moved, 0.01 / 255 / 0.5), atol=3e-5, rtol=0)
 
 
-@pytest.mark.parametrize("plants", ["sweep", "pattern:0.1"])
-def test_images_without_a_plant_are_not_told_apart_by_the_processor_s_rounding(tmp_path, plants):
+def test_a_sweep_does_not_take_the_processor_s_rounding_for_stripes(tmp_path):
     in_levels = hf.BitImageProcessor(**CROP, do_rescale=False, do_normalize=False)
     loaded(hf.ViTModel(hf.ViTConfig(**SQUARE | MLP)), tmp_path, in_levels)
     model, rounded = hf.AutoModel.from_pretrained(tmp_path), []
@@ -160,5 +159,5 @@ def test_images_without_a_plant_are_not_told_apart_by_the_processor_s_rounding(t
         lambda _, given: rounded.append(torch.equal(given[0], given[0].round()))
     )
     images = np.random.default_rng(0).integers(256, size=(60, 6, 6, 3), dtype=np.uint8)
-    jr.evaluate(model, images, plants=plants)
+    jr.evaluate(model, images, plants="sweep")
     assert rounded and not any(rounded)

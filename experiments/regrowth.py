@@ -1,0 +1,86 @@
+"""Does a wide predictor bring back the shape that a narrow one lost, sooner than from scratch?
+
+command: python -m experiments.regrowth
+cost: about 3 core-hours in all, and under 30 minutes for each run
+
+This design was committed before any of its runs had begun.
+
+- For each of the seeds 31 to 35, which no other study has used, the narrow I-JEPA of
+  `experiments.claims` trains to its end. The wider one then trains from that encoder, with
+  `train.init`, and also from new weights. The linear probe reads d(z₁) at each of `STEPS`.
+- Shape comes back if the continued runs end above the narrow ones.
+- It comes sooner if their mean over `STEPS` is above that of the runs from scratch, and later if it
+  is below. Both questions take the exact two-sided Mann–Whitney test, at 0.025.
+
+Each run adds its rows to `results/regrowth.csv`, and a run that has rows is skipped.
+"""
+
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+from absl import app, flags
+from scipy import stats
+
+import jepa_readability as jr
+from experiments.claims import SETTINGS, stored
+from experiments.claims_results import NARROW, WIDER
+from jepa_readability.runtime.files import write_text
+
+ROWS = Path(__file__).parent / "results/regrowth.csv"
+SEEDS = (31, 32, 33, 34, 35)
+STEPS = (1000, 2000, 4000, 8000, 16000, 24000)
+FIRST, CONTINUED, SCRATCH = "narrow", "wider after narrow", "wider from scratch"
+_READER = {"measure.probes": ["linear"], "probe.noise": [0.0]}
+
+
+def train(setting: str, seed: int, folder: Path, keys: dict) -> pd.DataFrame:
+    rows = jr.run(
+        folder,
+        preset="gap",
+        settings=[setting],
+        seeds=[seed],
+        overrides=SETTINGS[setting] | _READER | keys,
+        stages=["train", "measure"],
+    )
+    return rows[rows.target == "z1"][["seed", "step", "score", "low", "high", "collapsed", "audit"]]
+
+
+def measure(arm: str, seed: int, workdir: Path) -> pd.DataFrame:
+    keys: dict = {"measure.steps": list(STEPS)}
+    if arm == SCRATCH:
+        return train(WIDER, seed, workdir / "scratch", keys).assign(setting=arm)
+    narrow = train(NARROW, seed, workdir / "narrow", {}).assign(setting=FIRST)
+    keys["train.init"] = str(workdir / "narrow/settings" / NARROW / f"seed{seed}")
+    return pd.concat([narrow, train(WIDER, seed, workdir / "continued", keys).assign(setting=arm)])
+
+
+def outcome(rows: pd.DataFrame) -> pd.DataFrame:
+    scores = rows[rows.step.isin(STEPS)].pivot_table("score", ["setting", "seed"], "step")
+    last, mean = scores[STEPS[-1]], scores.mean(axis=1)
+    questions = {
+        "comes back": (last[CONTINUED], last[FIRST]),
+        "sooner": (mean[CONTINUED], mean[SCRATCH]),
+    }
+    return pd.DataFrame(
+        {"question": name, "seeds": min(len(a), len(b)), "lead": a.median() - b.median()}
+        | {"p": stats.mannwhitneyu(a, b, method="exact").pvalue}
+        for name, (a, b) in questions.items()
+    )
+
+
+def main(_: Sequence[str]) -> None:
+    path = Path(flags.FLAGS.rows)
+    for seed, arm in itertools.product(SEEDS, (CONTINUED, SCRATCH)):
+        if stored(path).query("setting == @arm and seed == @seed").empty:
+            rows = measure(arm, seed, Path(flags.FLAGS.workdir, f"seed{seed}"))
+            table = pd.concat([stored(path), rows]) if path.exists() else rows
+            write_text(path, table.to_csv(index=False, float_format="%.5g"))
+    print(outcome(stored(path)).to_string(index=False))
+
+
+if __name__ == "__main__":
+    flags.DEFINE_string("workdir", "runs/regrowth", "Where the runs' folders go.")
+    flags.DEFINE_string("rows", str(ROWS), "The table to add to.")
+    app.run(main)
