@@ -62,6 +62,17 @@ print(*{{name.split(".")[1] for name in sys.modules if name.startswith("jepa_rea
     assert "study" in loaded.split() and not set(loaded.split()) & set(PAPERS)
 
 
+def test_status_loads_no_jax():
+    code = f"""
+import sys
+from jepa_readability.cli.main import main
+main(["status", {str(ROOT / "tests/format1")!r}])
+print("jax" in sys.modules)
+"""
+    shown = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert "seed" in shown and shown.endswith("False\n")
+
+
 def test_every_requirement_is_imported():
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")

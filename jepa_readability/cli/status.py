@@ -14,6 +14,6 @@ FLAGS = options.FOLDER
 
 def execute(values: flags.FlagValues, arguments: list[str], _: dict[str, str]) -> None:
     workdir = options.folder("status", values, arguments)
-    from jepa_readability.study.run import status
+    from jepa_readability.study.status import status
 
     print(status(workdir).to_string(index=False))

@@ -48,7 +48,7 @@ class Monitor:
       0.0
       >>> figures = monitor.update(100, 1 + z / 50)
       >>> print(monitor)
-      Step 100: COLLAPSED (COMPLETE). ... shrunk 50-fold since step 0...
+      Step 100: COLLAPSED (COMPLETE). ... 50-fold since step 0...
     """
 
     def __init__(self) -> None:

@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
+from scipy import special  # `stats` takes half a second to import.
 
 from jepa_readability.data.factors import is_class
 from jepa_readability.data.statistics import ALPHA, Score, bootstrap, class_weights
 
-_Z = stats.norm.isf(ALPHA / 2)
+_Z = -special.ndtri(ALPHA / 2)
 # Folds share their training rows, so their errors go together, and a score varies more than its
 # rows alone would say. This factor on the variance is from `experiments.scores.intervals`.
 _CROSSED = 1.3
@@ -90,7 +90,7 @@ class Sampling(NamedTuple):
             return 0
         without = [statistic(1.0 * (self.fits != fit)) for fit in np.unique(self.fits)]
         count = len(without)
-        return float(np.sqrt(np.var(without) * (count - 1)) * stats.t.isf(ALPHA / 2, count - 1))
+        return float(np.sqrt(np.var(without) * (count - 1)) * critical_t(count))
 
 
 def leading_metric(truth: np.ndarray, uneven: bool) -> str:
@@ -160,7 +160,7 @@ def _margin(statistic: Statistic, groups: np.ndarray) -> float:
     if count < 2:
         return np.inf
     low, high = bootstrap(lambda at: statistic(np.bincount(at, minlength=count)[groups]), count)
-    return (high - low) / 2 * stats.t.isf(ALPHA / 2, count - 1) / _Z * np.sqrt(count / (count - 1))
+    return (high - low) / 2 * critical_t(count) / _Z * np.sqrt(count / (count - 1))
 
 
 def _share(
@@ -181,8 +181,8 @@ def _share(
         n /= _CROSSED
     if 0 < p < 1 and (margin := sampling.margin_of_draws(statistic)) > 0:
         n = 1 / (1 / n + (margin / _Z) ** 2 / (p * (1 - p)))
-    low = stats.beta.ppf(ALPHA / 2, p * n, (1 - p) * n + 1) if p > 0 else 0
-    high = stats.beta.isf(ALPHA / 2, p * n + 1, (1 - p) * n) if p < 1 else 1
+    low = special.betaincinv(p * n, (1 - p) * n + 1, ALPHA / 2) if p > 0 else 0
+    high = special.betaincinv(p * n + 1, (1 - p) * n, 1 - ALPHA / 2) if p < 1 else 1
     return Score(p, float(low), float(high))
 
 
@@ -202,3 +202,8 @@ def _r2(truth: np.ndarray, prediction: np.ndarray, sampling: Sampling) -> Score:
         margin *= np.sqrt(_CROSSED_R2)
     ends = (1 - np.exp([middle, middle + margin, middle - margin])).tolist()
     return Score(*ends) if np.isfinite(margin) else Score(ends[0])
+
+
+def critical_t(count: int) -> float:
+    """The standard errors in half of a 95% interval for the mean of `count` values."""
+    return float(special.stdtrit(count - 1, 1 - ALPHA / 2))

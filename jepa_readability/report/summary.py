@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
-from scipy import stats
 
 from jepa_readability.report.scores import READER, REFERENCES, probe_order, reader
 
@@ -79,7 +78,7 @@ def mann_whitney(a: np.ndarray, b: np.ndarray) -> tuple[float, bool]:
     enough = 2 / math.comb(len(a) + len(b), len(a)) <= LEVEL
     # SciPy's exact test ignores ties, so count the ways to reach each sum of ranks. A tie's mean
     # rank is whole once it is doubled.
-    ranks = (2 * stats.rankdata(np.concatenate([a, b]))).astype(int)
+    ranks = (2 * pd.Series(np.concatenate([a, b])).rank().to_numpy()).astype(int)
     ways = np.zeros((len(a) + 1, ranks.sum() + 1))
     ways[0, 0] = 1
     for rank in ranks:

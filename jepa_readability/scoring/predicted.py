@@ -5,12 +5,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+from scipy import special
 
 from jepa_readability.data.source import ProbeSet
-from jepa_readability.data.statistics import ALPHA
 from jepa_readability.probes.features import Outcome
-from jepa_readability.probes.metrics import Sampling, leading_metric, merits
+from jepa_readability.probes.metrics import Sampling, critical_t, leading_metric, merits
 
 
 class Predicted(NamedTuple):
@@ -88,14 +87,14 @@ def paired_difference(first: Predicted, second: Predicted) -> Difference:
         return Difference(mean, np.nan, np.nan, np.nan)
     sums = np.bincount(codes, differences - mean)
     error = float(np.sqrt(sums @ sums * count / (count - 1)) / len(differences))
-    critical = float(stats.t.isf(ALPHA / 2, count - 1))
+    critical = critical_t(count)
     if sampling.is_crossed:
         error *= np.sqrt(_CROSSED)
     of_draws = sampling.margin_of_draws(lambda n: n @ differences / n.sum())
     error = float(np.hypot(error, of_draws / critical))
     margin = error * critical
     if error > 0:
-        p_value = 2 * stats.t.sf(abs(mean) / error, count - 1)
+        p_value = 2 * special.stdtr(count - 1, -abs(mean) / error)
     else:  # Every group agrees, so this is the sign test.
         p_value = 2.0 ** (1 - count) if mean else 1
     return Difference(mean, mean - margin, mean + margin, float(p_value))

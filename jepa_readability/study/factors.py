@@ -60,8 +60,9 @@ from jepa_readability.study.presets import (
 from jepa_readability.study.setting import Job, Setting
 from jepa_readability.study.start import Start
 from jepa_readability.training import OptimizerConfig, migrate
+from jepa_readability.training.checkpoints import require_storable
 from jepa_readability.training.loop import Recording
-from jepa_readability.training.run_folder import RunFolder, require_storable
+from jepa_readability.training.run_folder import RunFolder
 from jepa_readability.training.trainer import Trainer
 from jepa_readability.training.workdir import Workdir
 

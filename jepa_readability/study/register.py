@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from jepa_readability.probes.protocol import Evaluator
+from jepa_readability.runtime import devices
 from jepa_readability.runtime.config import Keys, flatten
 from jepa_readability.runtime.errors import require
 from jepa_readability.runtime.files import read_json, write_bytes, write_json
@@ -46,7 +47,7 @@ def register(
         check(folder, sweep, measures, stop_at)
         folder.set_kind(first.kind)
         preset = {"preset": sweep.preset} if sweep.preset else {}
-        folder.record_versions(**preset, plan=dict(first.config.plan))
+        folder.record_versions(devices=devices.describe(), **preset, plan=dict(first.config.plan))
         for setting, seeds in sweep.share():
             home, identity = folder.setting(setting.name), _identity(folder, setting)
             for role, name in setting.user_code.items():

@@ -1,11 +1,15 @@
 """Reading what earlier releases stored, as this one would have stored it."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from jepa_readability.runtime.config import Keys
 from jepa_readability.runtime.files import read_json, write_bytes
+
+if TYPE_CHECKING:  # It imports JAX, which `status` does without.
+    from jepa_readability.runtime.config import Keys
 
 # A folder that is older than a config key is taken to have its default. Where the earlier releases
 # behaved otherwise, give the value here, by kind of study.

@@ -1,4 +1,7 @@
-"""What one seed keeps on disk: checkpoints, metrics, a lock, and a mark if it failed."""
+"""What one seed keeps on disk: checkpoints, metrics, a lock, and a mark if it failed.
+
+Only reading or writing a checkpoint imports JAX, so that `status` answers at once.
+"""
 
 import contextlib
 import dataclasses
@@ -9,18 +12,12 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import jax
-import numpy as np
-import orbax.checkpoint as ocp
-from flax import traverse_util
-
-from jepa_readability.runtime.errors import InputError, require
+from jepa_readability.runtime.errors import require
 from jepa_readability.runtime.files import (
     is_locked,
     locked,
     naming,
     read_json,
-    require_room,
     write_json,
     write_text,
 )
@@ -82,23 +79,18 @@ class RunFolder:
 
     def save(self, step: int, state: Any) -> None:
         """Writes a checkpoint, then deletes all but the kept ones and the latest two."""
+        from jepa_readability.training import checkpoints
+
         if step in self.steps():
             return
         for leftover in self.path.glob("checkpoints/*tmp*"):
             shutil.rmtree(leftover)
-        flat = {_names(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
         kept, partial = self.keep(), self._checkpoint(step).with_suffix(".tmp")
         with naming(self._metrics), self._metrics.open("a") as file:
             os.fsync(file.fileno())  # So that a power cut leaves no checkpoint without its rows.
-        # On a full disk Orbax's threads print pages of tracebacks. It stores small arrays twice.
-        require_room(self.path, sum(2 * np.asarray(x).nbytes + 2048 for x in flat.values()) + 2**16)
-        try:
-            with _checkpointer() as writer:
-                writer.save(partial, traverse_util.unflatten_dict(flat))
-        except ValueError as error:  # How TensorStore reports a failed write.
-            raise OSError(f"Can't write {self._checkpoint(step)}: {_gist(error)}") from error
+        checkpoints.write(partial, state)
         if not self.steps():  # What keeps one checkpoint from being read would keep all.
-            self._read(partial, "can't be read back", f"Choose another {option('workdir')}.")
+            checkpoints.read(partial, "can't be read back", f"Choose another {option('workdir')}.")
         partial.rename(self._checkpoint(step))
         for old in set(self.steps()[:-2]) - kept:
             # Renamed first, so that a half-deleted checkpoint is never taken for a whole one.
@@ -107,25 +99,21 @@ class RunFolder:
 
     def restore(self, step: int) -> dict:
         """A checkpoint, as nested dictionaries of host arrays."""
+        from jepa_readability.training import checkpoints
+
         require(
             step in self.steps(),
             f"The checkpoint {self._checkpoint(step)} is missing. Restore it, or delete "
             f"{self.path} to train that seed anew.",
         )
         remedy = "Restore it, or delete that folder to go on from the checkpoint before it."
-        return self._read(self._checkpoint(step), "is damaged", remedy)
-
-    def _read(self, path: Path, fault: str, remedy: str) -> dict:
-        try:
-            with _checkpointer() as reader:
-                return reader.restore(path)
-        except Exception as error:  # Orbax and TensorStore raise many kinds, the base one too.
-            raise InputError(f"The checkpoint {path} {fault} ({_gist(error)}). {remedy}") from error
+        return checkpoints.read(self._checkpoint(step), "is damaged", remedy)
 
     def restore_like(self, step: int, template: Any) -> Any:
         """A checkpoint, in the structure of the state that was saved."""
-        flat = traverse_util.flatten_dict(self.restore(step))
-        return jax.tree.map_with_path(lambda path, _: flat[_names(path)], template)
+        from jepa_readability.training import checkpoints
+
+        return checkpoints.shaped_like(self.restore(step), template)
 
     @property
     def _metrics(self) -> Path:
@@ -161,19 +149,6 @@ class RunFolder:
         write_json(self.path / "failed.json", {"step": step, "cause": "The loss is not finite."})
 
 
-def require_storable(state: Any) -> None:
-    """Refuses, from its shapes, a state that a checkpoint would lose a part of."""
-    seen = set()
-    for path, leaf in jax.tree.leaves_with_path(state):
-        name = ".".join(_names(path))
-        is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-        require(leaf.size, f"{name} is an empty array, which can't be saved. Leave it out.")
-        require(not is_key, f"{name} is a random key, which can't be saved. Use self.make_rng.")
-        stored = name.replace("/", ".")  # As Orbax names it.
-        require(stored not in seen, f"Two arrays would both be saved as {stored}. Rename one.")
-        seen.add(stored)
-
-
 def _row(line: bytes) -> dict | None:
     try:
         row = json.loads(line)
@@ -184,20 +159,3 @@ def _row(line: bytes) -> dict | None:
 
 def _lines(rows: Iterable[dict]) -> str:
     return "".join(json.dumps(row) + "\n" for row in rows)
-
-
-def _checkpointer() -> ocp.Checkpointer:
-    """For this host alone. By default Orbax waits for all of them."""
-    host = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
-    handler = ocp.StandardCheckpointHandler(multiprocessing_options=alone)
-    return ocp.Checkpointer(handler, multiprocessing_options=alone)
-
-
-def _names(path: tuple) -> tuple[str, ...]:
-    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
-
-
-def _gist(error: Exception) -> str:
-    """The last link in TensorStore's chain of causes."""
-    return str(error).partition("\n")[0].partition(" [")[0].rpartition(": ")[2][:200]

@@ -11,7 +11,6 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from jepa_readability.runtime import devices
 from jepa_readability.runtime.errors import InputError, require
 from jepa_readability.runtime.files import local_path, locked, read_json, write_json
 from jepa_readability.runtime.options import option
@@ -176,11 +175,10 @@ class Workdir:
         return read_json(path, remedy, list) if path.exists() else []
 
     def record_versions(self, **details: Any) -> None:
-        """Adds this software and hardware, with `details`, to `versions`."""
+        """Adds this software, with `details` such as the hardware, to `versions`."""
         entry = {
             "python": platform.python_version(),
             **{name: _version(name) for name in _LIBRARIES},
-            "devices": devices.describe(),
             **details,
         }
         if entry not in (entries := self.versions()):
