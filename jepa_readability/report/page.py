@@ -36,7 +36,9 @@ from jepa_readability.training.workdir import Workdir
 _LAST_LOSSES = 10
 _THRESHOLDS = (
     "R² of the planted factor at each amplitude, as the median over seeds. A threshold is the "
-    "amplitude at which an encoder reaches half the best score of `ceiling` or `supervised`."
+    "amplitude at which an encoder reaches half the best score of `ceiling` or `supervised`, "
+    "or an R² of 0.5 if the target has neither. `planted_strength` is the value without its sign, "
+    "and `by_position` reads the tokens as well as their pooling."
 )
 _RESTORE = "Restore it, since nothing else says whether its scores are comparable."
 
