@@ -76,7 +76,7 @@ def choices(rows: pd.DataFrame) -> pd.DataFrame:
     """By run, measure and sign: Kendall's τ with the score, and the score lost by its choice."""
     rows = rows[rows.step > 0].assign(
         score=rows.score.clip(0),  # A world model's has no floor.
-        bits_or_skill=rows.bits.fillna(rows.skill),
+        bits_or_skill=rows.bits.fillna(rows.skill).where(rows.verdict != "collapsed"),
         last_informative=rows.step.where(rows.verdict == "informative", -1 / rows.step),
     )
     found = []

@@ -20,6 +20,7 @@ from jepa_readability.runtime.options import option
 FEWEST_EPISODES = 8
 _MOST_JUDGED = 20_000  # Steps, whose directions are counted.
 _ROUNDING = 1e-12  # Of the energy.
+_TIE = 1e-6  # Of the error of copying.
 
 _Result = dict[str, Any]
 
@@ -69,6 +70,7 @@ def audit_sequences(
     """
     require_whole(option("seed"), seed, 0, 2**32)
     z = _sequences("latents", latents)
+    require(z.shape[-1] > 1, f"latents is {z.shape}. Give a width of 2 or more, as the last axis.")
     real = _real(mask, z.shape[:2])
     _require_finite("latents", z, real)
     require(
@@ -91,13 +93,19 @@ def audit_sequences(
 
     skill = over_mean = ratio = Score(None)
     if predictions is not None:
-        own = _errors(_guesses("predictions", predictions, z, pairs), z, pairs)
-        other = own
+        guesses = _guesses("predictions", predictions, z, pairs)
+        own = other = _errors(guesses, z, pairs)
         if other_actions is not None:
             other = _errors(_guesses("other_actions", other_actions, z, pairs), z, pairs)
-        baselines = _errors(z[:, :-1], z, pairs), _errors_of_a_mean(z, real, shares.mean)
+        copying, of_a_mean = (
+            _errors(z[:, :-1], z, pairs),
+            _errors_of_a_mean(guesses, z, real, shares),
+        )
+        tie = _TIE * copying  # So that two perfect guesses are as good as each other.
         *shortfalls, of_actions = _ratios(
-            np.array([own, own, other]), np.array([*baselines, own.clip(_ROUNDING * other)]), seed
+            np.array([own, own + tie, other]),
+            np.array([copying, of_a_mean + tie, own.clip(_ROUNDING * other)]),
+            seed,
         )
         skill, over_mean = map(_skill, shortfalls)
         ratio = Score(None) if other_actions is None else of_actions
@@ -108,7 +116,8 @@ def audit_sequences(
     )
 
     figures = collapse_figures(_some_steps(z, real, seed))
-    result |= {x: figures[x] for x in ("directions", "possible_directions", "standardised_rank")}
+    for key in ("directions", "possible_directions", "standardised_rank", "dc_ratio"):
+        result[key] = figures[key]
     result["few_directions"] = "dimensional" in figures["collapse"]
     present = {
         "complete": shares.within_episodes is None,
@@ -180,6 +189,7 @@ class _Shares(NamedTuple):
     within_episodes: float | None
     between_steps: float | None
     mean: np.ndarray
+    by_step: np.ndarray  # The sum of each step's deviations from that mean.
     spread: float  # The root mean square of the latents' deviations from their mean.
 
     @classmethod
@@ -188,14 +198,14 @@ class _Shares(NamedTuple):
         by_step = np.zeros((z.shape[1], z[0, 0].size))
         total = within = 0.0
         for steps, own in zip(_by_episode(z, real), real, strict=True):
-            by_step[own] += steps - mean
-            total += np.square(steps - mean).sum()
-            within += len(steps) * steps.var(0).sum() if len(steps) else 0
+            by_step[own] += (centred := steps - mean)
+            total += _squares(centred)
+            within += _squares(steps - steps.mean(0)) if len(steps) else 0
         spread = float(np.sqrt(total / real.sum() / by_step.shape[1]))
         if total <= _ROUNDING * real.sum() * np.square(mean).sum():
-            return cls(None, None, mean, spread)
+            return cls(None, None, mean, by_step, spread)
         between = np.square(by_step).sum(1) @ (1 / real.sum(0).clip(1))
-        return cls(float(within / total), float(between / total), mean, spread)
+        return cls(float(within / total), float(between / total), mean, by_step, spread)
 
     @property
     def is_one_point_each(self) -> bool:
@@ -216,20 +226,41 @@ def _control_share(control: Any, real: np.ndarray) -> float | None:
 def _errors(guesses: np.ndarray, z: np.ndarray, pairs: np.ndarray) -> np.ndarray:
     """The summed squares of each episode that has any."""
     both = zip(_by_episode(guesses, pairs), _by_episode(z[:, 1:], pairs), strict=True)
-    return np.array([np.square(guess - truth).sum() for guess, truth in both if len(truth)])
+    return np.array([_squares(guess - truth) for guess, truth in both if len(truth)])
 
 
-def _errors_of_a_mean(z: np.ndarray, real: np.ndarray, mean: np.ndarray) -> np.ndarray:
-    """As `_errors`, for the mean of all steps or of the episode so far, whichever does better.
+def _errors_of_a_mean(
+    guesses: np.ndarray, z: np.ndarray, real: np.ndarray, shares: _Shares
+) -> np.ndarray:
+    """As `_errors`, for the best of some means, which beat copying and yet know no dynamics.
 
-    Where latents are only noise, a mean has half the error of copying, and yet knows nothing.
+    They are the mean of all steps and that of the episode so far, each also with the mean course of
+    the other episodes. Predictions that hardly move within an episode count as its mean too.
     """
-    errors = []
-    for steps, own in zip(_by_episode(z, real), real, strict=True):
-        if (follows := np.diff(np.flatnonzero(own)) == 1).any():
-            so_far = steps[:-1].cumsum(0) / np.arange(1, len(steps))[:, None]
-            errors.append([np.square(steps[1:] - x)[follows].sum() for x in (mean, so_far)])
-    return min(np.transpose(errors), key=np.sum)
+    errors, moves = [], np.zeros(2)
+    others = 1 / (real.sum(0) - 1).clip(1)[:, None]
+    course = shares.by_step * others
+    pairs = real[:, 1:] & real[:, :-1]
+    for steps, guess, own in zip(
+        _by_episode(z, real), _by_episode(guesses, pairs), real, strict=True
+    ):
+        if not len(guess):
+            continue
+        follows = np.flatnonzero(np.diff(np.flatnonzero(own)) == 1)
+        counts = np.arange(1, len(steps) + 1)[:, None]
+        centred, row = steps - shares.mean, []
+        for x in (centred, centred * (1 + others[own]) - course[own]):
+            so_far = x.cumsum(0)[follows] / counts[follows]
+            row += [_squares(x[follows + 1]), _squares(x[follows + 1] - so_far)]
+        truth, middle = steps[follows + 1], guess.mean(0)
+        errors.append([*row, _squares(truth - middle)])
+        moves += _squares(guess - middle), _squares(truth - truth.mean(0))
+    is_still = moves[0] < OF_SEQUENCES.gain * moves[1]
+    return min(np.transpose(errors)[: None if is_still else -1], key=np.sum)
+
+
+def _squares(x: np.ndarray) -> float:
+    return float(np.vdot(x, x))
 
 
 def _skill(ratio: Score) -> Score:

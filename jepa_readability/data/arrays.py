@@ -14,6 +14,8 @@ FIRST, LAST = 1, -1  # The axis of the channels, in a batch of images or maps.
 
 
 def to_numpy(name: str, value: Any) -> np.ndarray:
+    if isinstance(value, list | tuple) and value and hasattr(value[0], "detach"):
+        value = [to_numpy(name, x) for x in value]
     if hasattr(value, "detach"):  # A PyTorch tensor. Its bfloat16 has no way into NumPy.
         value = value.detach().cpu()
         if str(value.dtype) == "torch.bfloat16":

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import flax.linen as nn
+import numpy as np
 
 from jepa_readability.data.exposure import Exposure
 from jepa_readability.data.source import ImageSource
@@ -70,7 +71,27 @@ class Function(Candidate):
     listed: bool = False
 
     def models(self, conditions: Conditions) -> Iterator[Entrant]:
-        yield Entrant(TRAINED, Model.of(self.function, self.drop_tokens, self.listed), step=None)
+        model = Model.of(self.function, self.drop_tokens, self.listed)
+        clean = conditions.source.clean
+        if conditions.planted and clean.image_shape == conditions.source.image_shape:
+            examples = clean.probe_set(conditions.events, conditions.plan)
+            _require_same_on_floats(model, np.asarray(examples.inputs[:16]))
+        yield Entrant(TRAINED, model, step=None)
+
+
+def _require_same_on_floats(model: Model, images: np.ndarray) -> None:
+    """A plant makes whole levels floats, which a function may take to be in other units."""
+    if images.dtype.kind == "f":
+        return
+    first, again, of_floats = (
+        model(x).astype(float) for x in (images, images, images.astype(np.float32))
+    )
+    own_noise = np.linalg.norm(again - first)
+    require(
+        not np.linalg.norm(of_floats - first) > 3 * own_noise + 0.01 * np.linalg.norm(first),
+        f"Planted images are float32, in the units of your {images.dtype} ones, and the encoder "
+        "treats the two types differently. Make it scale both alike, or give it floats.",
+    )
 
 
 @dataclasses.dataclass(frozen=True)

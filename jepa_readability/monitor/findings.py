@@ -89,7 +89,7 @@ def _of_sequences(updates: Sequence[Update], verdict: str) -> Iterator[str]:
 
 
 def _shrinking(updates: Sequence[Update]) -> Iterator[str]:
-    if (factor := shrinkage(updates)) >= SHRUNK:
+    if (factor := shrinkage(updates)) >= SHRUNK and updates[-1].figure("spread"):
         yield (
             f"The spread has shrunk {factor:,.0f}-fold since step "
             f"{peak(updates, 'spread').step:,}, which lowers a squared error by itself."
@@ -98,7 +98,7 @@ def _shrinking(updates: Sequence[Update]) -> Iterator[str]:
 
 def _flat_since(updates: Sequence[Update]) -> int | None:
     known = [(x.step, x.loss) for x in updates if x.loss is not None]
-    if len(known) < _FEWEST_FLAT:
+    if len(known) < _FEWEST_FLAT or updates[-1].loss is None:
         return None
     steps, losses = zip(*known, strict=True)
     moved = np.flatnonzero(~np.isclose(losses, losses[-1], rtol=_FLAT, atol=0))

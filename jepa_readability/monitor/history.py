@@ -46,8 +46,9 @@ def peak(updates: Sequence[Update], name: str) -> Update:
     return max(updates, key=lambda update: update.reading.figures.get(name, -float("inf")))
 
 
-def best_step(updates: Sequence[Update]) -> int | None:
-    """That of the most bits or skill after step 0, and of equals the latest."""
+def best_step(updates: Sequence[Update], judgements: Sequence[Judgement]) -> int | None:
+    """That of the most bits or skill after step 0 that hasn't collapsed; of equals the latest."""
+    updates = [x for x, judged in zip(updates, judgements, strict=True) if not judged.collapse]
     name = "skill" if updates and updates[-1].reading.form == SEQUENCES else "bits"
     measured = [x for x in reversed(updates) if x.step and name in x.reading.figures]
     return peak(measured, name).step if measured else None
@@ -62,14 +63,14 @@ def shrinkage(updates: Sequence[Update]) -> float:
 def _kinds(updates: Sequence[Update]) -> list[str]:
     last = updates[-1]
     form, kinds = last.reading.form, list(last.reading.collapse)
+    if "complete" not in kinds and _is_closing_on_its_mean(updates):
+        kinds.insert(0, "complete")
     if form == SEQUENCES:
         return kinds or ["dimensional"] * _has_lost_its_directions(updates)
     # A healthy model has a low rank too, behind a bottleneck or on simple data.
     least = max(_LEAST_RANK, peak(updates, "rank").figure("rank") / SHRUNK)
     if form != ONE and "dimensional" in kinds and last.figure("rank") >= least:
         kinds.remove("dimensional")
-    if "complete" not in kinds and _is_closing_on_its_mean(updates):
-        kinds.insert(0, "complete")
     return kinds
 
 

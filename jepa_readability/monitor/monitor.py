@@ -38,7 +38,8 @@ class Monitor:
         `unmatched` or `copying`, as in the audits; or `undecided`, if one matrix has not collapsed.
       collapse: the kinds of collapse behind that verdict.
       finding: the verdict in sentences.
-      best_step: the checkpoint to keep, which has the most bits or skill. One matrix gives None.
+      best_step: the checkpoint to keep, which has the most bits or skill and has not collapsed.
+        It is None if there is none, or for one matrix.
       history: a `DataFrame` with each update's verdict and figures, by step.
 
     Examples:
@@ -119,7 +120,7 @@ class Monitor:
 
     @property
     def best_step(self) -> int | None:
-        return best_step(self._updates)
+        return best_step(self._updates, self._judgements)
 
     @property
     def history(self) -> pd.DataFrame:

@@ -60,6 +60,7 @@ def of_sequences(latents: Any, predictions: Any, other_actions: Any, mask: Any) 
         "uses_actions",
         "within_share",
         "spread",
+        "dc_ratio",
         "possible_directions",
     )
     figures = _numbers(**{key: found[key] for key in same}, rank=found["standardised_rank"])

@@ -32,23 +32,27 @@ def table(curves: pd.DataFrame) -> str:
 
 
 def _amplitude(x: float) -> str:
-    return f"> {AMPLITUDES[-1]:g}" if np.isnan(x) else f"{x:.2g}"
+    if np.isnan(x):
+        return f"> {AMPLITUDES[-1]:g}"
+    return f"{'≤ ' if x <= AMPLITUDES[0] else ''}{x:.2g}"
 
 
 def finding(curves: pd.DataFrame, judged: list[str]) -> str:
     """A sentence for the last layer of each encoder."""
     best = curves.pivot_table("score", "frequency", "encoder", "min", dropna=False)
-    last = curves[curves.encoder.isin(judged)].drop_duplicates("setting", keep="last")
-    sentences = []
+    last = curves[curves.encoder.isin(judged or curves.encoder)].drop_duplicates(
+        "setting", keep="last"
+    )
+    exact, sentences = best[best > AMPLITUDES[0]], []
     for name in last.encoder:
         if (own := best[name].dropna()).empty:
             sentences.append(f"No stripes up to amplitude {AMPLITUDES[-1]:g} are read from {name}.")
             continue
         sentence = (
-            f"The weakest stripes that {name} shows have amplitude {own.min():.2g}, at "
+            f"The weakest stripes that {name} shows have amplitude {_amplitude(own.min())}, at "
             f"{own.idxmin()} across the image."
         )
-        if "raw" in best and len(ratios := (own / best.raw).dropna()):
+        if name != "raw" and "raw" in best and len(ratios := (exact[name] / exact.raw).dropna()):
             ends = dict.fromkeys(f"{float(f'{x:.2g}'):g}" for x in (ratios.min(), ratios.max()))
             sentence += f" It needs {' to '.join(ends)} times the amplitude that the pixels do."
         if unread := best.index.difference(own.index).tolist():
@@ -82,6 +86,6 @@ def draw(ax: Axes, curves: pd.DataFrame, reading: str) -> None:
 
 def scale(ax: Axes, curves: pd.DataFrame) -> None:
     """Higher is more sensitive, as in a contrast sensitivity curve."""
-    least = np.nanmin([*curves.low, 0.1])
+    least = np.nanmin([*curves.low, *curves.score, 0.1])
     ax.set(yscale="log", ylim=(1.5 * AMPLITUDES[-1], least / 1.3))
     ax.set_ylabel("weakest amplitude that is read")

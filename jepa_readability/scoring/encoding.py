@@ -83,8 +83,7 @@ class Evaluation:
 
     @property
     def _events(self) -> int:
-        events = getattr(self.probe, "events", FeatureProbe.events)
-        return sensitivity.IMAGES if self.sweeps and events == FeatureProbe.events else events
+        return getattr(self.probe, "events", FeatureProbe.events)
 
     def of(self, encoders: Mapping[str, Candidate], source: ImageSource) -> Result:
         """Scores each encoder, by name, on the same examples of `source`."""

@@ -85,19 +85,23 @@ def _readings(layers: Sequence[Layer], name: str) -> Iterator[tuple[Key, np.ndar
 
 
 class Response(NamedTuple):
-    """A reader's outputs for clean images, and what the stripes add to those of some."""
+    """A reader's outputs for clean images, and for some of them without stripes and with."""
 
     clean: np.ndarray
-    added: np.ndarray
+    before: np.ndarray
+    after: np.ndarray
 
     @property
     def spread(self) -> np.ndarray:
         """The root of the mean of the variances with stripes and without."""
-        return np.sqrt(self.clean.var(0) + self.added.var(0) / 2).clip(1e-150)
+        variance = self.clean.var(0)
+        # The pairs show how stripes change it, and all the clean images what it was.
+        striped = (variance + self.after.var(0) - self.before.var(0)).clip(0)
+        return np.sqrt((variance + striped) / 2).clip(1e-150)
 
     @property
     def d_prime(self) -> np.ndarray:
-        return self.added.mean(0) / self.spread
+        return (self.after - self.before).mean(0) / self.spread
 
 
 class Detector:
@@ -113,8 +117,9 @@ class Detector:
         added, tested = changes(striped, self._clean[self._paired]), []
 
         def response(rows: np.ndarray, filters: np.ndarray) -> Response:
-            outputs = (self._clean[rows] - self._clean[rows].mean(0, float)) @ filters
-            return Response(outputs, added[np.isin(self._paired, rows)] @ filters)
+            centre, own = self._clean[rows].mean(0, float), np.isin(self._paired, rows)
+            clean, before = ((self._clean[x] - centre) @ filters for x in (rows, self._paired[own]))
+            return Response(clean, before, before + added[own] @ filters)
 
         for fold, content in zip(self._folds, self._contents, strict=True):
             train, held = fold.tuning[0]
@@ -145,18 +150,24 @@ def _climb(respond: Callable[[float], dict[Key, Response]]) -> dict[float, dict[
 
 
 def threshold(ladder: Mapping[float, Response]) -> Score:
-    """The amplitude at which d′ first reaches 1, with an interval from resampling images."""
+    """The amplitude at which d′ first reaches 1, with an interval from resampling images.
+
+    If it does at the faintest amplitude, that is the score, and the interval has no lower end.
+    """
     amplitudes = np.array(list(ladder))
     whole = Response(*map(np.column_stack, zip(*ladder.values(), strict=True)))
     if whole.d_prime.max() < 1:
         return Score(None)
+    if whole.d_prime[0] >= 1:
+        return Score(AMPLITUDES[0], None, AMPLITUDES[0])
     count = len(whole.clean)
 
     def log_threshold(rows: np.ndarray) -> float:
-        some = Response(whole.clean[rows[rows < count]], whole.added[rows[rows >= count] - count])
+        pairs = rows[rows >= count] - count
+        some = Response(whole.clean[rows[rows < count]], whole.before[pairs], whole.after[pairs])
         return _log_crossing(amplitudes, some.d_prime)
 
-    rows = np.arange(count + len(whole.added))
+    rows = np.arange(count + len(whole.after))
     return Score(*np.exp([log_threshold(rows), *bootstrap(log_threshold, len(rows))]).tolist())
 
 

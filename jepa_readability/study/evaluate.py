@@ -18,6 +18,7 @@ from jepa_readability.report.scores import CEILING, CONSTANT
 from jepa_readability.runtime import devices
 from jepa_readability.runtime.errors import require, require_whole
 from jepa_readability.runtime.options import arguments_of, option
+from jepa_readability.scoring import sensitivity
 from jepa_readability.scoring.encoding import UNNAMED, Evaluation
 from jepa_readability.scoring.result import Result
 from jepa_readability.scoring.score import named_settings
@@ -101,6 +102,8 @@ def evaluate(
     layers = layer_numbers(layers)
     sweeps = is_sweep(plants)
     plants = () if plants is None or sweeps else as_plants(plants)
+    if sweeps and max_rows is None and probe == "ridge":
+        max_rows = sensitivity.IMAGES
     named = showers().PROBES if is_world(data) else PROBES
     reader = with_arguments(as_probe(probe, named, seed), pooling, max_rows, shots)
 

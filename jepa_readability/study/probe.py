@@ -25,6 +25,7 @@ from jepa_readability.runtime.errors import (
 )
 from jepa_readability.runtime.files import local_path
 from jepa_readability.runtime.options import as_override, option, spelt
+from jepa_readability.scoring import sensitivity
 from jepa_readability.scoring.encoding import Evaluation
 from jepa_readability.scoring.result import Result
 from jepa_readability.scoring.score import LONE, reading_features
@@ -201,6 +202,8 @@ def probe(
         data_object = None if data is None or is_path else as_data_object(data)
         cls = setting_class("images" if own_data else "showers")
         path = os.fspath(data) if is_path else None
+        if is_sweep(plant) and events is None and "probe.events" not in keys:
+            events = sensitivity.IMAGES
         choices = Choices.of(
             keys, cls.defaults(), data=path, steps=steps, spots=spots, events=events, shots=shots
         )

@@ -112,3 +112,19 @@ def test_a_mean_beats_copying_on_noise_and_is_no_skill(background):
     expected = 1 - (1 + background * np.mean(1 / np.arange(1, 10))) / 2
     assert found["skill"] == pytest.approx(expected, abs=0.02)
     assert found["verdict"] == "unmatched" and abs(found["skill_over_mean"]) < 0.01
+
+
+@pytest.mark.parametrize("steps", [3, 10])
+def test_knowing_only_the_episode_and_the_clock_is_no_skill(steps):
+    background, clock, noise = MOVES[::-1, :1], MOVES[:1, :steps], MOVES[:, :steps]
+    still = audit_sequences(background + 0.4 * noise, background.repeat(steps - 1, 1))
+    assert still["skill"] == pytest.approx(0.5, abs=0.03) and still["verdict"] == "unmatched"
+    for z, known in ((background + clock,) * 2, (clock + noise, clock + 0 * noise)):
+        assert audit_sequences(z, known[:, 1:])["verdict"] == "unmatched"
+
+
+@pytest.mark.parametrize("steps", [2, 3])
+def test_a_modest_skill_on_short_episodes_counts(steps):
+    z = (MOVES[::-1, :1] + WALKS)[:, :steps]
+    found = audit_sequences(z, z[:, :-1] + 0.1 * MOVES[:, 1:steps])
+    assert found["verdict"] == "informative"

@@ -180,3 +180,20 @@ assert not xla_bridge.backends_are_initialized()
 assert state() == before and threads.items() <= pools().items()
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_latents_that_close_on_their_mean_have_collapsed():
+    assert watched({"latents": WALK}, {"latents": 1 + MOVES / 1e3}).collapse == ["complete"]
+
+
+def test_a_collapsed_checkpoint_is_never_the_best():
+    monitor = watched((Z, NOISE), (Z, Z + NOISE), (1 + Z / 1e4,) * 2)
+    assert monitor.history.bits.is_monotonic_increasing and monitor.verdict == "collapsed"
+    assert monitor.best_step == monitor.history.index[1]
+
+
+def test_a_loss_that_is_no_longer_finite_is_not_flat():
+    monitor = Monitor()
+    for step, loss in enumerate([1, 1, 1, 1, np.nan]):
+        monitor.update(step, Z, Z, loss=loss)
+        assert ("flat" in monitor.finding) == (step == 3)

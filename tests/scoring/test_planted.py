@@ -111,3 +111,29 @@ def test_a_sweep_finds_the_closed_form_of_a_filter():
     assert np.isnan(own.score[4]) and "none at 4 across" in result.finding
     assert raw.score.tolist() == pytest.approx([1 / 12] * 3, rel=0.15)
     assert (own.high / own.low).max() < 1.5 and len(result.plot().axes) == 1
+
+
+def test_an_encoder_s_own_noise_counts_once():
+    """The images give a variance of 1 / 144, and the mean of two noisy columns twice that."""
+    rng = np.random.default_rng(1)
+    wave = jr.Pattern.stripes(NOISE.shape[1:], 2)
+
+    def noisy(x):
+        return (x * wave).mean((1, 2, 3))[:, None] + rng.normal(size=(len(x), 2)) / 6
+
+    table = jr.evaluate(noisy, rng.normal(size=(3000, 12, 12, 1)), plants="sweep", max_rows=12_000)
+    found = table.table.query("setting == 'trained' and frequency == 2").iloc[0]
+    assert found.score == pytest.approx(np.sqrt(3) / 12, rel=0.1)
+
+
+def test_a_threshold_under_the_faintest_amplitude_is_only_a_bound():
+    result = jr.evaluate("raw", NOISE * (np.arange(12) > 1)[:, None, None], plants="sweep")
+    assert "raw shows have amplitude ≤ 0.0001" in result.finding and result.table.low.isna().all()
+
+
+@pytest.mark.parametrize("plants", ["sweep", "pattern:0.5"])
+def test_an_encoder_that_scales_only_whole_levels_is_refused(plants):
+    levels = np.random.default_rng(0).integers(256, size=(60, 8, 8), dtype=np.uint8)
+    with pytest.raises(jr.InputError, match="treats the two types differently"):
+        jr.evaluate(lambda x: flat(x / 255 if x.dtype == np.uint8 else x), levels, plants=plants)
+    assert jr.evaluate(lambda x: flat(x / 255), levels, plants=plants).finding
