@@ -238,7 +238,7 @@ def _errors_of_a_mean(
     the other episodes. Predictions that hardly move within an episode count as its mean too.
     """
     errors, moves = [], np.zeros(2)
-    others = 1 / (real.sum(0) - 1).clip(1)[:, None]
+    others = 1 / (np.count_nonzero(real, 0) - 1).clip(1)[:, None]
     course = shares.by_step * others
     pairs = real[:, 1:] & real[:, :-1]
     for steps, guess, own in zip(
@@ -269,7 +269,7 @@ def _skill(ratio: Score) -> Score:
 
 def _ratios(tops: np.ndarray, bottoms: np.ndarray, seed: int) -> list[Score]:
     """Of the sums of (ratios, episodes), with intervals from resampling episodes."""
-    defined = bottoms.any(1)
+    defined = np.count_nonzero(bottoms, 1) > 0
     both = np.stack([tops, np.where(defined[:, None], bottoms, 1)])
 
     def ratios(rows: Any) -> np.ndarray:

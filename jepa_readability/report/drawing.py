@@ -16,7 +16,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.text import Text
-from matplotlib.ticker import LogFormatter
+from matplotlib.ticker import FixedLocator, LogFormatter
 
 from jepa_readability.report.files import tabular, write_own
 from jepa_readability.report.fonts import legible, set_as_typed
@@ -132,7 +132,7 @@ class _PlainLog(LogFormatter):
 
 
 def _names_rows(ax: Axes) -> bool:
-    return bool(ax.yaxis_inverted()) and not ax.images
+    return bool(ax.yaxis_inverted()) and ax.get_yscale() == "linear" and not ax.images
 
 
 def _wrap_name(name: str) -> str:
@@ -158,7 +158,7 @@ def set_text(figure: Figure) -> None:
     for text in figure.findobj(Text):
         set_as_typed(text)
     for axis in (axis for ax in figure.axes for axis in (ax.xaxis, ax.yaxis)):
-        if axis.get_scale() == "log":
+        if axis.get_scale() == "log" and not isinstance(axis.get_major_locator(), FixedLocator):
             axis.set(major_formatter=_PlainLog(), minor_formatter=_PlainLog())
 
 

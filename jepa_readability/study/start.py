@@ -46,7 +46,7 @@ class Start:
         own = self.encoder_keys
         for key in sorted({*own, "encoder.module"}):
             require(
-                np.array_equal(own.get(key), identity.get(key)),
+                np.array_equal(own.get(key, ""), identity.get(key, "")),
                 f"The encoder of {option(KEY)} has {key} {own.get(key)}, and this one "
                 f"{identity.get(key)}. Make them agree.",
             )

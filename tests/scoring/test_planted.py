@@ -110,7 +110,9 @@ def test_a_sweep_finds_the_closed_form_of_a_filter():
         assert own.low[frequency] < np.hypot(gain, 1) / gain / 12 < own.high[frequency]
     assert np.isnan(own.score[4]) and "none at 4 across" in result.finding
     assert raw.score.tolist() == pytest.approx([1 / 12] * 3, rel=0.15)
-    assert (own.high / own.low).max() < 1.5 and len(result.plot().axes) == 1
+    assert (own.high / own.low).max() < 1.5
+    (ax,) = result.plot().axes
+    assert [x.get_text() for x in ax.get_xticklabels()] == ["1", "2", "4"] and ax.get_ylim()[0] < 2
 
 
 def test_an_encoder_s_own_noise_counts_once():
