@@ -1,7 +1,7 @@
 """What pretrained models keep of stripes in CIFAR-10, and how far the method can be trusted.
 
 command: python -m experiments.faint_stripes --cifar=cifar10.zip
-cost: about an hour on one core, and under 25 minutes for each run
+cost: about 90 minutes on one core, and under 35 minutes for each run
 
 - `sentences`: DINOv2-small at three sizes, with four times the images, and with other stripes.
 - `curves`: the sweep of three models at their own sizes, which `--figure` draws.

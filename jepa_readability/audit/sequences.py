@@ -13,13 +13,14 @@ from jepa_readability.audit.full_audit import FORMAT
 from jepa_readability.audit.sequence_findings import explain
 from jepa_readability.audit.verdict import OF_SEQUENCES, THRESHOLDS, collapse_figures
 from jepa_readability.data.arrays import is_binary, to_numpy
-from jepa_readability.data.statistics import Score, bootstrap
+from jepa_readability.data.statistics import ALPHA, Score
 from jepa_readability.runtime.errors import InputError, require, require_whole
 from jepa_readability.runtime.options import option
 
 FEWEST_EPISODES = 8
 _MOST_JUDGED = 20_000  # Steps, whose directions are counted.
 _ROUNDING = 1e-12  # Of the energy.
+_RESAMPLES, _AT_ONCE = 1000, 50
 _TIE = 1e-6  # Of the error of copying.
 
 _Result = dict[str, Any]
@@ -160,7 +161,7 @@ def _real(mask: Any, shape: tuple[int, ...]) -> np.ndarray:
 def _by_episode(x: np.ndarray, kept: np.ndarray) -> Iterator[np.ndarray]:
     """Each one's kept steps, flat and in float64. One at a time keeps the memory small."""
     for steps, own in zip(x, kept, strict=True):
-        yield steps.reshape(len(steps), -1)[own].astype(float)
+        yield (steps if own.all() else steps[own]).reshape(-1, steps[0].size).astype(float)
 
 
 def _require_finite(name: str, x: np.ndarray, kept: np.ndarray) -> None:
@@ -247,12 +248,12 @@ def _errors_of_a_mean(
         if not len(guess):
             continue
         follows = np.flatnonzero(np.diff(np.flatnonzero(own)) == 1)
-        counts = np.arange(1, len(steps) + 1)[:, None]
+        shrink = 1 / (follows[:, None] + 1)
         centred, row = steps - shares.mean, []
         for x in (centred, centred * (1 + others[own]) - course[own]):
-            so_far = x.cumsum(0)[follows] / counts[follows]
-            row += [_squares(x[follows + 1]), _squares(x[follows + 1] - so_far)]
-        truth, middle = steps[follows + 1], guess.mean(0)
+            then = x[1:][follows]
+            row += [_squares(then), _squares(then - x.cumsum(0)[follows] * shrink)]
+        truth, middle = steps[1:][follows], guess.mean(0)
         errors.append([*row, _squares(truth - middle)])
         moves += _squares(guess - middle), _squares(truth - truth.mean(0))
     is_still = moves[0] < OF_SEQUENCES.gain * moves[1]
@@ -272,11 +273,20 @@ def _ratios(tops: np.ndarray, bottoms: np.ndarray, seed: int) -> list[Score]:
     defined = np.count_nonzero(bottoms, 1) > 0
     both = np.stack([tops, np.where(defined[:, None], bottoms, 1)])
 
-    def ratios(rows: Any) -> np.ndarray:
-        above, below = both[..., rows].sum(-1)
+    count, rng = tops.shape[1], np.random.default_rng(seed)
+
+    def ratios(weights: np.ndarray) -> np.ndarray:
+        above, below = both @ weights.T
         return above / np.where(below, below, np.nan)
 
-    found = np.vstack([ratios(slice(None)), bootstrap(ratios, tops.shape[1], 1000, seed)]).T
+    def resampled() -> np.ndarray:
+        """How often each episode is drawn. One resample at a time would take most of an update."""
+        drawn = rng.integers(count, size=(_AT_ONCE, count)) + count * np.arange(_AT_ONCE)[:, None]
+        return np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape)
+
+    draws = np.hstack([ratios(resampled()) for _ in range(_RESAMPLES // _AT_ONCE)])
+    ends = np.nanquantile(draws, [ALPHA / 2, 1 - ALPHA / 2], axis=1)
+    found = np.column_stack([ratios(np.ones(count)), *ends])
     return [Score(*x) if ok else Score(None) for x, ok in zip(found.tolist(), defined, strict=True)]
 
 
