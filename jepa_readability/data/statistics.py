@@ -70,18 +70,19 @@ def nearest_neighbours(
     # Distance orders unit vectors as their cosine does, and it survives centring, which keeps a
     # large shared mean from rounding the differences away.
     x -= x[train].mean(0)
-    known, queries = jnp.asarray(x[train]), x[test]
+    known, queries = x[train], x[test]
     # A row of zeros has the cosine 0 with any other, which is a squared distance of 2.
-    zero = jnp.asarray(lengths[train] == 0)
+    squares = np.einsum("ij,ij->i", known, known, dtype=np.float64) + (lengths[train] == 0)
+    known, offset = jnp.asarray(known), jnp.asarray(squares / 2, jnp.float32)
     blocks = np.array_split(queries, -(-len(queries) * len(known) // _DISTANCES_AT_ONCE))
-    weights, near = zip(*(_nearest(known, zero, block, count) for block in blocks), strict=True)
+    weights, near = zip(*(_nearest(known, offset, block, count) for block in blocks), strict=True)
     return np.concatenate(near), np.concatenate(weights)
 
 
 @functools.partial(jax.jit, static_argnums=3)
-def _nearest(known: jax.Array, extra: jax.Array, queries: jax.Array, count: int) -> tuple:
+def _nearest(known: jax.Array, offset: jax.Array, queries: jax.Array, count: int) -> tuple:
     products = jnp.matmul(queries, known.T, precision="highest")
-    cosines, near = jax.lax.top_k(products - (jnp.square(known).sum(1) + extra) / 2, count)
+    cosines, near = jax.lax.top_k(products - offset, count)
     return jax.nn.softmax(cosines / _TEMPERATURE), near  # Less a constant, which softmax ignores.
 
 
