@@ -33,9 +33,9 @@ def test_layers_that_keep_blur_and_drop_the_pattern_are_told_apart(data, tmp_pat
     rows = jepa_readability.probe(layers, data=data, layers="all", plant=plant, plot="curve.png")
     found = as_json(rows)
     assert found["finding"].startswith(
-        "At amplitude 3: In layer 1, the planted value is kept. In layer 2, the network has made "
-        "the plant faint. In layer 3, the network has lost the plant. In layer 4, the plant is "
-        "undecided. About"
+        "At amplitude 3: In layer 1, the planted value is kept. In layer 2, the plant is faint, "
+        "whatever the pooling. In layer 3, the network has lost the plant. In layer 4, the plant "
+        "is undecided. About"
     )
     # In white noise of 64 pixels, R² is s / (1 + s) for s = 64 a² / 3.
     assert found["thresholds"]["raw"] == pytest.approx((3 / 64) ** 0.5, rel=0.2)

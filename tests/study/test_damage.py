@@ -14,6 +14,7 @@ from jepa_readability import InputError
 from jepa_readability.cli.main import main
 from jepa_readability.report import drawing
 from jepa_readability.study import run as running
+from jepa_readability.study.status import status
 from jepa_readability.training.loop import Recording, train
 from jepa_readability.training.run_folder import RunFolder
 from tests import tiny, toy
@@ -86,7 +87,7 @@ def test_a_half_made_folder_is_finished(tmp_path, monkeypatch):
     sweep, _ = running.prepare(None, [tiny.SETTING], [1], overrides=tiny.CONFIG)
 
     def work(path):
-        return running.status(running.register(path, sweep, True).path).to_dict()
+        return status(running.register(path, sweep, True).path).to_dict()
 
     for path in states_left_by_kills(tmp_path / "study", monkeypatch, work):
         assert work(path) == work(tmp_path / "study")
@@ -149,7 +150,7 @@ def test_status_needs_no_right_to_write(study, monkeypatch):
 
     with busy.locked(), monkeypatch.context() as patch:
         patch.setattr(os, "open", read_only)
-        assert list(running.status(study).training[:2]) == ["stopped", "running"]
+        assert list(status(study).training[:2]) == ["stopped", "running"]
 
 
 @pytest.mark.filterwarnings("ignore:.*flock")
