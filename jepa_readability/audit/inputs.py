@@ -9,7 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jepa_readability.audit.linalg import encode, lengths, spans, widen
-from jepa_readability.data.arrays import channels_last, is_binary, kept_rows, to_numpy
+from jepa_readability.data.arrays import (
+    channels_last,
+    is_binary,
+    kept_rows,
+    require_one_array,
+    to_numpy,
+)
 from jepa_readability.data.factors import missing_levels
 from jepa_readability.data.sides import split_column
 from jepa_readability.runtime.errors import InputError, require, warn
@@ -247,6 +253,8 @@ def _warn_if_multi_hot(label: np.ndarray, layout: tuple[int, ...]) -> None:
 
 
 def _real(name: str, value: Any) -> np.ndarray:
+    remedy = "Give two views as two arguments, concatenate batches, or stack instances."
+    require_one_array(name, value, remedy)
     array = to_numpy(name, value)
     require(
         array.dtype.kind in "fiub" or array.dtype == jnp.bfloat16,

@@ -141,6 +141,11 @@ def audit_sequences(
 
 
 def _sequences(name: str, given: Any) -> np.ndarray:
+    require(
+        not (isinstance(given, list | tuple) and given and hasattr(given[0], "ndim")),
+        f"{name} is a list of arrays, which could be episodes or steps. Stack them as (episodes, "
+        "steps, width).",
+    )
     array = to_numpy(name, given)
     require(
         array.ndim >= 3 and array.size and np.can_cast(array.dtype, np.float64),

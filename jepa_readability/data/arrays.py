@@ -11,6 +11,7 @@ from jepa_readability.runtime.errors import InputError, require, warn
 from jepa_readability.runtime.options import option
 
 FIRST, LAST = 1, -1  # The axis of the channels, in a batch of images or maps.
+_FEWEST_LISTED = 16  # Fewer matrices in a list are likelier views or batches than instances.
 
 
 def to_numpy(name: str, value: Any) -> np.ndarray:
@@ -26,6 +27,13 @@ def to_numpy(name: str, value: Any) -> np.ndarray:
         return np.asarray(value)
     except ValueError as error:
         raise InputError(f"{name} has rows of unequal length. Make it one array.") from error
+
+
+def require_one_array(name: str, value: Any, remedy: str) -> None:
+    """Refuses a short list of matrices, which NumPy would stack as a few instances' tokens."""
+    if isinstance(value, list | tuple) and 0 < len(value) < _FEWEST_LISTED:
+        is_matrix = getattr(value[0], "ndim", 0) > 1
+        require(not is_matrix, f"{name} is a list or tuple of arrays, not one array. {remedy}")
 
 
 def _has_nullable_numbers(value: Any) -> bool:

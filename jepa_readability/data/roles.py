@@ -179,8 +179,9 @@ class Annotations:
             codes = copies_of(sketches, hashes, self.factors)
         if codes.max() + 1 < (distinct := len(np.unique(hashes))):
             warn(
-                f"Near copies stay in one split, which makes {codes.max() + 1:,} groups of "
-                f"{distinct:,} distinct rows. {option('data.group', NONE)} parts them."
+                "Some rows are near copies, so no probe is tested on one after learning from "
+                f"another. That makes {codes.max() + 1:,} groups of {distinct:,} distinct "
+                f"rows. To treat them as unrelated, give {option('data.group', NONE)}."
             )
         return codes
 

@@ -1,5 +1,6 @@
 """A monitor's verdict in sentences."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -30,7 +31,8 @@ def finding(updates: Sequence[Update], judgements: Sequence[Judgement]) -> str:
     sentences = [
         *_kinds(updates[-1], judgements[-1]),
         *(_of_sequences if updates[-1].reading.form == SEQUENCES else _of_rows)(updates, verdict),
-        *_shrinking(updates),
+        *_shrinking(updates, verdict),
+        *_diverged_loss(updates),
     ]
     if verdict == "collapsed" and count:
         sentences.append(f"It was first seen at step {since:,}.")
@@ -88,12 +90,19 @@ def _of_sequences(updates: Sequence[Update], verdict: str) -> Iterator[str]:
         yield f"The predictions {'use' if figures['uses_actions'] else 'ignore'} the action."
 
 
-def _shrinking(updates: Sequence[Update]) -> Iterator[str]:
+def _shrinking(updates: Sequence[Update], verdict: str) -> Iterator[str]:
     if (factor := shrinkage(updates)) >= SHRUNK and updates[-1].figure("spread"):
         yield (
             f"The spread has shrunk {factor:,.0f}-fold since step "
             f"{peak(updates, 'spread').step:,}, which lowers a squared error by itself."
         )
+        if verdict != "collapsed":
+            yield "A collapse may be under way."
+
+
+def _diverged_loss(updates: Sequence[Update]) -> Iterator[str]:
+    if latest := list(itertools.takewhile(lambda x: x.loss_diverged, reversed(updates))):
+        yield f"The loss has been NaN or infinite since step {latest[-1].step:,}."
 
 
 def _flat_since(updates: Sequence[Update]) -> int | None:

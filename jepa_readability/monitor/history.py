@@ -12,8 +12,10 @@ _LEAST_RANK = 2.0
 
 class Update(NamedTuple):
     step: int
-    loss: float | None
+    loss: float | None  # None too if it is not finite, which JSON and plots can't take.
     reading: Reading
+    examples: int
+    loss_diverged: bool
 
     def figure(self, name: str) -> float:
         return self.reading.figures.get(name, 0.0)

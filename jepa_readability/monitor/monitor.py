@@ -1,6 +1,7 @@
 """`Monitor`: the audit, repeated as a model trains."""
 
 import math
+import operator
 import os
 import textwrap
 from pathlib import Path
@@ -8,11 +9,12 @@ from typing import Any
 
 import pandas as pd
 
+from jepa_readability.audit.verdict import THRESHOLDS
 from jepa_readability.data.arrays import to_numpy
 from jepa_readability.monitor import findings
 from jepa_readability.monitor.history import Judgement, Update, best_step, judge, shrinkage
 from jepa_readability.monitor.readings import Reading, of_rows, of_sequences
-from jepa_readability.runtime.errors import require, require_whole
+from jepa_readability.runtime.errors import require, require_whole, warn
 
 _PREFIX = "audit/"
 _FORMAT = 1
@@ -28,7 +30,8 @@ class Monitor:
     `mask` and `channel_axis` as in `audit`. For sequences, give it `latents`, and perhaps
     `predictions`, `other_actions` and `mask`, as in `audit_sequences`. Any form may add the `loss`.
     Use the same held-out examples each time, from step 0. It returns numbers for a logger, under
-    names such as `audit/bits`, `audit/spread` and `audit/collapsed`.
+    names such as `audit/bits`, `audit/spread` and `audit/collapsed`. A last batch that is too short
+    to judge is skipped, with a warning, and returns none.
 
     `write(path)` draws the history as an HTML page. `state_dict()` and `load_state_dict(state)`
     carry it through a checkpoint.
@@ -79,6 +82,13 @@ class Monitor:
             f"Step {step} doesn't come after the last update, at step {self.step}. Count the steps "
             "of all epochs, and make a new Monitor for a new run.",
         )
+        given = next((x for x in (latents, candidate) if x is not None), query)
+        examples = operator.length_hint(given)
+        if self._updates and 0 < examples < min(THRESHOLDS.pool, self._updates[-1].examples):
+            warn(
+                f"The monitor skips step {step:,}, whose {examples} examples are too few to judge."
+            )
+            return {}
         if latents is None and predictions is None and other_actions is None:
             names = {"category": category, "instance": instance}
             reading = of_rows(query, candidate, names, mask=mask, channel_axis=channel_axis)
@@ -95,8 +105,9 @@ class Monitor:
             reading.form == first.form,
             f"This monitor has watched {first.form}, and now gets {reading.form}. Make another.",
         )
-        # One loss may overflow in a step that mixed precision then skips.
-        self._add(Update(step, loss if loss is None or math.isfinite(loss) else None, reading))
+        # It doesn't decide the verdict, since mixed precision skips a step whose loss overflows.
+        diverged = loss is not None and not math.isfinite(loss)
+        self._add(Update(step, None if diverged else loss, reading, examples, diverged))
         return {_PREFIX + name: value for name, value in self._figures[-1].items()}
 
     @property
@@ -140,15 +151,15 @@ class Monitor:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain values, which JSON and PyTorch's weights-only loader both take."""
-        updates = [[x.step, x.loss, x.reading._asdict()] for x in self._updates]
+        updates = [x._asdict() | {"reading": x.reading._asdict()} for x in self._updates]
         return {"format": _FORMAT, "updates": updates}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         is_ours = isinstance(state, dict) and state.get("format") == _FORMAT and "updates" in state
         require(is_ours, "This is not what a Monitor's `state_dict` returns in this release.")
         self._updates, self._judgements, self._figures = [], [], []
-        for step, loss, reading in state["updates"]:
-            self._add(Update(step, loss, Reading(**reading)))
+        for update in state["updates"]:
+            self._add(Update(**update | {"reading": Reading(**update["reading"])}))
 
     def __repr__(self) -> str:
         if not self._updates:
@@ -171,5 +182,6 @@ class Monitor:
 def _number(name: str, given: Any) -> Any:
     """From Python's, NumPy's, JAX's or PyTorch's."""
     array = to_numpy(name, given)
-    require(array.size == 1 and array.dtype.kind in "iufV", f"{name} must be one number.")
+    is_number = array.size == 1 and array.dtype.kind in "iufV"
+    require(is_number, f"{name} must be one number, as in update(step, a, b, loss=loss).")
     return array.item()

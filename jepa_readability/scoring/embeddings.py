@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from jepa_readability.data.arrays import channels_last, kept_rows, to_numpy
+from jepa_readability.data.arrays import channels_last, kept_rows, require_one_array, to_numpy
 from jepa_readability.data.dataset import FEWEST_IMAGES
 from jepa_readability.data.sketches import SKETCH_WIDTH, Sketcher
 from jepa_readability.data.splits import rounded_hashes
@@ -115,6 +115,7 @@ class EmbeddingArray:
 def as_array(name: str, given: Any) -> np.ndarray:
     is_path = isinstance(given, str | os.PathLike)
     require(not is_path, f"{name} is a path. Read it with formats.read_matrix, or use `probe`.")
+    require_one_array(name, given, "To compare several, give a dict of them by name.")
     array = to_numpy(name, given)
     require(
         array.ndim, f"{name} must be an array with a row for each example, not {type_name(given)}."

@@ -193,6 +193,7 @@ def spoilt(value, where=(7, 2)):
         ({"candidate": np.ones((2, 9000))}, "limit is 8,192"),
         ({"query": ROWS.astype(str)}, "not real numbers"),
         ({"query": [[1, 2], [3]]}, "unequal length"),
+        ({"query": (ROWS, ROWS), "candidate": None}, "two views as two arguments"),
         ({"query": "file.npz"}, "with load"),
         ({"query": None, "candidate": None}, "Give a query"),
         ({"category": [1, 2]}, r"category has shape \(2,\), but there are 150 rows"),

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import jepa_readability as jr
+from jepa_readability import InputError
 from jepa_readability.audit import audit_sequences, describe
 from tests.study.stored import TESTS
 
@@ -128,3 +129,8 @@ def test_a_modest_skill_on_short_episodes_counts(steps):
     z = (MOVES[::-1, :1] + WALKS)[:, :steps]
     found = audit_sequences(z, z[:, :-1] + 0.1 * MOVES[:, 1:steps])
     assert found["verdict"] == "informative"
+
+
+def test_a_rollout_s_list_of_steps_is_not_read_as_episodes():
+    with pytest.raises(InputError, match="could be episodes or steps"):
+        audit_sequences(list(WALKS.swapaxes(0, 1)))

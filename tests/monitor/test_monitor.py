@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from jepa_readability import InputError
+from jepa_readability import InputError, InputWarning
 from jepa_readability.audit import Monitor, audit, audit_sequences
 
 RNG = np.random.default_rng(0)
@@ -67,6 +67,7 @@ def test_a_shrinking_spread_is_named_and_is_a_collapse_unless_the_mean_shrinks_t
     monitor = watched([1 + Z], [mean + Z / 30])
     assert monitor.verdict == verdict and "shrunk 30-fold since step 0" in monitor.finding
     assert ("with a shrinking spread" in repr(monitor).lower()) == (verdict == "undecided")
+    assert ("may be under way" in monitor.finding) == (verdict == "undecided")
     assert monitor.history.shrinkage.tolist() == pytest.approx([1, 30])
     assert watched([mean + Z / 30]).verdict == "undecided"
 
@@ -197,3 +198,32 @@ def test_a_loss_that_is_no_longer_finite_is_not_flat():
     for step, loss in enumerate([1, 1, 1, 1, np.nan]):
         monitor.update(step, Z, Z, loss=loss)
         assert ("flat" in monitor.finding) == (step == 3)
+
+
+def test_a_loss_that_is_not_finite_is_named_until_it_recovers():
+    monitor = Monitor()
+    for step, loss in enumerate([np.nan, 1, np.inf, np.nan]):
+        monitor.update(step, Z, Z, loss=loss)
+        assert ("NaN" in monitor.finding) == (step != 1)
+    resumed = Monitor()
+    resumed.load_state_dict(json.loads(json.dumps(monitor.state_dict(), allow_nan=False)))
+    assert "NaN or infinite since step 2" in resumed.finding
+
+
+@pytest.mark.parametrize("rows", [1, 3, 15])
+@pytest.mark.parametrize(("last", "verdict"), [(Z, "informative"), (1 + Z / 1e4, "collapsed")])
+def test_a_short_last_batch_leaves_the_verdict_as_it_was(rows, last, verdict):
+    monitor = watched((1 + Z, 1 + Z), (last, last))
+    with pytest.warns(InputWarning, match=f"skips step 20, whose {rows} examples"):
+        assert monitor.update(20, last[:rows], last[:rows]) == {}
+    assert monitor.verdict == verdict and 20 not in monitor.history.index
+
+
+def test_a_run_whose_batches_are_all_short_is_still_watched():
+    assert watched([WALK[:8]], [0 * WALK[:8]]).verdict == "collapsed"
+
+
+@pytest.mark.parametrize("convert", [np.array, torch.tensor])
+def test_two_views_in_one_argument_are_not_read_as_two_instances(convert):
+    with pytest.raises(InputError, match="two views as two arguments"):
+        Monitor().update(0, (convert(Z), convert(np.ones_like(Z))))

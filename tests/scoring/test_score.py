@@ -181,6 +181,7 @@ def test_the_audit_and_the_probe_give_one_knn_score(tmp_path, column):
     [
         ({"embeddings": None}, "not NoneType"),
         ({"embeddings": "z.npy"}, "is a path"),
+        ({"embeddings": [Z, Z[:, :2]]}, "give a dict of them"),
         ({"embeddings": {}}, "is empty"),
         ({"embeddings": {"a": Z, "b": Z[1:]}}, "differ in their rows"),
         ({"embeddings": {"constant": Z}}, "name of a reference"),
