@@ -8,6 +8,7 @@ from jepa_readability.monitor.readings import ONE, PAIR, SEQUENCES, Reading
 
 SHRUNK = 10.0  # The greatest spread or rank so far, over the present one.
 _LEAST_RANK = 2.0
+_STEADY_EXAMPLES = 64  # With fewer, their number alone can change what the rank shows.
 
 
 class Update(NamedTuple):
@@ -42,6 +43,12 @@ def judge(updates: Sequence[Update]) -> Judgement:
             constant = "complete" in reading.of_queries
             return Judgement("collapsed", ["complete" if constant else "category"])
     return Judgement(reading.verdict, [])
+
+
+def is_cut_short(examples: int, last: Update) -> bool:
+    """Whether a batch is so much smaller than the last that its verdict can't replace that one."""
+    cannot_retrieve = examples < min(last.examples, THRESHOLDS.pool)
+    return cannot_retrieve or examples < min(last.examples / 2, _STEADY_EXAMPLES)
 
 
 def peak(updates: Sequence[Update], name: str) -> Update:

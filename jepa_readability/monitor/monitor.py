@@ -9,11 +9,17 @@ from typing import Any
 
 import pandas as pd
 
-from jepa_readability.audit.verdict import THRESHOLDS
 from jepa_readability.data.arrays import to_numpy
 from jepa_readability.monitor import findings
-from jepa_readability.monitor.history import Judgement, Update, best_step, judge, shrinkage
-from jepa_readability.monitor.readings import Reading, of_rows, of_sequences
+from jepa_readability.monitor.history import (
+    Judgement,
+    Update,
+    best_step,
+    is_cut_short,
+    judge,
+    shrinkage,
+)
+from jepa_readability.monitor.readings import ONE, PAIR, SEQUENCES, Reading, of_rows, of_sequences
 from jepa_readability.runtime.errors import require, require_whole, warn
 
 _PREFIX = "audit/"
@@ -31,7 +37,7 @@ class Monitor:
     `predictions`, `other_actions` and `mask`, as in `audit_sequences`. Any form may add the `loss`.
     Use the same held-out examples each time, from step 0. It returns numbers for a logger, under
     names such as `audit/bits`, `audit/spread` and `audit/collapsed`. A last batch that is too short
-    to judge is skipped, with a warning, and returns none.
+    to judge is skipped, with a warning, and returns an empty dict.
 
     `write(path)` draws the history as an HTML page. `state_dict()` and `load_state_dict(state)`
     carry it through a checkpoint.
@@ -82,16 +88,10 @@ class Monitor:
             f"Step {step} doesn't come after the last update, at step {self.step}. Count the steps "
             "of all epochs, and make a new Monitor for a new run.",
         )
-        given = next((x for x in (latents, candidate) if x is not None), query)
-        examples = operator.length_hint(given)
-        if self._updates and 0 < examples < min(THRESHOLDS.pool, self._updates[-1].examples):
-            warn(
-                f"The monitor skips step {step:,}, whose {examples} examples are too few to judge."
-            )
-            return {}
         if latents is None and predictions is None and other_actions is None:
-            names = {"category": category, "instance": instance}
-            reading = of_rows(query, candidate, names, mask=mask, channel_axis=channel_axis)
+            given = query if candidate is None else candidate
+            require(given is not None, "Give a query or a candidate matrix, or `latents`.")
+            form = ONE if query is None or candidate is None else PAIR
         else:
             of_pairs = (query, candidate, category, instance, channel_axis)
             require(
@@ -99,12 +99,23 @@ class Monitor:
                 "Sequences are given as `latents`, with only `predictions`, `other_actions`, "
                 "`mask` and `loss` beside them.",
             )
-            reading = of_sequences(latents, predictions, other_actions, mask)
-        first = self._updates[0].reading if self._updates else reading
+            given, form = latents, SEQUENCES
+        first = self._updates[0].reading.form if self._updates else form
         require(
-            reading.form == first.form,
-            f"This monitor has watched {first.form}, and now gets {reading.form}. Make another.",
+            form == first, f"This monitor has watched {first}, and now gets {form}. Make another."
         )
+
+        examples = operator.length_hint(given)
+        if examples and self._updates and is_cut_short(examples, self._updates[-1]):
+            warn(
+                f"The monitor skips step {step:,}, whose {examples} examples are too few to judge."
+            )
+            return {}
+        if form == SEQUENCES:
+            reading = of_sequences(latents, predictions, other_actions, mask)
+        else:
+            names = {"category": category, "instance": instance}
+            reading = of_rows(query, candidate, names, mask=mask, channel_axis=channel_axis)
         # It doesn't decide the verdict, since mixed precision skips a step whose loss overflows.
         diverged = loss is not None and not math.isfinite(loss)
         self._add(Update(step, None if diverged else loss, reading, examples, diverged))

@@ -148,6 +148,7 @@ def test_the_page_has_the_finding_and_shows_a_title_as_text(tmp_path):
         (Z, {}, "step must be one number"),
         (1, {}, "Give a query"),
         (1, {"query": Z, "candidate": Z}, "watched one matrix, and now gets a pair"),
+        (1, {"latents": WALK}, "watched one matrix, and now gets sequences"),
         (1, {"query": WALK, "predictions": WALK[:, 1:]}, "given as `latents`"),
         (1, {"query": Z, "loss": Z[0]}, "loss must be one number"),
     ],
@@ -210,13 +211,18 @@ def test_a_loss_that_is_not_finite_is_named_until_it_recovers():
     assert "NaN or infinite since step 2" in resumed.finding
 
 
-@pytest.mark.parametrize("rows", [1, 3, 15])
+@pytest.mark.parametrize("rows", [1, 3, 15, 16, 63])
 @pytest.mark.parametrize(("last", "verdict"), [(Z, "informative"), (1 + Z / 1e4, "collapsed")])
 def test_a_short_last_batch_leaves_the_verdict_as_it_was(rows, last, verdict):
     monitor = watched((1 + Z, 1 + Z), (last, last))
     with pytest.warns(InputWarning, match=f"skips step 20, whose {rows} examples"):
         assert monitor.update(20, last[:rows], last[:rows]) == {}
     assert monitor.verdict == verdict and 20 not in monitor.history.index
+
+
+@pytest.mark.parametrize(("before", "rows"), [(200, 64), (40, 20)])
+def test_a_smaller_batch_that_is_large_enough_is_judged(before, rows):
+    assert watched([1 + Z[:before]], [1 + Z[:rows] / 1e4]).verdict == "collapsed"
 
 
 def test_a_run_whose_batches_are_all_short_is_still_watched():
