@@ -21,6 +21,8 @@ import numpy as np
 import pandas as pd
 from absl import app, flags, logging
 
+import jepa_readability as jr
+from experiments.speed.calls import embeddings
 from experiments.speed.machine import hardware, platform_of_a_new_process
 from jepa_readability.audit.glance import glance
 from jepa_readability.data.source import Labels
@@ -38,7 +40,8 @@ from jepa_readability.simulator import sample_views
 from jepa_readability.study.sweep import make_sweep
 from jepa_readability.training.run_folder import RunFolder
 
-CHECKS = ("images", "ijepa", "attention", "simclr", "float32", "linear", "audit", "repeats")
+_OF_TRAINING = ("images", "ijepa", "simclr", "float32")
+CHECKS = (*_OF_TRAINING, "attention", "linear", "scores", "audit", "repeats")
 IJEPA, SIMCLR = "ijepa_shared_default", "simclr_shared"  # With padding, and without.
 _EVENTS = 16
 _SEEDS = 2
@@ -137,6 +140,19 @@ def audit() -> Iterator[Check]:
     yield Check("audit", error(bits(), on_cpu(bits)), 1e-3)
 
 
+def scores(probe: str, classes: int) -> Iterator[Check]:
+    """Far from the origin, where a product in reduced precision would lose the signal."""
+    x, y = embeddings(2000, 384, classes)
+
+    def read() -> np.ndarray:
+        return jr.score(x + 100, {"y": y}, probe=probe).table.score.to_numpy()
+
+    # A network's fit parts through rounding.
+    allowed = 3e-2 if probe == "mlp" else 3e-3
+    factor = "classes" if classes else "a number"
+    yield Check(f"score: {probe}, {factor}", error(read(), on_cpu(read)), allowed)
+
+
 def train_twice(preset: str, home: Path) -> None:
     """In two processes, which each compile for themselves."""
     command = [sys.executable, "-m", "jepa_readability", "run", f"--preset={preset}"]
@@ -178,6 +194,7 @@ def run_checks(preset: str, names: Sequence[str]) -> pd.DataFrame:
             "float32": [gradients(setting, Plan("float32"), views) for setting in (ijepa, simclr)],
             "linear": [linear(ijepa)],
             "audit": [audit()],
+            "scores": [scores(probe, n) for probe in ("ridge", "knn", "mlp") for n in (10, 0)],
             "repeats": [repeats(Path(home))],
         }
         chosen = [generator for name in names for generator in checks[name]]

@@ -111,6 +111,7 @@ def tasks(scratch: Path, scale: Scale, events: str | None = None) -> Iterator[Ta
     yield reference("untrained.csv", "untrained", "--probes=attention,linear")
     yield reference("untrained_grainy.csv", "untrained", "--spots=100")
     yield check("check_others.json", "simclr,float32,linear,audit")
+    yield check("check_scores.json", "scores")
     yield check("check_repeats.json", "repeats", *scale.repeats)._replace(optional=True)
     yield from map(speed, ("simclr", "starts"))
     yield from studies[len(SETTINGS) :]

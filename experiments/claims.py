@@ -13,6 +13,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+import jax
 import pandas as pd
 from absl import app, flags
 from filelock import FileLock
@@ -41,47 +42,80 @@ SETTINGS: dict[str, dict] = {
     "mae_singleview": {},
     "untrained": {},
 }
+# The design's second stage, if width alone shows no gap with two views. SimCLR keeps its two.
+ONE_VIEW_ROWS = ROWS.with_name("claims_one_view.csv")
+ONE_VIEW_SEEDS = (26, 27, 28, 29, 30)
+ONE_VIEW = {
+    name: keys | {"views.condition": "singleview"}
+    for name, keys in SETTINGS.items()
+    if name.startswith("ijepa_shared")
+} | {"simclr_shared": {}}
 WITH_ATTENTION = ("ijepa_shared_default", "ijepa_shared_wider", "simclr_shared", "byol_shared")
 
 
-def measure(setting: str, seed: int, workdir: Path, stop_at: int | None = None) -> pd.DataFrame:
-    """One run's scores, with its last audit and its cost."""
-    probes = ["linear", "movement", *(["attention"] if setting in WITH_ATTENTION else [])]
+def plan() -> dict:
+    """The preset's plan suits a CPU. An accelerator does five seeds about as soon as one."""
+    if jax.default_backend() == "cpu":
+        return {}
+    return {"plan.microbatch": 0, "plan.steps_per_dispatch": 250, "plan.seeds_per_device": 5}
+
+
+def measure(setting: str, seeds: Sequence[int], workdir: Path, one_view: bool) -> pd.DataFrame:
+    """The runs' scores, with each one's last audit and its share of the CPU's time."""
+    keys, probes = (ONE_VIEW if one_view else SETTINGS)[setting], ["linear", "movement"]
+    if setting in WITH_ATTENTION and not one_view:
+        probes.append("attention")
     began = time.process_time()
     rows = jepa_readability.run(
         workdir,
         preset="gap",
         settings=[setting],
-        seeds=[seed],
-        overrides=SETTINGS[setting] | {"measure.probes": probes},
-        stop_at=stop_at,
+        seeds=seeds,
+        overrides=keys | plan() | {"measure.probes": probes},
         stages=["train", "measure"],
     )
-    log = RunFolder(workdir / "settings" / setting / f"seed{seed}").metrics()
-    audits = [row["audit"] for row in log if "audit" in row]
-    minutes = (time.process_time() - began) / 60
-    return rows.assign(audit=audits[-1] if audits else None, minutes=minutes, hardware=hardware())
+
+    def last_audit(seed: int) -> str | None:
+        log = RunFolder(workdir / "settings" / setting / f"seed{seed}").metrics()
+        return next((row["audit"] for row in reversed(log) if "audit" in row), None)
+
+    minutes = (time.process_time() - began) / 60 / len(seeds)
+    audits = rows.seed.map({seed: last_audit(seed) for seed in seeds})
+    return rows.assign(audit=audits, minutes=minutes, hardware=hardware())
 
 
 def stored(path: Path) -> pd.DataFrame:
     return pd.read_csv(path) if path.exists() else pd.DataFrame(columns=["setting", "seed"])
 
 
+def missing(path: Path, setting: str, seeds: Sequence[int]) -> list[int]:
+    return sorted(set(seeds) - set(stored(path).query("setting == @setting").seed))
+
+
+def add(path: Path, rows: pd.DataFrame) -> None:
+    # Another process may be running other seeds.
+    with FileLock(Path(tempfile.gettempdir(), "jepa_readability_claims.lock")):
+        table = pd.concat([stored(path), rows]) if path.exists() else rows
+        write_text(path, table.to_csv(index=False, float_format="%.5g"))
+
+
 def main(_: Sequence[str]) -> None:
-    options, path = flags.FLAGS, Path(flags.FLAGS.rows)
-    for seed, setting in itertools.product(map(int, options.seeds), options.settings):
-        if len(stored(path).query("setting == @setting and seed == @seed")):
-            continue
-        rows = measure(setting, seed, Path(options.workdir, f"{setting}-{seed}"))
-        # Another process may be running other seeds.
-        with FileLock(Path(tempfile.gettempdir(), "jepa_readability_claims.lock")):
-            table = pd.concat([stored(path), rows]) if path.exists() else rows
-            write_text(path, table.to_csv(index=False, float_format="%.5g"))
+    options, one_view = flags.FLAGS, flags.FLAGS.one_view
+    path = Path(options.rows or (ONE_VIEW_ROWS if one_view else ROWS))
+    seeds = list(map(int, options.seeds or (ONE_VIEW_SEEDS if one_view else SEEDS)))
+    settings = options.settings or (ONE_VIEW if one_view else SETTINGS)
+    groups = [seeds] if options.together else [[seed] for seed in seeds]
+    for group, setting in itertools.product(groups, settings):
+        if left := missing(path, setting, group):
+            workdir = Path(options.workdir, f"{setting}-{left[0]}")
+            add(path, measure(setting, left, workdir, one_view))
 
 
 if __name__ == "__main__":
-    flags.DEFINE_list("settings", list(SETTINGS), "Which settings.")
-    flags.DEFINE_list("seeds", list(map(str, SEEDS)), "The training seeds.")
+    flags.DEFINE_list("settings", None, "Which settings. By default, all.")
+    flags.DEFINE_list("seeds", None, "The training seeds. By default, the design's.")
+    flags.DEFINE_bool("one_view", False, "Runs the design's second stage.")
+    flags.DEFINE_bool("together", False, "Trains a setting's seeds side by side, as suits a GPU.")
     flags.DEFINE_string("workdir", "runs/claims", "Where the runs' folders go.")
-    flags.DEFINE_string("rows", str(ROWS), "The table to add to.")
+    flags.DEFINE_string("rows", None, "The table to add to. By default, the stage's own.")
     app.run(main)

@@ -16,7 +16,7 @@ Each run adds its rows to `results/regrowth.csv`, and a run that has rows is ski
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -24,9 +24,9 @@ from absl import app, flags
 from scipy import stats
 
 import jepa_readability as jr
-from experiments.claims import SETTINGS, stored
+from experiments.claims import SETTINGS, add, missing, plan, stored
 from experiments.claims_results import NARROW, WIDER
-from jepa_readability.runtime.files import write_text
+from experiments.speed.machine import hardware
 
 ROWS = Path(__file__).parent / "results/regrowth.csv"
 SEEDS = (31, 32, 33, 34, 35)
@@ -35,25 +35,29 @@ FIRST, CONTINUED, SCRATCH = "narrow", "wider after narrow", "wider from scratch"
 _READER = {"measure.probes": ["linear"], "probe.noise": [0.0]}
 
 
-def train(setting: str, seed: int, folder: Path, keys: dict) -> pd.DataFrame:
+def train(setting: str, seeds: Sequence[int], folder: Path, keys: dict) -> pd.DataFrame:
     rows = jr.run(
         folder,
         preset="gap",
         settings=[setting],
-        seeds=[seed],
-        overrides=SETTINGS[setting] | _READER | keys,
+        seeds=seeds,
+        overrides=SETTINGS[setting] | plan() | _READER | keys,
         stages=["train", "measure"],
     )
-    return rows[rows.target == "z1"][["seed", "step", "score", "low", "high", "collapsed", "audit"]]
+    columns = ["seed", "step", "score", "low", "high", "collapsed", "audit"]
+    return rows[rows.target == "z1"][columns].assign(hardware=hardware())
 
 
-def measure(arm: str, seed: int, workdir: Path) -> pd.DataFrame:
+def measure(arm: str, seeds: Sequence[int], workdir: Path) -> Iterator[pd.DataFrame]:
     keys: dict = {"measure.steps": list(STEPS)}
     if arm == SCRATCH:
-        return train(WIDER, seed, workdir / "scratch", keys).assign(setting=arm)
-    narrow = train(NARROW, seed, workdir / "narrow", {}).assign(setting=FIRST)
-    keys["train.init"] = str(workdir / "narrow/settings" / NARROW / f"seed{seed}")
-    return pd.concat([narrow, train(WIDER, seed, workdir / "continued", keys).assign(setting=arm)])
+        yield train(WIDER, seeds, workdir / "scratch", keys).assign(setting=arm)
+        return
+    narrow = train(NARROW, seeds, workdir / "narrow", {}).assign(setting=FIRST)
+    for seed in seeds:
+        keys["train.init"] = str(workdir / "narrow/settings" / NARROW / f"seed{seed}")
+        continued = train(WIDER, [seed], workdir / f"continued{seed}", keys).assign(setting=arm)
+        yield pd.concat([narrow[narrow.seed == seed], continued])
 
 
 def outcome(rows: pd.DataFrame) -> pd.DataFrame:
@@ -71,16 +75,19 @@ def outcome(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def main(_: Sequence[str]) -> None:
-    path = Path(flags.FLAGS.rows)
-    for seed, arm in itertools.product(SEEDS, (CONTINUED, SCRATCH)):
-        if stored(path).query("setting == @arm and seed == @seed").empty:
-            rows = measure(arm, seed, Path(flags.FLAGS.workdir, f"seed{seed}"))
-            table = pd.concat([stored(path), rows]) if path.exists() else rows
-            write_text(path, table.to_csv(index=False, float_format="%.5g"))
-    print(outcome(stored(path)).to_string(index=False))
+    options, path = flags.FLAGS, Path(flags.FLAGS.rows)
+    groups = [SEEDS] if options.together else [[seed] for seed in SEEDS]
+    for group, arm in itertools.product(groups, options.arms):
+        if left := missing(path, arm, group):
+            for rows in measure(arm, left, Path(options.workdir, f"seed{left[0]}")):
+                add(path, rows)
+    if not any(missing(path, arm, SEEDS) for arm in (CONTINUED, SCRATCH)):
+        print(outcome(stored(path)).to_string(index=False))
 
 
 if __name__ == "__main__":
+    flags.DEFINE_multi_enum("arms", [CONTINUED, SCRATCH], [CONTINUED, SCRATCH], "Which to run.")
+    flags.DEFINE_bool("together", False, "Trains the seeds side by side, as suits a GPU.")
     flags.DEFINE_string("workdir", "runs/regrowth", "Where the runs' folders go.")
     flags.DEFINE_string("rows", str(ROWS), "The table to add to.")
     app.run(main)
