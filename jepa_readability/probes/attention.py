@@ -20,10 +20,11 @@ from jepa_readability.models.transformer import normalise
 from jepa_readability.probes.networks import AttentionNetwork, SmallNetwork
 from jepa_readability.probes.protocol import ProbeCheckpoint
 from jepa_readability.runtime import signals
-from jepa_readability.runtime.devices import across_devices, place
+from jepa_readability.runtime.devices import Share, across_devices, place
 from jepa_readability.runtime.errors import require, require_range
 from jepa_readability.runtime.plan import Plan, default_plan
 from jepa_readability.training.gradients import accumulate
+from jepa_readability.training.trainer import Layout
 
 RESIDENT_BYTES = 2**31
 _LARGEST_HALF = float(np.finfo(np.float16).max)
@@ -31,6 +32,7 @@ Network = AttentionNetwork | SmallNetwork
 
 BATCH = 128
 VALIDATE_EVERY = 100  # Steps between two looks at the validation split.
+_MICROBATCH = 8  # Events that fit a CPU's cache, and the fewest that are worth a device.
 _OPTIMIZER = optax.adam(2e-3)
 
 
@@ -145,14 +147,20 @@ def _split(rows: Rows, size: int) -> Rows:
 
 
 @functools.cache
-def programs(network: Network, microbatch: int, devices: int = 1) -> tuple[Callable, Callable]:
-    """`advance` and `predict`, over (devices, seeds per device)."""
+def programs(
+    network: Network, microbatch: int, devices: int = 1, shards: int = 1
+) -> tuple[Callable, Callable]:
+    """`advance` and `predict`, over (devices, seeds per device). `shards` split a seed's events."""
 
     def advance(state: Any, pool: jax.Array, rows: Rows, steps: jax.Array) -> Any:
         def step(i: jax.Array, state: Any) -> Any:
             params, opt_state = state
             batch = jax.tree.map(lambda x: x[i], rows)
             _, gradients = loss_and_gradients(network, params, pool, batch, microbatch)
+            if shards > 1:  # Each has the mean over its own particles.
+                own = batch.mask.sum().astype(jnp.float32)
+                total, count = Share(shards).mean((optax.tree.scale(own, gradients), own))
+                gradients = optax.tree.scale(1 / jnp.maximum(count, 1 / shards), total)
             updates, opt_state = _OPTIMIZER.update(gradients, opt_state)
             return optax.apply_updates(params, updates), opt_state
 
@@ -192,6 +200,14 @@ def shuffled_epochs(rows: int, seed: int, start: int, steps: int) -> np.ndarray:
     return np.concatenate(orders)[skipped:end].reshape(steps, BATCH)
 
 
+def layout(seeds: int) -> Layout:
+    """Seeds take the devices first, and any that are left over split their batches."""
+    devices = jax.local_device_count()
+    groups = min(seeds, devices)
+    shards = max(n for n in range(1, devices // groups + 1) if BATCH // _MICROBATCH % n == 0)
+    return Layout(groups, -(-seeds // groups), shards)
+
+
 class Fit:
     """The fits of several probe seeds to one array of scaled tokens."""
 
@@ -207,24 +223,26 @@ class Fit:
     ) -> None:
         self._train = np.arange(len(tokens))[labels.splits.train if train is None else train]
         cpu = (plan or default_plan()).kernels == "cpu"
-        devices = min(len(seeds), jax.local_device_count())
-        self._layout = devices, -(-len(seeds) // devices)
-        self._seeds = np.resize(seeds, self._layout)
+        self._layout = groups, _, shards = layout(len(seeds))
+        devices, self._seeds = groups * shards, np.resize(seeds, self._layout.places)
         self._labels, self._count, self.step = labels, len(seeds), 0
         self._particles = labels.mask.sum(1)
         # CPU devices all draw on the same memory.
         self._feed = Batches(tokens, labels, devices, resident_bytes // (devices if cpu else 1))
-        self._advance, self._predict = programs(network, 8 if cpu else 0, devices)
+        self._advance, self._predict = programs(network, _MICROBATCH * cpu, devices, shards)
         states = jax.device_get([init(network, tokens.shape[1:], seed) for seed in seeds])
         self.restore({"step": 0, "states": jax.tree.map(lambda *xs: np.stack(xs), *states)})
 
     def snapshot(self) -> dict:
         """The step and the seeds' states, as host arrays that suit any number of devices."""
-        states = jax.tree.map(lambda x: np.concatenate(np.asarray(x))[: self._count], self._state)
-        return {"step": self.step, "states": states}
+
+        def by_seed(x: jax.Array) -> np.ndarray:
+            return np.concatenate(np.asarray(x)[:: self._layout.shards])[: self._count]
+
+        return {"step": self.step, "states": jax.tree.map(by_seed, self._state)}
 
     def restore(self, snapshot: dict) -> None:
-        rows = np.resize(np.arange(self._count), self._layout)
+        rows = np.resize(np.arange(self._count), self._layout[:2]).repeat(self._layout.shards, 0)
         self._state = place(jax.tree.map(lambda x: x[rows], snapshot["states"]))
         self.step = int(snapshot["step"])
 
@@ -234,13 +252,27 @@ class Fit:
         order = np.argsort(self._particles[events], axis=1, kind="stable")
         return np.take_along_axis(events, order, axis=1)
 
+    def _dealt(self, events: np.ndarray) -> np.ndarray:
+        """From (places, ..., `BATCH`) to (devices, seeds on each, ..., a share of the events).
+
+        They are dealt out in turn, so that shards get as many particles.
+        """
+        groups, seeds, shards = self._layout
+        hands = events.reshape(groups, seeds, *events.shape[1:-1], -1, shards)
+        return np.concatenate(np.moveaxis(hands, -1, 1))
+
+    def _gathered(self, predictions: jax.Array) -> np.ndarray:
+        """The inverse, for the (slots, outputs) of each event of one batch."""
+        hands = np.asarray(predictions).reshape(self._layout.groups, -1, *predictions.shape[1:])
+        return np.moveaxis(hands, 1, 3).reshape(self._layout.places, BATCH, *hands.shape[-2:])
+
     def advance(self, steps: int) -> None:
         """Takes at most `VALIDATE_EVERY` steps: in one dispatch, unless the tokens are streamed."""
         size = VALIDATE_EVERY if self._feed.resident else 1
         for start in range(self.step, self.step + steps, size):
-            batches = [self._batches(seed, start, size) for seed in self._seeds.flat]
-            fed = self._feed(np.reshape(batches, (*self._layout, size, BATCH)))
-            taken = np.full(self._layout[0], min(size, steps))
+            batches = [self._batches(seed, start, size) for seed in self._seeds]
+            fed = self._feed(self._dealt(np.stack(batches)))
+            taken = np.full(len(fed[0]), min(size, steps))
             # Waiting keeps streamed batches from piling up in memory.
             self._state = jax.block_until_ready(self._advance(self._state, *fed, taken))
         self.step += steps
@@ -250,8 +282,8 @@ class Fit:
         events, parts = np.arange(len(self._labels.mask))[split], []
         for start in range(0, len(events), BATCH):
             index = events.take(start + np.arange(BATCH), mode="clip")
-            fed = self._feed(np.broadcast_to(index, (*self._layout, BATCH)))
-            parts.append(np.concatenate(np.asarray(self._predict(self._state[0], *fed))))
+            fed = self._feed(self._dealt(np.tile(index, (self._layout.places, 1))))
+            parts.append(self._gathered(self._predict(self._state[0], *fed)))
         return np.concatenate(parts, axis=1)[: self._count, : len(events)]
 
 

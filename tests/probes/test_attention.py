@@ -107,6 +107,24 @@ def test_streamed_tokens_and_other_neighbours_change_nothing(planted):
     assert not np.allclose(found[1][0], found[1][4], atol=1e-2)
 
 
+@pytest.mark.parametrize(("seeds", "shards"), [((0,), 4), ((0, 1), 2)])
+def test_devices_that_split_uneven_events_fit_as_one_does(seeds, shards, monkeypatch):
+    rng = np.random.default_rng(0)
+    tokens, mask = rng.standard_normal((240, 4, 6), "f"), np.arange(9) < rng.zipf(2, (240, 1))
+    truth = Labels(mask, *(rng.standard_normal((240, 9, n), "f") for n in (2, 3)))
+
+    def predictions():
+        fit = Fit(NETWORKS["small"], tokens, truth, seeds)
+        fit.advance(5)
+        fit.restore(fit.snapshot())
+        return fit.predict(slice(200))
+
+    assert attention.layout(len(seeds)).shards == shards
+    split = predictions()
+    monkeypatch.setattr(jax, "local_device_count", lambda: 1)
+    np.testing.assert_allclose(split, predictions(), atol=1e-5)
+
+
 @pytest.mark.parametrize("rows", [50, 128, 300])
 def test_each_epoch_holds_every_row_once_wherever_a_fit_resumes(rows):
     batches = attention.shuffled_epochs(rows, 0, 0, rows)
