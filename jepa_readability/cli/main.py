@@ -1,5 +1,6 @@
 """Finds the command, parses its flags, and turns a user's mistake into one line."""
 
+import atexit
 import contextlib
 import gc
 import importlib
@@ -42,6 +43,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     words = list(sys.argv[1:] if argv is None else argv)
     # Importing and tracing make millions of objects that stay, and Python would keep scanning them.
     gc.set_threshold(_GC_THRESHOLD)
+    atexit.register(gc.freeze)
     warnings.showwarning = show_warning
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every encoding has σ or ₁.

@@ -30,7 +30,7 @@ from jepa_readability.runtime.hosts import ALONE, Hosts, joined
 from jepa_readability.runtime.options import as_override, spelt
 from jepa_readability.study.arguments import study_arguments
 from jepa_readability.study.factors import FactorSetting
-from jepa_readability.study.kinds import write_report
+from jepa_readability.study.redrawing import update_report
 from jepa_readability.study.register import check, confirm, guarded_run, register
 from jepa_readability.study.setting import Job, Setting
 from jepa_readability.study.sweep import ConfigSource, Sweep, check_idle_keys, make_sweep
@@ -170,7 +170,7 @@ def _finish(
         sweep.settings[0].prepare_report(folder)
         for setting in sweep.settings:
             setting.draw_pictures(folder)
-        write_report(folder.path)
+        update_report(folder)
     else:
         warn(*folder.truncated_logs())
     return folder
