@@ -84,4 +84,7 @@ CASES: dict[str, Callable[[], Race]] = {
         ("knn", 60_000, 768, 10),
         ("mlp", 2000, 384, 10),
     )
-} | {"DINOv2-small, 300 images of 112 pixels": functools.partial(pretrained, 300, 112)}
+} | {
+    f"DINOv2-small, {count:,} images of {side} pixels": functools.partial(pretrained, count, side)
+    for count, side in ((300, 112), (600, 224))
+}

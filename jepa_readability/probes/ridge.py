@@ -107,10 +107,14 @@ class _Reading(NamedTuple):
         top = fit.variances.max()
         penalty = min(100 * self.penalty, top)
         spreads = np.sqrt((fit.variances + penalty) * top / (top + penalty))
+        axes = np.pad(fit.axes / spreads, [(0, 0), (0, 1)]).astype(np.float32)
 
         def whitened(rows: np.ndarray) -> np.ndarray:
-            z = fit.components(self.x[rows]) / spreads
-            return np.column_stack([z, np.ones(len(z))]).astype(np.float32)
+            """With a last column of ones. The penalty keeps spreads above float32's rounding."""
+            x = self.x[rows]
+            z = np.subtract(x, fit.centre, out=np.empty(x.shape, np.float32)) @ axes
+            z[:, -1] = 1
+            return z
 
         rows = np.union1d(fold.train, self.judged)
         fitted = [np.isin(rows, x) for x in (fold.train, *(pair[0] for pair in fold.tuning))]
