@@ -9,9 +9,7 @@ from jepa_readability.training.workdir import Workdir
 
 def change_a_digit(study):
     path = next(study.glob("settings/*/seed*/metrics.jsonl"))
-    text = path.read_text()
-    at = text.index("}") - 1
-    path.write_text(text[:at] + ("1" if text[at] != "1" else "2") + text[at + 1 :])
+    path.write_text(path.read_text().replace('"loss": 0.', '"loss": 1.', 1))
 
 
 CHANGES = {
