@@ -1,13 +1,14 @@
-"""Times the commands and the calls that users wait for, apart from training and the audit.
+"""Times the commands and the calls that users wait for, apart from training.
 
 command: python -m experiments.waiting > experiments/results/waiting.csv
-cost: about 8 minutes on 2 cores, which must be idle
+cost: about 20 minutes on 2 cores, which must be idle
 
 Each case starts with no compiled program. `cold` is its first time, and `warm` its second, which
 for a command is a new process. Arguments choose the cases whose names begin with them.
 """
 
 import concurrent.futures
+import itertools
 import multiprocessing
 import os
 import resource
@@ -23,6 +24,7 @@ import pandas as pd
 
 from experiments.speed.calls import CASES, embeddings
 
+COLUMNS = ["work", "cold", "warm", "peer", "peak_gb"]
 # In this order, since the later ones read the study. Its warm run has nothing left to do.
 COMMANDS = {
     "run, of 20 steps": "run --data=images.npz --settings=simclr --config.train.steps=20 "
@@ -31,8 +33,14 @@ COMMANDS = {
     "report": "report study",
     "export": "export study/settings/simclr/seed1 --out=encoder{turn}.safetensors",
     "probe, 2,000 × 384": "probe --embeddings=x.npy --factors=y.npy",
+    "probe, 60,000 × 768": "probe --embeddings=large_x.npy --factors=large_y.npy",
+    "probe, a run's encoder on 2,000 images": "probe --data=images.npz "
+    "--encoder=study/settings/simclr/seed1",
     "audit, 2,000 × 384": "audit x.npy",
+    "audit, 60,000 × 768": "audit large_x.npy",
+    "simulate, 200 events": "simulate --events=200 --out=few{turn}.npz",
     "simulate, 12,000 events": "simulate --events=12000 --out=events{turn}.npz",
+    "graph, of 20 steps": "graph --steps=20 --workdir=graph{turn}",
 }
 
 
@@ -61,9 +69,10 @@ def calls(names: list[str], folder: Path) -> Iterator[dict]:
 
 
 def commands(names: list[str], folder: Path) -> Iterator[dict]:
-    x, y = embeddings(2000, 384, 10)
-    np.save(folder / "x.npy", x)
-    np.save(folder / "y.npy", y)
+    for prefix, size in (("large_", (60_000, 768)), ("", (2000, 384))):
+        x, y = embeddings(*size, 10)
+        np.save(folder / f"{prefix}x.npy", x)
+        np.save(folder / f"{prefix}y.npy", y)
     np.savez(folder / "images.npz", images=x[:, :256].reshape(-1, 16, 16), label=y)
     program = Path(sys.executable).with_name("jepa-readability")
     for name in names:
@@ -81,8 +90,12 @@ if __name__ == "__main__":
     os.environ["HF_HOME"] = os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface"))
     wanted = tuple(sys.argv[1:]) or ("",)
     with tempfile.TemporaryDirectory() as scratch:
-        rows = [
-            *calls([name for name in CASES if name.startswith(wanted)], Path(scratch)),
-            *commands([name for name in COMMANDS if name.startswith(wanted)], Path(scratch)),
-        ]
-    pd.DataFrame(rows).to_csv(sys.stdout, index=False, float_format="%.3g")
+        rows = itertools.chain(
+            calls([name for name in CASES if name.startswith(wanted)], Path(scratch)),
+            commands([name for name in COMMANDS if name.startswith(wanted)], Path(scratch)),
+        )
+        print(*COLUMNS, sep=",")
+        for row in rows:
+            line = pd.DataFrame([row], columns=COLUMNS)
+            line.to_csv(sys.stdout, header=False, index=False, float_format="%.3g")
+            sys.stdout.flush()

@@ -70,6 +70,32 @@ def pretrained(count: int, side: int) -> Race:
     return lambda: jr.evaluate(model, data, image_size=side), forward
 
 
+def auditing(rows: int, width: int) -> Race:
+    """The peer has only the spectrum, and the ranks of as many queries as the audit takes."""
+    from jepa_readability.audit.linalg import sample_rows
+
+    query, _ = embeddings(rows, width, 10)
+    candidate = query + np.random.default_rng(1).standard_normal(query.shape, np.float32)
+
+    def by_hand() -> Any:
+        asked = sample_rows(rows)
+        a, b = (x / np.linalg.norm(x, axis=1, keepdims=True) for x in (query, candidate))
+        ranks = [
+            (a[some] @ b.T > (a[some] * b[some]).sum(1, keepdims=True)).sum(1)
+            for some in np.array_split(asked, 8)
+        ]
+        return ranks, [np.linalg.eigvalsh(np.cov(x.T)) for x in (query, candidate)]
+
+    return lambda: jr.audit.audit(query, candidate), by_hand
+
+
+def opening(count: int, side: int) -> Race:
+    """The peer only finds the exact copies."""
+    rng = np.random.default_rng(0)
+    images, y = rng.integers(256, size=(count, side, side, 3), dtype="u1"), np.arange(count) % 10
+    return lambda: jr.Dataset(images, {"y": y}), lambda: len({x.tobytes() for x in images})
+
+
 CASES: dict[str, Callable[[], Race]] = {
     f"{probe}, {rows:,} × {width:,}, {f'{classes:,} classes' if classes else 'a number'}": (
         functools.partial(probing, probe, rows, width, classes)
@@ -83,8 +109,18 @@ CASES: dict[str, Callable[[], Race]] = {
         ("knn", 2000, 384, 10),
         ("knn", 60_000, 768, 10),
         ("mlp", 2000, 384, 10),
+        ("mlp", 60_000, 768, 10),
     )
-} | {
+}
+CASES |= {
+    f"audit of a pair, {rows:,} × {width}": functools.partial(auditing, rows, width)
+    for rows, width in ((2000, 384), (60_000, 768))
+}
+CASES |= {
+    f"Dataset, {count:,} images of 32 pixels": functools.partial(opening, count, 32)
+    for count in (2000, 50_000)
+}
+CASES |= {
     f"DINOv2-small, {count:,} images of {side} pixels": functools.partial(pretrained, count, side)
     for count, side in ((300, 112), (600, 224))
 }
