@@ -1,7 +1,7 @@
 """Times the commands and the calls that users wait for, apart from training.
 
 command: python -m experiments.waiting > experiments/results/waiting.csv
-cost: about 20 minutes on 2 cores, which must be idle
+cost: about 15 minutes on 2 cores, which must be idle
 
 Each case starts with no compiled program. `cold` is its first time, and `warm` its second, which
 for a command is a new process. Arguments choose the cases whose names begin with them.
