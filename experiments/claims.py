@@ -1,7 +1,7 @@
 """Trains and probes the runs that test Kakati's nine claims in the `gap` world.
 
 command: python -m experiments.claims
-cost: about 14 core-hours in all, and under 40 minutes for each run
+cost: about 14 core-hours in all: up to an hour for a smooth run, and 25 minutes for another
 
 Each run adds its rows to `results/claims.csv`, whatever it shows, and a run that has rows is
 skipped. `claims_results` lays down the design, and tests it.
@@ -42,36 +42,26 @@ SETTINGS: dict[str, dict] = {
     "mae_singleview": {},
     "untrained": {},
 }
-# The design's second stage, if width alone shows no gap with two views. SimCLR keeps its two.
-ONE_VIEW_ROWS = ROWS.with_name("claims_one_view.csv")
-ONE_VIEW_SEEDS = (26, 27, 28, 29, 30)
-ONE_VIEW = {
-    name: keys | {"views.condition": "singleview"}
-    for name, keys in SETTINGS.items()
-    if name.startswith("ijepa_shared")
-} | {"simclr_shared": {}}
 WITH_ATTENTION = ("ijepa_shared_default", "ijepa_shared_wider", "simclr_shared", "byol_shared")
 
 
 def plan() -> dict:
-    """The preset's plan suits a CPU. An accelerator does five seeds about as soon as one."""
+    """The preset's plan suits a CPU. An accelerator takes whole batches, and all the seeds."""
     if jax.default_backend() == "cpu":
         return {}
     return {"plan.microbatch": 0, "plan.steps_per_dispatch": 250, "plan.seeds_per_device": 5}
 
 
-def measure(setting: str, seeds: Sequence[int], workdir: Path, one_view: bool) -> pd.DataFrame:
+def measure(setting: str, seeds: Sequence[int], workdir: Path) -> pd.DataFrame:
     """The runs' scores, with each one's last audit and its share of the CPU's time."""
-    keys, probes = (ONE_VIEW if one_view else SETTINGS)[setting], ["linear", "movement"]
-    if setting in WITH_ATTENTION and not one_view:
-        probes.append("attention")
+    probes = ["linear", "movement", *(["attention"] if setting in WITH_ATTENTION else [])]
     began = time.process_time()
     rows = jepa_readability.run(
         workdir,
         preset="gap",
         settings=[setting],
         seeds=seeds,
-        overrides=keys | plan() | {"measure.probes": probes},
+        overrides=SETTINGS[setting] | plan() | {"measure.probes": probes},
         stages=["train", "measure"],
     )
 
@@ -100,22 +90,19 @@ def add(path: Path, rows: pd.DataFrame) -> None:
 
 
 def main(_: Sequence[str]) -> None:
-    options, one_view = flags.FLAGS, flags.FLAGS.one_view
-    path = Path(options.rows or (ONE_VIEW_ROWS if one_view else ROWS))
-    seeds = list(map(int, options.seeds or (ONE_VIEW_SEEDS if one_view else SEEDS)))
-    settings = options.settings or (ONE_VIEW if one_view else SETTINGS)
+    options, path = flags.FLAGS, Path(flags.FLAGS.rows)
+    seeds = list(map(int, options.seeds))
     groups = [seeds] if options.together else [[seed] for seed in seeds]
-    for group, setting in itertools.product(groups, settings):
+    for group, setting in itertools.product(groups, options.settings):
         if left := missing(path, setting, group):
             workdir = Path(options.workdir, f"{setting}-{left[0]}")
-            add(path, measure(setting, left, workdir, one_view))
+            add(path, measure(setting, left, workdir))
 
 
 if __name__ == "__main__":
-    flags.DEFINE_list("settings", None, "Which settings. By default, all.")
-    flags.DEFINE_list("seeds", None, "The training seeds. By default, the design's.")
-    flags.DEFINE_bool("one_view", False, "Runs the design's second stage.")
+    flags.DEFINE_list("settings", list(SETTINGS), "Which settings.")
+    flags.DEFINE_list("seeds", list(map(str, SEEDS)), "The training seeds.")
     flags.DEFINE_bool("together", False, "Trains a setting's seeds side by side, as suits a GPU.")
     flags.DEFINE_string("workdir", "runs/claims", "Where the runs' folders go.")
-    flags.DEFINE_string("rows", None, "The table to add to. By default, the stage's own.")
+    flags.DEFINE_string("rows", str(ROWS), "The table to add to.")
     app.run(main)
