@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -204,7 +205,9 @@ def layout(seeds: int) -> Layout:
     """Seeds take the devices first, and any that are left over split their batches."""
     devices = jax.local_device_count()
     groups = min(seeds, devices)
-    shards = max(n for n in range(1, devices // groups + 1) if BATCH // _MICROBATCH % n == 0)
+    # Fits on threads, such as folds, fill the cores already, and their collectives could deadlock.
+    most = devices // groups if threading.current_thread() is threading.main_thread() else 1
+    shards = max(n for n in range(1, most + 1) if BATCH // _MICROBATCH % n == 0)
     return Layout(groups, -(-seeds // groups), shards)
 
 

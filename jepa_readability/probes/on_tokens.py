@@ -98,10 +98,6 @@ class ImageAttention(TokenProbe):
     def check(self, factors: Factors, rows: int) -> None:
         Ridge().check(factors, rows)
 
-    @property
-    def side_by_side(self) -> bool:
-        return False  # One fit takes every device.
-
     def predict(
         self, features: np.ndarray, factors: Factors, splits: Splits
     ) -> dict[str, Prediction]:

@@ -11,6 +11,7 @@ from jepa_readability.models.transformer import normalise
 from jepa_readability.probes import attention
 from jepa_readability.probes.attention import Fit, ProbeConfig, loss_and_gradients
 from jepa_readability.probes.networks import position_features, token_centres
+from jepa_readability.runtime.devices import on_threads
 from jepa_readability.showers.attention import NETWORKS, attention_probe
 
 
@@ -123,6 +124,10 @@ def test_devices_that_split_uneven_events_fit_as_one_does(seeds, shards, monkeyp
     split = predictions()
     monkeypatch.setattr(jax, "local_device_count", lambda: 1)
     np.testing.assert_allclose(split, predictions(), atol=1e-5)
+
+
+def test_fits_on_threads_keep_their_batches_whole():
+    assert [layout.shards for layout in on_threads(attention.layout, [1, 2])] == [1, 1]
 
 
 @pytest.mark.parametrize("rows", [50, 128, 300])
