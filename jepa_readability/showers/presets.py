@@ -23,7 +23,7 @@ WORLDS: dict[str, Keys] = {
     "gap": {
         **_TINY,
         "world.layers": 8,
-        "measure.probes": ("linear", "attention"),
+        "measure.probes": ("linear",),  # It parts the predictors better than attention does.
         "measure.references": (),
         "probe.steps": 20_000,
         "probe.patience": 4000,

@@ -171,7 +171,7 @@ class Preset(NamedTuple):
 
 PRESETS = {
     "tour": Preset(_SMALL | _CHEAP | _TOUR, 6, (*_WIDTHS, CONTROL)),
-    "gap": Preset(_SMALL | _CHEAP | _GAP, 6, GAP),
+    "gap": Preset(_SMALL | _CHEAP | _GAP, 6, GAP, (1,)),
     "quick": Preset(_SMALL | _QUICK, 8),
     "desk": Preset(_SMALL | {"train.steps": 8000, "audit.every": 250}, 8),
     "paper": Preset(_PAPER, 16, seeds=(1, 3, 4, 5, 6, 7)),

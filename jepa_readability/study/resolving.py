@@ -38,7 +38,8 @@ def resolve(
     # Each layer beats those after it. The two empty ones follow from the others.
     following: Keys = {}
     suited: Keys = {}
-    config = ChainMap(user, rules.keys, following, setting, suited, cls.scale(preset), defaults)
+    scale = cls.scale(preset) | rules.preset_keys.get(preset, {})
+    config = ChainMap(user, rules.keys, following, setting, suited, scale, defaults)
 
     suited |= PRESETS[preset].methods.get(config["objective"], {})
     suited |= _for_encoder(encoder, defaults)

@@ -170,7 +170,8 @@ def make_sweep(
     require_choice("The preset", preset, tuple(PRESETS))
     is_cnn = BUILT_IN in (anywhere.get("encoder"), anywhere.get("encoder.module"))
     listed = file.get("settings", UNMASKED if is_cnn else PRESETS[preset].settings)
-    seeds = read_seeds(file.get("seeds", PRESETS[preset].seeds) if seeds is None else seeds)
+    usual_seeds = rules.preset_seeds.get(preset, PRESETS[preset].seeds)
+    seeds = read_seeds(file.get("seeds", usual_seeds) if seeds is None else seeds)
 
     own = dict(listed.items()) if hasattr(listed, "items") else {}
     for name, part in (*own.items(), ("grid", file.get("grid", {}))):

@@ -31,6 +31,8 @@ class Rules(NamedTuple):
       number: what the folder's `format.json` has as `defaults`.
       data_preset: the default preset on the user's data.
       keys: defaults in place of today's.
+      preset_keys: the same, for one preset.
+      preset_seeds: a preset's seeds, in place of today's.
       safeguards: whether the EMA and the clipping follow the run's length and objective.
       plain_names: whether a config's own setting, if named like `simclr`, starts from that one.
       refuses_idle_keys: if not, a key that has no effect only gets a warning.
@@ -39,6 +41,8 @@ class Rules(NamedTuple):
     number: int = 3
     data_preset: str = "images"
     keys: Keys = {}  # noqa: RUF012
+    preset_keys: dict[str, Keys] = {}  # noqa: RUF012
+    preset_seeds: dict[str, tuple[int, ...]] = {}  # noqa: RUF012
     safeguards: bool = True
     plain_names: bool = True
     refuses_idle_keys: bool = True
@@ -52,7 +56,13 @@ _BY_NAME = {
     r"|lesion|user)s?(_?(ids?|no|number|name))?"
     r"|(group|case|study|series|scene|session|event|instance|animal|mouse|recording)_?ids?",
 }
-FIRST_RULES = Rules(
+_SECOND_RULES = Rules(
+    number=2,
+    keys=_BY_NAME,
+    preset_keys={"gap": {"measure.probes": ("linear", "attention")}},
+    preset_seeds={"gap": (1, 2)},
+)
+FIRST_RULES = _SECOND_RULES._replace(
     number=1,
     data_preset="quick",
     keys={"data.strict": False, "data.split": "none", "probe.pooling": "mean"} | _BY_NAME,
@@ -60,7 +70,7 @@ FIRST_RULES = Rules(
     plain_names=False,
     refuses_idle_keys=False,
 )
-RULES = FIRST_RULES, Rules(number=2, keys=_BY_NAME), CURRENT_RULES
+RULES = FIRST_RULES, _SECOND_RULES, CURRENT_RULES
 
 
 def kind(folder: Path, configs: Iterable[Keys]) -> str | None:

@@ -8,6 +8,7 @@ from experiments.width_gap_results import NARROW, WIDE
 from jepa_readability import InputError
 from jepa_readability.showers.presets import PUBLISHED
 from jepa_readability.study.sweep import make_sweep
+from jepa_readability.training import migrate
 
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
 
@@ -55,8 +56,16 @@ def test_heads_scale_with_the_encoder():
 
 
 def test_the_gap_preset_is_the_trial_that_fresh_seeds_confirmed():
-    confirmed = [first(config=config_of("confirm", name)) for name in (NARROW, WIDE)]
+    linear = {"measure.probes": ["linear"]}
+    confirmed = [first(config=config_of("confirm", name) | linear) for name in (NARROW, WIDE)]
     assert [s.config for s in make_sweep("gap").settings] == [s.config for s in confirmed]
+
+
+@pytest.mark.parametrize("rules", migrate.RULES[:2])
+def test_a_gap_study_of_an_earlier_release_keeps_its_second_seed_and_its_attention_probe(rules):
+    sweep = make_sweep("gap", rules=rules)
+    assert sweep.seeds == (1, 2)
+    assert {s.config.measure.probes for s in sweep.settings} == {("linear", "attention")}
 
 
 def test_a_grid_of_encoders_gets_a_reference_for_each():
