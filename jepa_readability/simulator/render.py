@@ -61,8 +61,11 @@ def _waves(spots: Spots) -> jax.Array:
         total = _add(total, *jax.vmap(spots.hits)(*numbers(wave), bits))
         return total, jax.vmap(spots.bits)(*numbers(wave + 1))
 
-    start = _no_quanta(spots.world), jax.vmap(spots.bits)(*numbers(0))
-    return jax.lax.fori_loop(0, -(-spots.jet.mask.sum() * blocks // _WAVE), add_wave, start)[0]
+    # One spare cell takes the spots off the face. A CPU would mispredict a branch that drops them.
+    layers = spots.world.layers
+    start = jnp.pad(_no_quanta(spots.world), (0, layers)), jax.vmap(spots.bits)(*numbers(0))
+    waves = -(-spots.jet.mask.sum() * blocks // _WAVE)
+    return jax.lax.fori_loop(0, waves, add_wave, start)[0][:-layers]
 
 
 def _runs(count: jax.Array | int) -> tuple[jax.Array | int, int]:
