@@ -13,7 +13,7 @@ from jepa_readability.runtime.errors import require, require_choice, require_ran
 
 # After this many draws leave an image too little context, its targets are stacked on each other.
 _MAX_DRAWS = 20
-_SHORT = 48  # With so few tokens, a bucket takes longer to compile than it saves.
+_SHORT = 32  # With so few tokens, a bucket takes longer to compile than it saves.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -57,3 +57,10 @@ def test_buckets_hold_every_batch_with_little_padding(sampler):
     lengths = np.array([(m.context_length[0], m.target_length[0]) for m in batches(sampler)])
     fits = (lengths[:, None] <= options).all(-1)
     assert fits[:, -1].all() and options[fits.argmax(1)].sum() < 1.3 * lengths.sum()
+
+
+def test_a_small_grid_gets_a_bucket_for_targets_that_do_not_overlap_and_a_tiny_one_none():
+    masking = Masking("unbiased", 2, (0.15, 0.15), (1.0, 1.0), (1.0, 1.0), context_min=4)
+    # Two targets of 2 × 2 tokens, apart in some image of the batch, or on each other in all.
+    assert bucket_lengths(masking, 6, 16) == ((36 - 8, 4), (36 - 4, 4))
+    assert len(bucket_lengths(masking, 4, 16)) == 1
