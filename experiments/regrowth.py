@@ -12,6 +12,9 @@ This design was committed before any of its runs had begun.
 - It comes sooner if their mean over `STEPS` is above that of the runs from scratch, and later if it
   is below. Both questions take the exact two-sided Mann–Whitney test, at 0.025.
 
+One control was added once three seeds were in, before any of its own runs: the narrow I-JEPA trains
+a second time from the same encoder, in case more training alone would do. It takes the same test.
+
 Each run adds its rows to `results/regrowth.csv`, and a run that has rows is skipped.
 """
 
@@ -32,6 +35,8 @@ ROWS = Path(__file__).parent / "results/regrowth.csv"
 SEEDS = (31, 32, 33, 34, 35)
 STEPS = (1000, 2000, 4000, 8000, 16000, 24000)
 FIRST, CONTINUED, SCRATCH = "narrow", "wider after narrow", "wider from scratch"
+AGAIN = "narrow after narrow"
+ARMS = (CONTINUED, SCRATCH, AGAIN)
 _READER = {"measure.probes": ["linear"], "probe.noise": [0.0]}
 
 
@@ -56,8 +61,11 @@ def measure(arm: str, seeds: Sequence[int], workdir: Path) -> Iterator[pd.DataFr
     narrow = train(NARROW, seeds, workdir / "narrow", {}).assign(setting=FIRST)
     for seed in seeds:
         keys["train.init"] = str(workdir / "narrow/settings" / NARROW / f"seed{seed}")
-        continued = train(WIDER, [seed], workdir / f"continued{seed}", keys).assign(setting=arm)
-        yield pd.concat([narrow[narrow.seed == seed], continued])
+        if arm == AGAIN:
+            yield train(NARROW, [seed], workdir / f"again{seed}", keys).assign(setting=arm)
+        else:
+            continued = train(WIDER, [seed], workdir / f"continued{seed}", keys).assign(setting=arm)
+            yield pd.concat([narrow[narrow.seed == seed], continued])
 
 
 def outcome(rows: pd.DataFrame) -> pd.DataFrame:
@@ -65,6 +73,7 @@ def outcome(rows: pd.DataFrame) -> pd.DataFrame:
     last, mean = scores[STEPS[-1]], scores.mean(axis=1)
     questions = {
         "comes back": (last[CONTINUED], last[FIRST]),
+        "beats more training": (last[CONTINUED], last[AGAIN]),
         "sooner": (mean[CONTINUED], mean[SCRATCH]),
     }
     return pd.DataFrame(
@@ -81,12 +90,12 @@ def main(_: Sequence[str]) -> None:
         if left := missing(path, arm, group):
             for rows in measure(arm, left, Path(options.workdir, f"seed{left[0]}")):
                 add(path, rows)
-    if not any(missing(path, arm, SEEDS) for arm in (CONTINUED, SCRATCH)):
+    if not any(missing(path, arm, SEEDS) for arm in ARMS):
         print(outcome(stored(path)).to_string(index=False))
 
 
 if __name__ == "__main__":
-    flags.DEFINE_multi_enum("arms", [CONTINUED, SCRATCH], [CONTINUED, SCRATCH], "Which to run.")
+    flags.DEFINE_multi_enum("arms", ARMS, ARMS, "Which to run.")
     flags.DEFINE_bool("together", False, "Trains the seeds side by side, as suits a GPU.")
     flags.DEFINE_string("workdir", "runs/regrowth", "Where the runs' folders go.")
     flags.DEFINE_string("rows", str(ROWS), "The table to add to.")
