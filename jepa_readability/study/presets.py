@@ -88,7 +88,8 @@ _GAP: Keys = {
     "train.steps": 24_000,
     "train.learning_rate": (4e-4, 2e-3, 2e-6),
     "train.weight_decay": (0.3, 3.0),
-    "plan.steps_per_dispatch": 50,
+    "plan.steps_per_dispatch": 200,
+    "audit.every": 2000,
 }
 _QUICK: Keys = {"train.steps": 300, "probe.events": 3600, "audit.every": 150, "audit.events": 64}
 STEPS_PER_EPOCH = 500

@@ -59,7 +59,7 @@ _BY_NAME = {
 _SECOND_RULES = Rules(
     number=2,
     keys=_BY_NAME,
-    preset_keys={"gap": {"measure.probes": ("linear", "attention")}},
+    preset_keys={"gap": {"measure.probes": ("linear", "attention"), "audit.every": 500}},
     preset_seeds={"gap": (1, 2)},
 )
 FIRST_RULES = _SECOND_RULES._replace(

@@ -56,16 +56,17 @@ def test_heads_scale_with_the_encoder():
 
 
 def test_the_gap_preset_is_the_trial_that_fresh_seeds_confirmed():
-    linear = {"measure.probes": ["linear"]}
-    confirmed = [first(config=config_of("confirm", name) | linear) for name in (NARROW, WIDE)]
+    quick = {"measure.probes": ["linear"], "audit.every": 2000, "plan.steps_per_dispatch": 200}
+    confirmed = [first(config=config_of("confirm", name) | quick) for name in (NARROW, WIDE)]
     assert [s.config for s in make_sweep("gap").settings] == [s.config for s in confirmed]
 
 
 @pytest.mark.parametrize("rules", migrate.RULES[:2])
-def test_a_gap_study_of_an_earlier_release_keeps_its_second_seed_and_its_attention_probe(rules):
+def test_a_gap_study_of_an_earlier_release_keeps_its_seeds_probes_and_audits(rules):
     sweep = make_sweep("gap", rules=rules)
     assert sweep.seeds == (1, 2)
     assert {s.config.measure.probes for s in sweep.settings} == {("linear", "attention")}
+    assert {s.config.audit.every for s in sweep.settings} == {500}
 
 
 def test_a_grid_of_encoders_gets_a_reference_for_each():
