@@ -24,5 +24,5 @@ nav:
       - reference/files.md
       - reference/measures.md
       - reference/folders.md
-  - Reproductions: [reproductions/showers.md, reproductions/natural-images.md, reproductions/collapse.md, reproductions/classification.md]
+  - Reproductions: [reproductions/showers.md, reproductions/natural-images.md, reproductions/regrowth.md, reproductions/collapse.md, reproductions/classification.md]
   - Development: [development/architecture.md, development/speed.md, development/tests.md]

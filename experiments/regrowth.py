@@ -1,7 +1,7 @@
 """Does a wide predictor bring back the shape that a narrow one lost, sooner than from scratch?
 
 command: python -m experiments.regrowth
-cost: about 3 core-hours in all, and under 30 minutes for each run
+cost: about 4 core-hours in all, and under 30 minutes for each run
 
 This design was committed before any of its runs had begun.
 
